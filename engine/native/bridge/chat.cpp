@@ -1,0 +1,235 @@
+// llama-common's chat templates: a prompt, a grammar and a parser for each request.
+
+#include "bridge/reply.h"
+#include "chat-peg-parser.h"
+#include "chat.h"
+#include "json-schema-to-grammar.h"
+#include "sampling.h"
+
+#include <algorithm>
+#include <memory>
+
+namespace {
+
+// How one request's replies are read. Never changed once made, so threads can share it.
+struct syntax {
+    std::vector<common_chat_parser_params> parsers; // one, or that of calls and then that of a JSON answer
+    common_chat_msg_delimiters             delimiters;
+};
+
+common_chat_templates_inputs read_inputs(const common_json & body) {
+    common_chat_templates_inputs inputs;
+    inputs.messages            = common_chat_msgs_parse_oaicompat(body.at("messages"));
+    inputs.tools               = common_chat_tools_parse_oaicompat(body.value("tools", common_json()));
+    inputs.tool_choice         = common_chat_tool_choice_parse_oaicompat(body.value("tool_choice", "auto"));
+    inputs.parallel_tool_calls = body.value("parallel_tool_calls", false);
+    inputs.reasoning_format    = common_reasoning_format_from_name(body.value("reasoning_format", "auto"));
+    const auto kwargs = body.value("kwargs", common_json::object());
+    inputs.enable_thinking = kwargs.value("enable_thinking", true);
+    for (const auto & [name, value] : kwargs.items()) {
+        inputs.chat_template_kwargs[name] = value.dump();
+    }
+    return inputs;
+}
+
+// A parser and its grammar start with the generation prompt. Some know only the one that follows a user's
+// turn, though their template writes another after a tool's result (DeepSeek V3.2).
+common_chat_params apply_once(
+        const llama_vocab * vocab, const common_chat_templates * templates, const common_chat_templates_inputs & inputs) {
+    auto form    = common_chat_templates_apply(templates, inputs);
+    auto opening = common_chat_input_tokenize(vocab, form.generation_prompt);
+    common_peg_parse_context context(opening.text, opening.tokens, COMMON_PEG_PARSE_FLAG_LENIENT);
+    if (!form.parser.empty() && form.parser.parse(context).fail()) {
+        auto after_user     = inputs;
+        after_user.messages = { common_chat_msg() };
+        after_user.messages[0].role    = "user";
+        after_user.messages[0].content = "?";
+        form.generation_prompt = common_chat_templates_apply(templates, after_user).generation_prompt;
+    }
+    return form;
+}
+
+// llama-common lets any text precede a required call, and a model with nothing to call then never ends.
+common_peg_arena without_content(common_peg_arena parser) {
+    for (common_peg_parser_id id = 0; id < parser.size(); id++) {
+        const auto * node = std::get_if<common_peg_tag_parser>(&parser.get(id));
+        if (node && node->tag == common_chat_peg_builder::CONTENT) {
+            parser.get(id) = common_peg_space_parser{};
+        }
+    }
+    return parser;
+}
+
+// The grammar of the replies that any one of the parsers reads.
+std::string any_of(const std::vector<common_peg_arena> & parsers) {
+    return build_grammar([&](const common_grammar_builder & builder) {
+        std::vector<std::string> roots;
+        auto branch     = builder;
+        branch.add_rule = [&](const std::string & name, const std::string & rule) {
+            return name == "root" ? roots.emplace_back(builder.add_rule("reply", rule)) : builder.add_rule(name, rule);
+        };
+        for (const auto & parser : parsers) {
+            parser.build_grammar(branch);
+        }
+        builder.add_rule("root", string_join(roots, " | "));
+    });
+}
+
+// The last is the main one, with the prompt and the grammar. llama-common ignores tools once it has a
+// schema, so a request with both is applied once for each.
+std::vector<common_chat_params> apply(
+        const llama_vocab * vocab, const common_chat_templates * templates, const common_json & body) {
+    auto       inputs     = read_inputs(body);
+    const bool has_schema = body.contains("json_schema");
+    if (has_schema && !inputs.tools.empty()) {
+        inputs.tool_choice = COMMON_CHAT_TOOL_CHOICE_REQUIRED;
+    }
+
+    std::vector<common_chat_params> forms;
+    std::vector<common_peg_arena>   allowed;
+    if (inputs.tool_choice == COMMON_CHAT_TOOL_CHOICE_REQUIRED) {
+        forms.push_back(apply_once(vocab, templates, inputs));
+        if (forms.back().grammar.empty()) {
+            throw std::invalid_argument("this chat template cannot be made to call a tool");
+        }
+        allowed.push_back(without_content(forms.back().parser));
+    }
+    if (has_schema) {
+        inputs.tool_choice = COMMON_CHAT_TOOL_CHOICE_AUTO;
+        inputs.json_schema = body.at("json_schema").dump();
+        forms.push_back(apply_once(vocab, templates, inputs));
+        allowed.push_back(forms.back().parser);
+    }
+    if (forms.empty()) {
+        return { apply_once(vocab, templates, inputs) };
+    }
+    forms.back().grammar      = any_of(allowed);
+    forms.back().grammar_lazy = false;
+    return forms;
+}
+
+common_json sampling_of(const common_chat_params & form) {
+    common_json triggers = common_json::array();
+    for (const auto & trigger : form.grammar_triggers) {
+        triggers.push_back({ { "type", trigger.type }, { "value", trigger.value } });
+    }
+    return {
+        { "grammar", form.grammar },
+        { "grammar_lazy", form.grammar_lazy },
+        { "grammar_triggers", triggers },
+        { "generation_prompt", form.generation_prompt },
+        { "reasoning_start", form.thinking_start_tag },
+        { "reasoning_ends", form.thinking_end_tags },
+    };
+}
+
+// What could be read of a reply that breaks its format, with the rest as content.
+common_chat_msg salvage(const common_chat_input & reply, const common_chat_parser_params & params) {
+    auto whole = reply;
+    whole.prepend(params.generation_prompt);
+    common_peg_parse_context context(whole.text, whole.tokens, COMMON_PEG_PARSE_FLAG_LENIENT);
+    const size_t opening = params.generation_prompt.size();
+    const size_t good    = std::max(params.parser.parse(context).end, opening) - opening;
+
+    common_chat_msg message;
+    try {
+        message = common_chat_parse(reply.substr(0, good), /* is_partial = */ false, params);
+    } catch (const std::runtime_error &) {
+        // Nothing could be read.
+    }
+    message.content += message.empty() ? reply.text : reply.text.substr(good);
+    return message;
+}
+
+common_chat_msg parse(const common_chat_input & reply, bool final, const common_chat_parser_params & params) {
+    try {
+        return common_chat_parse(reply, !final, params);
+    } catch (const std::runtime_error &) {
+        return final ? salvage(reply, params) : common_chat_msg();
+    }
+}
+
+} // namespace
+
+// The templates live as long as the process. An empty source takes the model's own.
+EXPERTD_API const char * expertd_template_open(const llama_model * model, const char * request) {
+    return expertd::reply(request, [&](const common_json & body) {
+        const auto * templates = common_chat_templates_init(model, body.at("source")).release();
+        return common_json{
+            { "templates", expertd::address(templates) },
+            { "source", common_chat_templates_source(templates) },
+            { "caps", common_chat_templates_get_caps(templates) },
+        };
+    });
+}
+
+EXPERTD_API const char * expertd_template_apply(
+        const llama_model * model, const common_chat_templates * templates, const char * request) {
+    return expertd::reply(request, [&](const common_json & body) {
+        const auto * vocab = llama_model_get_vocab(model);
+        const auto   forms = apply(vocab, templates, body);
+        const auto & main  = forms.back();
+
+        auto result = std::make_unique<syntax>();
+        common_params_sampling markers;
+        for (const auto & form : forms) {
+            auto & params = result->parsers.emplace_back(form);
+            params.parser = form.parser;
+            params.generation_prompt = common_chat_input_tokenize(vocab, form.generation_prompt);
+            common_sampling_add_preserved_tokens(markers, vocab, form.preserved_tokens);
+        }
+        result->delimiters = main.message_delimiters;
+        result->delimiters.tokenize(vocab);
+        return common_json{
+            { "text", main.prompt.str() },
+            { "sampling", sampling_of(main) },
+            { "stop", main.additional_stops },
+            { "markers", markers.preserved_tokens },
+            { "syntax", expertd::address(result.release()) },
+        };
+    });
+}
+
+EXPERTD_API const char * expertd_syntax_user_turns(const syntax * self, const char * request) {
+    return expertd::reply(request, [&](const common_json & body) {
+        std::vector<size_t> starts;
+        for (const auto & span : self->delimiters.split(body.at("tokens").get<llama_tokens>()).spans) {
+            if (span.role == COMMON_CHAT_ROLE_USER) {
+                starts.push_back(span.pos);
+            }
+        }
+        return starts;
+    });
+}
+
+// `tokens` has an entry for each byte of `text`: the token that starts there, or -1.
+EXPERTD_API const char * expertd_syntax_parse(
+        const syntax * self, const char * text, const llama_token * tokens, const char * request) {
+    return expertd::reply(request, [&](const common_json & body) {
+        common_chat_input reply;
+        reply.text.assign(text, body.at("size").get<size_t>());
+        reply.tokens.assign(tokens, tokens + reply.size());
+
+        common_chat_msg message;
+        for (const auto & params : self->parsers) {
+            if (message.tool_calls.empty()) {
+                message = parse(reply, body.at("final").get<bool>(), params);
+            }
+        }
+        common_json calls = common_json::array();
+        for (const auto & call : message.tool_calls) {
+            calls.push_back({ { "id", call.id }, { "name", call.name }, { "arguments", call.arguments } });
+        }
+        return common_json{ { "content", message.content }, { "reasoning", message.reasoning_content }, { "calls", calls } };
+    });
+}
+
+EXPERTD_API void expertd_syntax_close(syntax * self) {
+    delete self;
+}
+
+EXPERTD_API const char * expertd_schema_grammar(const char * request) {
+    return expertd::reply(request, [](const common_json & body) {
+        return json_schema_to_grammar(body.at("schema"), /* force_gbnf = */ true);
+    });
+}

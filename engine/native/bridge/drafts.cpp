@@ -1,0 +1,133 @@
+// llama-common's speculative decoding, for engine/drafts/drafter.py. It proposes tokens; Python verifies them.
+
+#include "bridge/reply.h"
+#include "llama-model.h"
+#include "speculative.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+using expertd::reply;
+
+namespace {
+
+int n_vocab(const llama_context * context) {
+    return llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
+}
+
+struct drafter {
+    common_speculative_ptr    speculative;
+    std::vector<llama_tokens> history; // by sequence: every token but the last
+    std::vector<llama_tokens> drafts;
+    int                       n_shared; // tokens that both models know: a vocabulary's padding may differ
+
+    llama_token known(llama_token token) const { return token < n_shared ? token : 0; }
+};
+
+common_params_speculative read_params(const common_json & args) {
+    common_params_speculative params;
+    params.types       = common_speculative_types_from_names(args.at("types").get<std::vector<std::string>>());
+    params.draft.n_max = args.at("n_max").get<int>();
+    params.draft.n_min = args.at("n_min").get<int>();
+    params.draft.p_min = args.at("p_min").get<float>();
+    // ngram-mod empties its table when little of what it drafts is accepted, so it drafts no more than is used.
+    params.ngram_mod.n_max = params.ngram_mod.n_min = args.at("longest").get<int>();
+    if (const int size = args.at("ngram_size").get<int>()) {
+        params.ngram_mod.n_match = size;
+        for (auto * map : { &params.ngram_simple, &params.ngram_map_k, &params.ngram_map_k4v }) {
+            map->size_n = size;
+            map->size_m = std::max(map->size_m, map->size_n);
+        }
+    }
+    return params;
+}
+
+bool has_tensor(const llama_model * model, const std::string & part) {
+    return std::any_of(model->tensors_by_name.begin(), model->tensors_by_name.end(),
+                       [&](const auto & named) { return named.first.find(part) != std::string::npos; });
+}
+
+} // namespace
+
+// What `source` could draft with for `target`. They may be one model, and need no data.
+EXPERTD_API const char * expertd_drafts_describe(const llama_model * target, const llama_model * source, const char * request) {
+    return reply(request, [&](const common_json &) {
+        return common_json::object({
+            { "has_layers", has_tensor(source, "blk.0.") },
+            { "has_head", has_tensor(source, ".nextn.") },
+            { "same_width", llama_model_n_embd_out(source) == llama_model_n_embd_out(target) },
+            { "same_vocabulary", source == target || common_speculative_are_compatible(target, source) },
+        });
+    });
+}
+
+// `source` is null where only n-grams draft. Like the contexts, the drafter lasts until the process ends.
+EXPERTD_API const char * expertd_drafts_open(llama_context * target, llama_context * source, const char * request) {
+    return reply(request, [&](const common_json & args) {
+        common_params_speculative params = read_params(args);
+        params.draft.ctx_tgt             = target;
+        params.draft.ctx_dft             = source;
+        const uint32_t n_sequences       = llama_n_seq_max(target);
+        return expertd::address(new drafter{
+            common_speculative_ptr(common_speculative_init(params, n_sequences)),
+            std::vector<llama_tokens>(n_sequences),
+            std::vector<llama_tokens>(n_sequences),
+            std::min(n_vocab(target), n_vocab(source ? source : target)),
+        });
+    });
+}
+
+// Each stream brings its history from `start` on. A start of 0 begins a new text.
+EXPERTD_API const char * expertd_drafts_propose(drafter * self, const char * request) {
+    return reply(request, [&](const common_json & args) {
+        for (const common_json & stream : args.at("streams")) {
+            const int      sequence = stream.at("sequence").get<int>();
+            const int      start    = stream.at("start").get<int>();
+            const auto     added    = stream.at("history").get<llama_tokens>();
+            llama_tokens & history  = self->history.at(sequence);
+            history.resize(start);
+            history.insert(history.end(), added.begin(), added.end());
+            if (start == 0) {
+                common_speculative_begin(self->speculative.get(), sequence, history);
+            }
+            auto & params   = common_speculative_get_draft_params(self->speculative.get(), sequence);
+            params.drafting = true;
+            params.n_max    = stream.at("length").get<int>();
+            params.pos0     = history.size();
+            params.id_last  = self->known(stream.at("last").get<llama_token>());
+            params.prompt   = &history;
+            params.result   = &self->drafts[sequence];
+            params.result->clear();
+        }
+        common_speculative_draft(self->speculative.get());
+
+        common_json drafts = common_json::array();
+        for (const common_json & stream : args.at("streams")) {
+            llama_tokens & draft = self->drafts[stream.at("sequence").get<int>()];
+            draft.erase(std::find_if(draft.begin(), draft.end(), [&](llama_token token) { return token >= self->n_shared; }), draft.end());
+            drafts.push_back(draft);
+        }
+        return drafts;
+    });
+}
+
+// Runs the target's last batch, entry for entry, through the draft context.
+EXPERTD_API const char * expertd_drafts_follow(drafter * self, const char * request) {
+    return reply(request, [&](const common_json & args) {
+        common_batch batch;
+        for (const common_json & chunk : args.at("chunks")) {
+            llama_pos position = chunk.at("start").get<int>();
+            for (const llama_token token : chunk.at("tokens").get<llama_tokens>()) {
+                batch.add(self->known(token), position++, chunk.at("sequence").get<int>(), /* output = */ false);
+            }
+        }
+        if (!common_speculative_process(self->speculative.get(), batch)) {
+            throw std::runtime_error("the draft context could not follow a batch");
+        }
+        return nullptr;
+    });
+}
+
+EXPERTD_API void expertd_drafts_accept(drafter * self, int sequence, int n_accepted) {
+    common_speculative_accept(self->speculative.get(), sequence, n_accepted);
+}

@@ -1,0 +1,110 @@
+// What a model and its context take, and where. It works the same on a model loaded with no_alloc.
+#include "bridge/reply.h"
+#include "llama-ext.h"
+#include "llama-model.h"
+
+using expertd::reply;
+
+namespace {
+
+// ggml lays a compute buffer out again when a graph's shape changes. A smaller graph can pack worse than the
+// one that was reserved for, and then the buffer grows in the middle of a prompt. A quarter more is kept.
+constexpr size_t COMPUTE_GROWTH_DIVISOR = 4;
+
+// The device's place among the model's, or -1 for the CPU.
+int index_of(const llama_model * model, ggml_backend_dev_t device) {
+    for (int i = 0; i < llama_model_n_devices(model); i++) {
+        if (llama_model_get_device(model, i) == device) {
+            return i;
+        }
+    }
+    return -1;
+}
+
+// When pinning fails, a backend hands out a plain CPU buffer instead, so ask the buffer itself.
+bool is_pinned(ggml_backend_buffer_t buffer) {
+    ggml_backend_buffer_type_t type = ggml_backend_buffer_get_type(buffer);
+    ggml_backend_dev_t device = ggml_backend_buft_get_device(type);
+    return device != nullptr && ggml_backend_dev_host_buffer_type(device) == type;
+}
+
+// Null for a layer without experts.
+common_json describe_experts(const llama_model * model, int index) {
+    const llama_layer & layer = model->layers[index];
+    const ggml_tensor * last = nullptr;
+    std::string kind;
+    size_t each = 0;
+    bool on_host = true;
+    bool pinned = true;
+    for (const ggml_tensor * tensor :
+         { layer.ffn_gate_up_exps, layer.ffn_gate_exps, layer.ffn_up_exps, layer.ffn_down_exps }) {
+        if (tensor != nullptr) {
+            last = tensor;
+            kind += ggml_type_name(tensor->type) + (":" + std::to_string(tensor->nb[2]) + " ");
+            each += tensor->nb[2];
+            on_host = on_host && tensor->buffer != nullptr && ggml_backend_buffer_is_host(tensor->buffer);
+            pinned = pinned && on_host && is_pinned(tensor->buffer);
+        }
+    }
+    if (last == nullptr) {
+        return nullptr;
+    }
+    const int device = index_of(model, model->dev_layer(index));
+    return common_json::object({
+        { "layer", index },
+        { "kind", kind },
+        { "type", ggml_type_name(last->type) },
+        { "each", each },
+        { "count", last->ne[2] },
+        { "on_host", on_host },
+        { "pinned", pinned },
+        { "device", device < 0 ? common_json(nullptr) : common_json(device) },
+    });
+}
+
+}  // namespace
+
+EXPERTD_API const char * expertd_describe_model(const llama_model * model, const char * request) {
+    return reply(request, [model](const common_json &) {
+        common_json experts = common_json::array();
+        for (size_t index = 0; index < model->layers.size(); index++) {
+            if (common_json layer = describe_experts(model, static_cast<int>(index)); !layer.is_null()) {
+                experts.push_back(layer);
+            }
+        }
+        return common_json::object({
+            { "n_layer", model->hparams.n_layer_all },
+            { "n_ctx_train", llama_model_n_ctx_train(model) },
+            { "n_used", model->hparams.n_expert_used_max() },
+            { "experts", experts },
+        });
+    });
+}
+
+EXPERTD_API const char * expertd_memory_use(const llama_context * context, const char * request) {
+    return reply(request, [context](const common_json & args) {
+        const bool with_weights = args.value("weights", true);  // a second context on one model adds none
+        const llama_model * model = llama_get_model(context);
+        std::vector<size_t> devices(llama_model_n_devices(model));
+        size_t device_context = 0;
+        size_t host_weights = 0;
+        size_t host_buffers = 0;
+        for (const auto & [type, used] : llama_get_memory_breakdown(context)) {
+            const int device = index_of(model, ggml_backend_buft_get_device(type));
+            const size_t weights = with_weights ? used.model : 0;
+            if (device < 0 || ggml_backend_buft_is_host(type)) {
+                host_weights += weights;
+                host_buffers += used.context + used.compute;
+            } else {
+                devices[device] += weights + used.context + used.compute + used.compute / COMPUTE_GROWTH_DIVISOR;
+                device_context += used.context;
+            }
+        }
+        return common_json::object({
+            { "devices", devices },
+            { "context", device_context },
+            { "host_weights", host_weights },
+            { "host_buffers", host_buffers },
+        });
+    });
+}

@@ -1,0 +1,139 @@
+// Times the two ways to serve a cache miss. Each probe returns bytes per second for every round that it ran.
+#include <algorithm>
+#include <chrono>
+#include <stdexcept>
+
+#include "bridge/reply.h"
+#include "ggml-alloc.h"
+#include "ggml-cpp.h"
+
+using expertd::reply;
+
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr size_t MIB = 1 << 20;
+// Repeated, this byte is a valid block of every weight type, with scales that are neither tiny nor huge.
+constexpr uint8_t FILL = 0x3c;
+
+template <typename T> T * need(T * pointer, const char * what) {
+    if (pointer == nullptr) {
+        throw std::runtime_error(std::string("no ") + what);
+    }
+    return pointer;
+}
+
+template <typename Function> Function * find(ggml_backend_dev_t device, const char * name) {
+    ggml_backend_reg_t registry = ggml_backend_dev_backend_reg(device);
+    return reinterpret_cast<Function *>(ggml_backend_reg_get_proc_address(registry, name));
+}
+
+ggml_backend_dev_t named_device(const common_json & args) {
+    return need(ggml_backend_dev_by_name(args.at("device").get<std::string>().c_str()), "such device");
+}
+
+ggml_context_ptr new_context() {
+    return ggml_context_ptr(ggml_init({ 8 * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true }));
+}
+
+// Filling a buffer also faults its pages in, which would otherwise be timed.
+ggml_backend_buffer_ptr filled(ggml_backend_buffer_t buffer) {
+    ggml_backend_buffer_clear(need(buffer, "memory for the test"), FILL);
+    return ggml_backend_buffer_ptr(buffer);
+}
+
+ggml_type type_named(const std::string & name) {
+    for (int type = 0; type < GGML_TYPE_COUNT; type++) {
+        const char * candidate = ggml_type_name(static_cast<ggml_type>(type));
+        if (candidate != nullptr && name == candidate) {
+            return static_cast<ggml_type>(type);
+        }
+    }
+    throw std::runtime_error("no type " + name);
+}
+
+// Runs round(0) untimed, then round(1), round(2), ... until the time is up.
+template <typename Round> std::vector<double> rates(const common_json & args, size_t bytes, Round && round) {
+    round(0);
+    std::vector<double> result;
+    const auto end = Clock::now() + std::chrono::duration<double>(args.at("seconds").get<double>());
+    do {
+        const auto start = Clock::now();
+        round(result.size() + 1);
+        result.push_back(bytes / std::chrono::duration<double>(Clock::now() - start).count());
+    } while (Clock::now() < end);
+    return result;
+}
+
+}  // namespace
+
+// Uploads as the cache does: a few pieces the size of an expert's tensor, then one wait.
+EXPERTD_API const char * expertd_time_uploads(const char * request) {
+    return reply(request, [](const common_json & args) {
+        constexpr size_t PIECES = 8;
+        constexpr size_t SOURCE = 64 * MIB;
+        ggml_backend_dev_t device = named_device(args);
+        size_t free = 0;
+        size_t total = 0;
+        ggml_backend_dev_memory(device, &free, &total);
+        const size_t piece = std::clamp<size_t>(free / 2, 4096, MIB);
+
+        ggml_backend_buffer_type_t source_type = args.at("pinned").get<bool>() ?
+            need(ggml_backend_dev_host_buffer_type(device), "pinned memory") : ggml_backend_cpu_buffer_type();
+        const auto source = filled(ggml_backend_buft_alloc_buffer(source_type, SOURCE));
+        const auto * bytes = static_cast<const char *>(ggml_backend_buffer_get_base(source.get()));
+
+        const auto context = new_context();
+        ggml_tensor * slot = ggml_new_tensor_1d(context.get(), GGML_TYPE_I8, piece);
+        const ggml_backend_ptr backend(need(ggml_backend_dev_init(device, nullptr), "backend"));
+        const auto target = filled(ggml_backend_alloc_ctx_tensors(context.get(), backend.get()));
+
+        return rates(args, PIECES * piece, [&](size_t round) {
+            for (size_t i = round * PIECES; i < (round + 1) * PIECES; i++) {
+                const char * from = bytes + i % (SOURCE / piece) * piece;
+                ggml_backend_tensor_set_async(backend.get(), slot, from, 0, piece);
+            }
+            ggml_backend_synchronize(backend.get());
+        });
+    });
+}
+
+// Computes as the CPU share does: one token through a few experts, different ones in each round.
+EXPERTD_API const char * expertd_time_experts(const char * request) {
+    return reply(request, [](const common_json & args) {
+        constexpr int64_t WIDTH = 2048;
+        constexpr int64_t ROWS = 768;
+        constexpr int64_t USED = 8;
+        const ggml_type type = type_named(args.at("type"));
+        const size_t each = ggml_row_size(type, WIDTH) * ROWS;
+        const int64_t count = std::max<int64_t>(USED, args.at("size").get<size_t>() / each);
+
+        const auto context = new_context();
+        ggml_tensor * experts = ggml_new_tensor_3d(context.get(), type, WIDTH, ROWS, count);
+        ggml_tensor * token = ggml_new_tensor_3d(context.get(), GGML_TYPE_F32, WIDTH, 1, 1);
+        ggml_tensor * ids = ggml_new_tensor_2d(context.get(), GGML_TYPE_I32, USED, 1);
+        ggml_cgraph * graph = ggml_new_graph(context.get());
+        ggml_build_forward_expand(graph, ggml_mul_mat_id(context.get(), experts, token, ids));
+
+        ggml_backend_dev_t cpu = need(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU), "CPU backend");
+        const ggml_backend_ptr backend(need(ggml_backend_dev_init(cpu, nullptr), "CPU backend"));
+        const auto set_threads = find<void(ggml_backend_t, int)>(cpu, "ggml_backend_set_n_threads");
+        set_threads(backend.get(), args.at("threads").get<int>());
+        const auto buffer = filled(ggml_backend_alloc_ctx_tensors(context.get(), backend.get()));
+        const auto pace = find<void(size_t, int64_t)>(named_device(args), "expertd_pace_host_read");
+
+        return rates(args, USED * each, [&](size_t round) {
+            for (int64_t i = 0; i < USED; i++) {
+                static_cast<int32_t *>(ids->data)[i] = static_cast<int32_t>((round * USED + i) % count);
+            }
+            const auto start = Clock::now();
+            if (ggml_backend_graph_compute(backend.get(), graph) != GGML_STATUS_SUCCESS) {
+                throw std::runtime_error("the CPU backend failed");
+            }
+            if (pace != nullptr) {
+                pace(USED * each, std::chrono::nanoseconds(Clock::now() - start).count());
+            }
+        });
+    });
+}

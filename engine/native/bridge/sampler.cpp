@@ -1,0 +1,95 @@
+// llama-common's sampler, set up from the dictionary that engine/batching/sampler.py describes.
+
+#include "bridge/reply.h"
+#include "sampling.h"
+
+#include <cmath>
+#include <stdexcept>
+
+namespace {
+
+void read_grammar(const common_json & request, const llama_vocab * vocab, common_params_sampling & params) {
+    params.generation_prompt = request.value("generation_prompt", "");
+    const std::string grammar = request.value("grammar", "");
+    if (grammar.empty()) {
+        return;
+    }
+    // A grammar of this type starts by accepting the generation prompt.
+    params.grammar      = { COMMON_GRAMMAR_TYPE_TOOL_CALLS, grammar };
+    params.grammar_lazy = request.value("grammar_lazy", false);
+
+    std::vector<common_grammar_trigger> triggers;
+    for (const auto & trigger : request.value("grammar_triggers", common_json::array())) {
+        triggers.push_back({ common_grammar_trigger_type(trigger.at("type").get<int>()), trigger.at("value") });
+        common_sampling_add_preserved_tokens(params, vocab, { triggers.back().value });
+    }
+    common_sampling_add_grammar_triggers(params, vocab, triggers);
+}
+
+// The tags also hold a lazy grammar back while the model thinks, so they matter without a budget too.
+void read_reasoning(const common_json & request, const llama_vocab * vocab, common_params_sampling & params) {
+    for (const auto & tag : request.value("reasoning_ends", std::vector<std::string>())) {
+        params.reasoning_budget_end.push_back(common_tokenize(vocab, tag, false, true));
+    }
+    if (!params.reasoning_budget_end.empty()) {
+        params.reasoning_budget_start  = common_tokenize(vocab, request.value("reasoning_start", ""), false, true);
+        params.reasoning_budget_forced = params.reasoning_budget_end.front();
+        params.reasoning_budget_tokens = request.value("reasoning_budget", -1);
+    }
+}
+
+common_params_sampling read_params(const common_json & request, const llama_vocab * vocab) {
+    common_params_sampling params;
+    params.no_perf         = true;
+    params.seed            = request.value("seed", params.seed);
+    params.temp            = request.value("temperature", params.temp);
+    params.top_k           = request.value("top_k", params.top_k);
+    params.top_p           = request.value("top_p", params.top_p);
+    params.min_p           = request.value("min_p", params.min_p);
+    params.penalty_repeat  = request.value("repeat_penalty", params.penalty_repeat);
+    params.penalty_present = request.value("presence_penalty", params.penalty_present);
+    params.penalty_freq    = request.value("frequency_penalty", params.penalty_freq);
+    for (const auto & pair : request.value("logit_bias", common_json::array())) {
+        params.logit_bias.push_back({ pair[0].get<llama_token>(), pair[1].get<float>() });
+    }
+    if (request.value("ignore_eos", false)) {
+        for (llama_token token = 0; token < llama_vocab_n_tokens(vocab); token++) {
+            if (llama_vocab_is_eog(vocab, token)) {
+                params.logit_bias.push_back({ token, -INFINITY });
+            }
+        }
+    }
+    read_grammar(request, vocab, params);
+    read_reasoning(request, vocab, params);
+    return params;
+}
+
+} // namespace
+
+EXPERTD_API const char * expertd_sampler_open(const llama_model * model, const char * request) {
+    return expertd::reply(request, [&](const common_json & body) {
+        auto params = read_params(body.at("sampling"), llama_model_get_vocab(model));
+        common_sampler_ptr sampler(common_sampler_init(model, params));
+        for (const llama_token token : body.at("history").get<llama_tokens>()) {
+            common_sampler_accept(sampler.get(), token, /* is_generated = */ false);
+        }
+        return expertd::address(sampler.release());
+    });
+}
+
+EXPERTD_API const char * expertd_sampler_sample(common_sampler * sampler, llama_context * context, const char * request) {
+    return expertd::reply(request, [&](const common_json & body) {
+        const llama_token token = common_sampler_sample(sampler, context, body.at("index").get<int>());
+        // Accepting an end token that the grammar forbids would abort the process.
+        const auto * candidates = common_sampler_get_candidates(sampler, /* do_sort = */ false);
+        if (candidates->data[candidates->selected].logit == -INFINITY) {
+            throw std::runtime_error("the grammar allows no token here");
+        }
+        common_sampler_accept(sampler, token, /* is_generated = */ true);
+        return token;
+    });
+}
+
+EXPERTD_API void expertd_sampler_close(common_sampler * sampler) {
+    common_sampler_free(sampler);
+}

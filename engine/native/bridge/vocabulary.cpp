@@ -1,0 +1,92 @@
+// A model's tokenizer without its weights. The text helper uses this in place of the bindings, which
+// would bring numpy into its memory.
+
+#include "bridge/reply.h"
+#include "common.h"
+#include "log.h"
+
+#include <stdexcept>
+
+namespace {
+
+thread_local std::string first_error;
+
+void keep_first_error(ggml_log_level level, const char * text, void *) {
+    if (level == GGML_LOG_LEVEL_ERROR && first_error.empty()) {
+        first_error = string_strip(text);
+    }
+}
+
+common_json sampling_defaults(const llama_model * model) {
+    common_json defaults = common_json::object();
+    for (const auto & [name, key] : {
+             std::pair{ "temperature",    LLAMA_MODEL_META_KEY_SAMPLING_TEMP },
+             std::pair{ "top_k",          LLAMA_MODEL_META_KEY_SAMPLING_TOP_K },
+             std::pair{ "top_p",          LLAMA_MODEL_META_KEY_SAMPLING_TOP_P },
+             std::pair{ "min_p",          LLAMA_MODEL_META_KEY_SAMPLING_MIN_P },
+             std::pair{ "repeat_penalty", LLAMA_MODEL_META_KEY_SAMPLING_PENALTY_REPEAT },
+         }) {
+        char text[64] = "";
+        llama_model_meta_val_str(model, llama_model_meta_key_str(key), text, sizeof(text));
+        if (const auto value = common_json::parse_no_throw(text); value.is_number()) {
+            defaults[name] = value;
+        }
+    }
+    return defaults;
+}
+
+} // namespace
+
+// The model lives as long as the process. Logging is turned off: every fault here goes back in a reply.
+EXPERTD_API const char * expertd_vocabulary_open(const char * request) {
+    return expertd::reply(request, [](const common_json & body) {
+        llama_log_set(keep_first_error, nullptr);
+        common_log_set_verbosity_thold(LOG_LEVEL_OUTPUT);
+
+        auto params       = llama_model_default_params();
+        params.vocab_only = true;
+        const auto * model = llama_model_load_from_file(body.at("path").get<std::string>().c_str(), params);
+        if (!model) {
+            throw std::runtime_error(first_error);
+        }
+
+        const auto * vocab = llama_model_get_vocab(model);
+        common_json  control = common_json::array(), added = common_json::array();
+        for (llama_token token = 0; token < llama_vocab_n_tokens(vocab); token++) {
+            const auto attributes = llama_vocab_get_attr(vocab, token);
+            if (attributes & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN)) {
+                control.push_back(common_json::array({ token, llama_vocab_get_text(vocab, token) }));
+            } else if (attributes & LLAMA_TOKEN_ATTR_USER_DEFINED) {
+                added.push_back(llama_vocab_get_text(vocab, token));
+            }
+        }
+        return common_json{
+            { "model", expertd::address(model) },
+            { "size", llama_vocab_n_tokens(vocab) },
+            { "bos", llama_vocab_bos(vocab) },
+            { "eos", llama_vocab_eos(vocab) },
+            { "add_bos", llama_vocab_get_add_bos(vocab) },
+            { "control", control },
+            { "added", added },
+            { "sampling_defaults", sampling_defaults(model) },
+        };
+    });
+}
+
+EXPERTD_API const char * expertd_vocabulary_tokenize(const llama_model * model, const char * request) {
+    return expertd::reply(request, [&](const common_json & body) {
+        return common_tokenize(llama_model_get_vocab(model), body.at("text"), false, body.at("control").get<bool>());
+    });
+}
+
+// Each piece is a list of bytes, since it need not be whole UTF-8.
+EXPERTD_API const char * expertd_vocabulary_pieces(const llama_model * model, const char * request) {
+    return expertd::reply(request, [&](const common_json & body) {
+        common_json pieces = common_json::array();
+        for (const llama_token token : body.at("tokens").get<llama_tokens>()) {
+            const auto piece = common_token_to_piece(llama_model_get_vocab(model), token, true);
+            pieces.push_back(std::vector<unsigned char>(piece.begin(), piece.end()));
+        }
+        return pieces;
+    });
+}

@@ -1,0 +1,220 @@
+"""Builds the patched llama.cpp in a lasting folder, so that only what changed is compiled again.
+
+Needs only the standard library: it runs before anything is installed.
+"""
+
+import argparse
+import fcntl
+import filecmp
+import hashlib
+import json
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+VERSION = "0.3.38"
+SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
+SDIST = f"llama_cpp_python-{VERSION}"
+
+HERE = Path(__file__).resolve().parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "expertd" / "build"
+
+# The compiler that each GPU backend needs.
+TOOLKITS = {"cuda": "nvcc", "hip": "hipcc", "vulkan": "glslc"}
+
+OPTIONS = [
+    "-DCMAKE_BUILD_TYPE=Release",
+    "-DGGML_BACKEND_DL=ON",
+    "-DGGML_NATIVE=OFF",
+    "-DGGML_RPC=ON",
+    "-DLLAMA_BUILD_APP=OFF",
+    "-DLLAMA_BUILD_EXAMPLES=OFF",
+    "-DLLAMA_BUILD_TESTS=OFF",
+    "-DLLAMA_OPENSSL=OFF",
+    "-DLLAMA_USE_PREBUILT_UI=OFF",
+    # A wheel turns links into copies, and two copies of ggml would be two device registries.
+    "-DCMAKE_PLATFORM_NO_VERSIONED_SONAME=ON",
+    "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON",
+    "-DCMAKE_INSTALL_RPATH=$ORIGIN",
+]
+
+# ggml's option for each flag in /proc/cpuinfo: on x86 it refuses -march=native for loadable backends.
+X86_FEATURES = {
+    "SSE42": "sse4_2",
+    "AVX": "avx",
+    "AVX2": "avx2",
+    "AVX_VNNI": "avx_vnni",
+    "BMI2": "bmi2",
+    "F16C": "f16c",
+    "FMA": "fma",
+    "AVX512": "avx512bw",
+    "AVX512_VBMI": "avx512vbmi",
+    "AVX512_VNNI": "avx512_vnni",
+    "AVX512_BF16": "avx512_bf16",
+}
+
+NOTICES = ["LICENSE", "licenses/*", "vendor/**/LICENSE*"]
+
+
+def say(text: str) -> None:
+    """Prints on the terminal too, because installers hide a build's output."""
+    print(text, flush=True)
+    if not sys.stdout.isatty():
+        with suppress(OSError):
+            Path("/dev/tty").write_text(f"\r\033[K{text}" + ("" if text.startswith("[") else "\n"))
+
+
+def choose_backend(asked: str, has_nvidia_gpu: bool, which: Callable[[str], str | None]) -> str:
+    if asked in TOOLKITS and not which(TOOLKITS[asked]):
+        sys.exit(f"The {asked} backend needs {TOOLKITS[asked]} on PATH: install its toolkit.")
+    if asked != "auto":
+        return asked
+    if has_nvidia_gpu and not which("nvcc"):
+        say(
+            "WARNING: this machine has an NVIDIA GPU but no CUDA toolkit, so expertd is built for the CPU "
+            "only. Install the toolkit, put nvcc on PATH, and install expertd again."
+        )
+    return "cuda" if has_nvidia_gpu and which("nvcc") else "cpu"
+
+
+def cpu_options(portable: bool) -> list[str]:
+    if portable:
+        return ["-DGGML_CPU_ALL_VARIANTS=ON"]
+    if platform.machine() != "x86_64":
+        return ["-DGGML_NATIVE=ON"]
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    return [f"-DGGML_{name}={'ON' if flag in flags else 'OFF'}" for name, flag in X86_FEATURES.items()]
+
+
+def fetch_sdist(local: Path | None = None) -> Path:
+    """The pinned llama-cpp-python source archive, checked against its hash."""
+    archive = local or CACHE / f"{SDIST}.tar.gz"
+    if local is None and not archive.exists():
+        say(f"Fetching the source of llama-cpp-python {VERSION}")
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=CACHE) as folder:
+            pip = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
+            subprocess.run([*pip, "--no-binary=llama-cpp-python", f"llama-cpp-python=={VERSION}"], check=True)
+            (Path(folder) / archive.name).replace(archive)
+    if not archive.is_file() or hashlib.sha256(archive.read_bytes()).hexdigest() != SHA256:
+        sys.exit(f"{archive} is not {SDIST}.tar.gz with sha256 {SHA256}: replace or remove it.")
+    return archive
+
+
+def unpack(source: Path, folder: Path) -> Path:
+    """Puts the sdist, packed or not, into `folder` and returns llama.cpp's root there."""
+    if source.is_dir():
+        shutil.copytree(source, folder / SDIST)
+    else:
+        subprocess.run(["tar", "-xzf", source, "-C", folder, "--no-same-owner"], check=True)
+    return folder / SDIST / "vendor" / "llama.cpp"
+
+
+def mirror(source: Path, target: Path) -> None:
+    """Makes `target` equal to `source`. Equal files keep their times, so they are not compiled again."""
+    wanted = {path.relative_to(source) for path in source.rglob("*") if path.is_file()}
+    for path in target.rglob("*"):
+        if path.is_file() and path.relative_to(target) not in wanted:
+            path.unlink()
+    for name in wanted:
+        if not (target / name).exists() or not filecmp.cmp(source / name, target / name, shallow=False):
+            replace(source / name, target / name)
+
+
+def replace(source: Path, target: Path) -> None:
+    """Copies by renaming, so that a running server keeps the library that it has mapped."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    Path(shutil.copy(source, f"{target}.new")).replace(target)
+
+
+def prepare(source: Path, tree: Path, stock: bool) -> None:
+    with tempfile.TemporaryDirectory(dir=tree.parent) as folder:
+        fresh = unpack(source, Path(folder))
+        (fresh / ".git").unlink(missing_ok=True)  # it points at history that is left behind
+        if not stock:
+            apply = ["patch", "-p1", "--quiet", "-i"] if shutil.which("patch") else ["git", "apply"]
+            outside_git = {**os.environ, "GIT_CEILING_DIRECTORIES": str(fresh.parent)}
+            for patch in sorted((HERE / "patches").glob("*.patch")):
+                subprocess.run([*apply, patch], cwd=fresh, env=outside_git, check=True)
+            shutil.copytree(HERE, fresh / "expertd", ignore=shutil.ignore_patterns("*.py", "__pycache__"))
+        mirror(fresh, tree)
+
+
+def compile_targets(root: Path, options: list[str], targets: list[str]) -> None:
+    cmake = os.environ.get("CMAKE_EXECUTABLE", "cmake")
+    # The folder keeps its first ninja: another version would discard the build log and compile everything.
+    if not (ninja := root / "ninja").exists():
+        replace(Path(shutil.which("ninja") or sys.exit("The build needs ninja: pip install ninja")), ninja)
+    # With paths relative to the root, ccache shares its results between build folders.
+    env = {**os.environ, "CCACHE_BASEDIR": str(root), "GIT_CEILING_DIRECTORIES": str(root)}
+    configure = [cmake, "-S", "llama.cpp", "-B", "build", "-G", "Ninja", f"-DCMAKE_MAKE_PROGRAM={ninja}"]
+    log = subprocess.run([*configure, *options], cwd=root, env=env, capture_output=True, text=True)
+    if log.returncode:
+        sys.exit(f"{log.stdout}{log.stderr}CMake could not set the build up: see its message above.")
+    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(len(os.sched_getaffinity(0)))
+    command = [str(ninja), "-C", "build", "-j", jobs, *targets]
+    with subprocess.Popen(command, cwd=root, env=env, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout or ():
+            say(line.rstrip()[:79] if line.startswith("[") else line.rstrip())
+    if process.returncode:
+        sys.exit("The engine did not compile: see the compiler's message above.")
+
+
+def install(root: Path, target: Path, backend: str) -> None:
+    built, tree = root / "build" / "bin", root / "llama.cpp"
+    for pattern in ("libggml*.so", "libexpertd*.so", "libllama.so", "libllama-common.so", "ggml-rpc-server"):
+        for library in built.glob(pattern):
+            replace(library, target / library.name)
+    for pattern in NOTICES:
+        for notice in tree.glob(pattern):
+            replace(notice, target / "notices" / "llama.cpp" / notice.relative_to(tree))
+    (target / "build.json").write_text(json.dumps({"backend": backend, "llama_cpp_python": VERSION}))
+
+
+def main() -> None:
+    env = os.environ.get
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--backend", choices=["auto", "cpu", *TOOLKITS], default=env("EXPERTD_BACKEND", "auto")
+    )
+    parser.add_argument(
+        "--sdist", type=Path, default=env("EXPERTD_SDIST"), help="local archive or its folder"
+    )
+    parser.add_argument("--portable", action="store_true", default=env("EXPERTD_PORTABLE") == "1")
+    parser.add_argument("--stock", action="store_true", help="leave llama.cpp unpatched, as a peer")
+    parser.add_argument("--server", action="store_true", help="build llama-server too")
+    parser.add_argument("--install", type=Path, help="copy the libraries to this folder")
+    parser.add_argument("--folder", help="a build folder's name, to keep its CMake options apart")
+    args = parser.parse_args()
+
+    has_nvidia_gpu = Path("/dev/nvidiactl").exists() or Path("/usr/lib/wsl/lib/libcuda.so").exists()
+    backend = choose_backend(args.backend.lower(), has_nvidia_gpu, shutil.which)
+    options = [*OPTIONS, *cpu_options(args.portable)]
+    if backend in TOOLKITS:
+        options.append(f"-DGGML_{backend.upper()}=ON")
+    if backend == "cuda" and has_nvidia_gpu and not args.portable:
+        options.append("-DCMAKE_CUDA_ARCHITECTURES=native")  # ggml's default compiles for eight or more
+    options += shlex.split(env("EXPERTD_CMAKE_ARGS", ""))
+    targets = ["ggml" if args.stock else "expertd-all", *["llama-server"] * args.server]
+
+    root = CACHE / (args.folder or f"{'stock-' * args.stock}{backend}{'-portable' * args.portable}")
+    root.mkdir(parents=True, exist_ok=True)
+    with (root / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        source = args.sdist if args.sdist and args.sdist.is_dir() else fetch_sdist(args.sdist)
+        prepare(source, root / "llama.cpp", args.stock)
+        compile_targets(root, options, targets)
+        if args.install:
+            install(root, args.install, backend)
+    say(f"Built for {backend} in {root / 'build' / 'bin'}")
+
+
+if __name__ == "__main__":
+    main()

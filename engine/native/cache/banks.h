@@ -1,0 +1,67 @@
+#pragma once
+
+// What we need from the inside of llama_moe_cache. Templates, because that type is private to its file.
+
+#include "ggml-backend.h"
+#include "policy.h"
+
+namespace expertd {
+
+// The smallest batch that a device takes over from the CPU, or 0 if none takes any.
+template <typename Cache>
+int32_t find_offload_threshold(const Cache & cache) {
+    ggml_tensor op{};
+    op.op    = GGML_OP_MUL_MAT_ID;
+    op.ne[0] = op.ne[3] = 1;
+    op.ne[1] = cache.n_expert_used;
+    for (op.ne[2] = 1; op.ne[2] <= 4096; ++op.ne[2]) {
+        for (const auto & device : cache.devices) {
+            if (ggml_backend_offload_op(device.backend, &op)) {
+                return op.ne[2];
+            }
+        }
+    }
+    return 0;
+}
+
+template <typename Cache>
+cache_layout describe(const Cache & cache, double split_sum) {
+    cache_layout layout{ int32_t(cache.layers.size()), cache.n_expert_used, {}, find_offload_threshold(cache) };
+    for (const auto & group : cache.groups) {
+        const auto & device = cache.devices[group.id];
+        layout.groups.push_back({ group.id, int32_t(group.ref[0]->ne[2]), group.layers, device.split, split_sum,
+                                  group.host_bytes, device.host_bytes, ggml_backend_buft_get_alignment(device.buft), {} });
+        for (const ggml_tensor * tensor : group.ref) {
+            layout.groups.back().tensor_bytes.push_back(tensor->nb[2]);
+        }
+    }
+    return layout;
+}
+
+// Uploads every expert that the policy holds, and returns the bytes once they have arrived.
+template <typename Cache>
+size_t upload_residents(const Cache & cache) {
+    size_t bytes = 0;
+    for (const auto & group : cache.groups) {
+        for (const int32_t layer : group.layers) {
+            const auto & slots = cache.policy->slots(layer);
+            for (size_t part = 0; part < group.banks.size(); ++part) {
+                const ggml_tensor * host = cache.layers[layer].experts[part];
+                const size_t        size = host->nb[2];
+                for (size_t expert = 0; expert < slots.size(); ++expert) {
+                    if (cache.policy->holds(layer, expert)) {
+                        const char * data = static_cast<const char *>(host->data) + expert * size;
+                        ggml_backend_tensor_set_async(cache.backend(layer), group.banks[part], data, slots[expert] * size, size);
+                        bytes += size;
+                    }
+                }
+            }
+        }
+    }
+    for (const auto & device : cache.devices) {
+        ggml_backend_synchronize(device.backend);
+    }
+    return bytes;
+}
+
+} // namespace expertd

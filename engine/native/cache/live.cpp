@@ -1,0 +1,135 @@
+#include "live.h"
+
+#include "llama-context.h"
+#include "llama-model.h"
+#include "meter.h"
+
+#include <algorithm>
+#include <limits>
+#include <stdexcept>
+
+namespace expertd {
+
+live_cache::live_cache(llama_context & ctx, counters & counts) : ctx_(ctx), counts_(counts), layout_(find_layout()) {
+    ctx_.meter->attach(counts_, layout_);
+    count_slots();
+}
+
+cache_policy * live_cache::policy() const { return ctx_.moe_cache ? ctx_.moe_cache->policy() : nullptr; }
+
+// Only a cache knows which layers it would take. Where there is none, ask one that allocates nothing.
+cache_layout live_cache::find_layout() const {
+    if (policy()) {
+        return policy()->layout();
+    }
+    try {
+        const llama_moe_cache unallocated(ctx_.model, true, ctx_.backend_ptrs, ctx_.backend_buft, size_t{ 1 } << 50, 0);
+        return unallocated.policy() ? unallocated.policy()->layout() : cache_layout{};
+    } catch (const std::runtime_error &) {
+        return {}; // no GPU, or no experts
+    }
+}
+
+int32_t live_cache::max_batch() const {
+    const cache_policy * cache = policy();
+    if (!cache) {
+        return layout_.offload_from > 1 ? layout_.offload_from - 1 : max_cached_batch;
+    }
+    int32_t n_tokens = max_cached_batch;
+    while (n_tokens > 1 && cache->settings().has_cpu_part() && layout_.offloads(n_tokens)) {
+        --n_tokens;
+    }
+    for (size_t i = 0; i < layout_.groups.size(); ++i) {
+        while (n_tokens > 1 && cache->n_slots(i) > 0 && !cache->serves(layout_.groups[i].layers[0], n_tokens, layout_.n_used)) {
+            --n_tokens;
+        }
+    }
+    return n_tokens;
+}
+
+size_t live_cache::largest_size(size_t margin) const {
+    auto   held    = ctx_.moe_cache ? ctx_.moe_cache->memory_breakdown() : std::map<ggml_backend_buffer_type_t, size_t>{};
+    double largest = layout_.groups.empty() ? 0 : std::numeric_limits<double>::max();
+    for (const group_layout & group : layout_.groups) {
+        ggml_backend_dev_t device = ctx_.model.dev_layer(group.layers[0]);
+        size_t             free, total;
+        ggml_backend_dev_memory(device, &free, &total);
+        const double room = double(free) + held[ggml_backend_dev_buffer_type(device)] - margin;
+        if (group.split > 0) {
+            largest = std::min(largest, std::max(room, 0.0) * group.split_sum / group.split);
+        }
+    }
+    return size_t(largest);
+}
+
+snapshot live_cache::save() const { return policy() ? policy()->save() : parked_; }
+
+void live_cache::change(const cache_settings & wanted, snapshot hot) {
+    ctx_.synchronize();
+    if (hot.empty() && policy() && policy()->adjust(wanted)) {
+        return;
+    }
+    const cache_settings before = policy() ? policy()->settings() : cache_settings{};
+    parked_                     = save();
+    try {
+        rebuild(wanted, hot.empty() ? parked_ : hot);
+    } catch (const std::exception &) {
+        try {
+            rebuild(before, parked_);
+        } catch (const std::exception & error) {
+            GGML_ABORT("the cache could not be put back: %s", error.what());
+        }
+        throw;
+    }
+    if (!hot.empty()) {
+        parked_ = std::move(hot);
+    }
+}
+
+// The device may have no room for two caches, so the old one goes first and the hot set comes from the host.
+void live_cache::rebuild(const cache_settings & settings, const snapshot & hot) {
+    ctx_.moe_cache.reset();
+    ctx_.cparams.moe_cache_size = settings.size;
+    if (settings.size > 0) {
+        ctx_.moe_cache = std::make_unique<llama_moe_cache>(ctx_.model, false, ctx_.backend_ptrs, ctx_.backend_buft,
+                                                           settings.size, settings.by_value() ? 1 : settings.cpu_share);
+        if (!policy()) {
+            throw std::runtime_error("no layer keeps its experts on the host");
+        }
+        policy()->load(settings, hot);
+        layout_ = policy()->layout();
+    }
+    ctx_.sched_need_reserve = true;
+    ctx_.sched_reserve();
+    if (policy()) {
+        const int64_t start = now_ns();
+        counts_.reload_bytes += ctx_.moe_cache->upload_residents();
+        counts_.reload_ns += now_ns() - start;
+    }
+    count_slots();
+}
+
+const std::vector<uint16_t> & live_cache::take_lookups() {
+    const int64_t start = now_ns();
+    count_slots();
+    counts_.meter_ns += now_ns() - start;
+    return ctx_.meter->take_lookups();
+}
+
+void live_cache::count_slots() {
+    const cache_policy * cache = policy();
+    uint64_t             slots = 0, filled = 0;
+    for (size_t i = 0; i < layout_.groups.size(); ++i) {
+        const int32_t n_slots = cache ? cache->n_slots(i) : 0;
+        const auto    is_held = [&](int32_t slot) { return slot < n_slots; };
+        slots += n_slots;
+        for (const int32_t layer : layout_.groups[i].layers) {
+            counts_.filled[layer] = cache ? std::count_if(cache->slots(layer).begin(), cache->slots(layer).end(), is_held) : 0;
+            filled += counts_.filled[layer];
+        }
+    }
+    counts_.slots        = slots;
+    counts_.slots_filled = filled;
+}
+
+} // namespace expertd

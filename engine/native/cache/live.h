@@ -1,0 +1,44 @@
+#pragma once
+
+#include "counters.h"
+#include "policy.h"
+
+struct llama_context;
+
+namespace expertd {
+
+// A context's cache, seen and changed between two steps. It outlives each llama_moe_cache that it builds.
+class live_cache {
+  public:
+    live_cache(llama_context &, counters &);
+
+    // No groups where nothing can be cached.
+    const cache_layout & layout() const { return layout_; }
+
+    // The most tokens in a batch that every cached layer serves, with its CPU part if it has one.
+    int32_t max_batch() const;
+
+    // The largest size that leaves `margin` bytes free on each device.
+    size_t largest_size(size_t margin) const;
+
+    snapshot save() const;
+
+    // Keeps the hot set unless it is given another. If it throws, the old settings are in force again.
+    void change(const cache_settings &, snapshot hot);
+
+    // Ends a step: brings the fill counts up to date and returns the step's lookups.
+    const std::vector<uint16_t> & take_lookups();
+
+  private:
+    cache_policy * policy() const; // null while there is no cache
+    cache_layout   find_layout() const;
+    void           rebuild(const cache_settings &, const snapshot &);
+    void           count_slots();
+
+    llama_context & ctx_;
+    counters &      counts_;
+    cache_layout    layout_;
+    snapshot        parked_; // the hot set, while there is no cache
+};
+
+} // namespace expertd

@@ -1,0 +1,200 @@
+#include "meter.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+
+// Added by the patch. Not in ggml's header, where it would make every backend compile again.
+extern "C" void ggml_backend_sched_set_compute_callback(
+    ggml_backend_sched_t, ggml_status (*)(ggml_backend_t, ggml_cgraph *, void *), void *);
+
+namespace expertd {
+namespace {
+
+// A timed lookup waits for its uploads, so they do not overlap the CPU's part. Prime, to reach every layer.
+constexpr uint64_t sample_every = 61; // lookups
+
+bool starts_with(const char * text, std::string_view prefix) { return std::string_view(text).rfind(prefix, 0) == 0; }
+
+// -1 for a tensor that is not in a layer.
+int32_t layer_of(const ggml_tensor * weights) {
+    const int32_t layer = starts_with(weights->name, "blk.") ? std::atoi(weights->name + 4) : -1;
+    return layer < max_layers ? layer : -1;
+}
+
+// The map of the misses left to the CPU, if these ids were looked up in one.
+const ggml_tensor * cpu_map_of(const ggml_tensor * ids) {
+    const ggml_tensor * rows = ids->view_src;
+    return rows && rows->op == GGML_OP_GET_ROWS && starts_with(rows->src[0]->name, "moe_cache.cpu_map") ? rows->src[0] : nullptr;
+}
+
+// Adds its lifetime to a counter.
+struct stopwatch {
+    uint64_t &    total;
+    const int64_t start = now_ns();
+
+    ~stopwatch() { total += now_ns() - start; }
+};
+
+} // namespace
+
+int64_t now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+struct meter::cpu_work {
+    int32_t layer    = -1; // the last whose experts the split reads
+    size_t  bytes    = 0;
+    bool    is_share = false;
+};
+
+meter::meter(const std::vector<ggml_backend_t> & backends) : has_device_(backends.size() > 1) {
+    for (ggml_backend_t backend : backends) {
+        ggml_backend_reg_t registry = ggml_backend_dev_backend_reg(ggml_backend_get_device(backend));
+        if (registry && !pace_) {
+            pace_ = reinterpret_cast<pace_fn>(ggml_backend_reg_get_proc_address(registry, "expertd_pace_host_read"));
+        }
+    }
+}
+
+void meter::attach(counters & shared, const cache_layout & layout) {
+    counts_ = &shared;
+    recorded_.assign(max_layers, false);
+    for (const group_layout & group : layout.groups) {
+        for (const int32_t layer : group.layers) {
+            recorded_[layer] = true;
+        }
+    }
+}
+
+void meter::install(ggml_backend_sched_t sched) {
+    if (has_device_) {
+        const auto callback = [](ggml_backend_t backend, ggml_cgraph * split, void * self) {
+            return static_cast<meter *>(self)->compute(backend, split);
+        };
+        ggml_backend_sched_set_compute_callback(sched, callback, this);
+    }
+}
+
+const std::vector<uint16_t> & meter::take_lookups() {
+    taken_.swap(lookups_);
+    lookups_.clear();
+    return taken_;
+}
+
+void meter::planned(const lookup & asked, const decision & decided, const cache_settings & settings) {
+    const stopwatch clocked{ counts_->meter_ns };
+    add(asked.layer, &tally::lookups, 1);
+    add(asked.layer, &tally::filling_lookups, decided.filling);
+    add(asked.layer, &tally::hits, decided.hits);
+    add(asked.layer, &tally::upload_misses, decided.uploads.size());
+    add(asked.layer, &tally::cpu_misses, decided.cpu.size());
+    const uint16_t flags = settings.has_cpu_part() && !asked.cpu_part ? lookup_header::no_cpu_part : 0;
+    record(asked.layer, asked.n_tokens, asked.ids, asked.n_tokens * asked.n_used, flags);
+    sample_start_ = 0;
+    if (++since_sample_ >= sample_every && !decided.uploads.empty()) {
+        since_sample_ = 0;
+        sample_start_ = now_ns();
+    }
+}
+
+void meter::uploaded(int32_t layer, size_t bytes, ggml_backend_t backend) {
+    add(layer, &tally::decode_upload_bytes, bytes);
+    if (sample_start_) {
+        ggml_backend_synchronize(backend); // without it, a pinned upload is only queued
+        add(layer, &tally::timed_ns, now_ns() - sample_start_);
+        add(layer, &tally::timed_bytes, bytes);
+    }
+}
+
+void meter::copying(const ggml_tensor * weights, const ggml_tensor * ids, const void * host_ids) {
+    const stopwatch clocked{ counts_->meter_ns };
+    read_ids(weights, ids, host_ids);
+}
+
+void meter::copied(const ggml_tensor * weights, size_t uploaded_bytes) {
+    if (const int32_t layer = layer_of(weights); layer >= 0) {
+        add(layer, &tally::prefill_upload_bytes, uploaded_bytes);
+    }
+}
+
+ggml_status meter::compute(ggml_backend_t backend, ggml_cgraph * split) {
+    const bool     on_cpu = ggml_backend_dev_type(ggml_backend_get_device(backend)) == GGML_BACKEND_DEVICE_TYPE_CPU;
+    const cpu_work work   = on_cpu ? inspect(split) : cpu_work{};
+    if (work.layer < 0) {
+        return ggml_backend_graph_compute_async(backend, split);
+    }
+    const int64_t     start  = now_ns();
+    const ggml_status status = ggml_backend_graph_compute(backend, split);
+    if (pace_) {
+        pace_(work.bytes, now_ns() - start);
+    }
+    const int64_t elapsed = now_ns() - start;
+    add(work.layer, work.is_share ? &tally::share_ns : &tally::uncached_ns, elapsed);
+    add(work.layer, &tally::share_idle_ns, work.bytes == 0 ? elapsed : 0);
+    add(work.layer, &tally::share_splits, work.is_share);
+    return status;
+}
+
+// Runs before the split, whose later nodes may reuse the memory of its ids.
+meter::cpu_work meter::inspect(ggml_cgraph * split) {
+    const stopwatch clocked{ counts_->meter_ns };
+    cpu_work        work;
+    for (int i = 0, n_nodes = ggml_graph_n_nodes(split); i < n_nodes; ++i) {
+        const ggml_tensor * node = ggml_graph_node(split, i);
+        if (node->op != GGML_OP_MUL_MAT_ID || ggml_is_empty(node) || layer_of(node->src[0]) < 0) {
+            continue;
+        }
+        const ggml_tensor * weights = node->src[0];
+        const ggml_tensor * ids     = node->src[2];
+        const ggml_tensor * cpu_map = cpu_map_of(ids);
+        size_t              n_experts;
+        if (cpu_map) {
+            const auto * map = static_cast<const int32_t *>(cpu_map->data);
+            n_experts        = std::count_if(map, map + ggml_nelements(cpu_map), [](int32_t expert) { return expert >= 0; });
+        } else if (ids->op == GGML_OP_NONE) {
+            n_experts = read_ids(weights, ids, ids->data);
+        } else {
+            // The whole layer is on the CPU and has not routed yet. Exact for one token, else an upper bound.
+            n_experts = std::min(ggml_nelements(ids), weights->ne[2]);
+        }
+        work = { layer_of(weights), work.bytes + n_experts * weights->nb[2], cpu_map != nullptr };
+        add(work.layer, cpu_map ? &tally::share_bytes : &tally::uncached_bytes, n_experts * weights->nb[2]);
+    }
+    return work;
+}
+
+// Counts the distinct experts. A layer's tensors share their ids, so only its last tensor records them.
+size_t meter::read_ids(const ggml_tensor * weights, const ggml_tensor * ids, const void * host_ids) {
+    ids_.clear();
+    distinct_.clear();
+    seen_.assign(weights->ne[2], false);
+    for (int64_t token = 0; token < ids->ne[1]; ++token) {
+        const auto * row = reinterpret_cast<const int32_t *>(static_cast<const char *>(host_ids) + token * ids->nb[1]);
+        for (int64_t i = 0; i < ids->ne[0]; ++i) {
+            ids_.push_back(row[i]);
+            if (!seen_.at(row[i])) {
+                seen_[row[i]] = true;
+                distinct_.push_back(row[i]);
+            }
+        }
+    }
+    if (layer_of(weights) >= 0 && std::strstr(weights->name, ".ffn_down_exps")) {
+        const auto & kept = ids->ne[1] > max_cached_batch ? distinct_ : ids_;
+        record(layer_of(weights), ids->ne[1], kept.data(), kept.size(), 0);
+    }
+    return distinct_.size();
+}
+
+void meter::record(int32_t layer, int32_t n_tokens, const int32_t * ids, size_t n_ids, uint16_t flags) {
+    if (!recorded_.empty() && recorded_[layer]) {
+        lookups_.insert(lookups_.end(), { uint16_t(layer), uint16_t(std::min(n_tokens, 65535)), uint16_t(n_ids), flags });
+        lookups_.insert(lookups_.end(), ids, ids + n_ids);
+    }
+}
+
+void meter::add(int32_t layer, uint64_t tally::*field, uint64_t amount) {
+    counts_->total.*field += amount;
+    counts_->layers[layer].*field += amount;
+}
+
+} // namespace expertd

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "policy.h"
+
+namespace expertd {
+
+enum class path : uint8_t {
+    cached,
+    shared,    // cached, in a graph with a CPU part
+    on_cpu,    // the cache does not serve the batch, and the CPU computes all of it
+    offloaded, // the cache does not serve the batch, and its experts are copied to the device
+};
+
+// What the engine would do with one lookup. Counts are of distinct experts.
+struct outcome {
+    uint16_t layer;
+    uint16_t n_tokens;
+    uint16_t n_ids; // as logged, which says where the next lookup starts
+    uint16_t hits;
+    uint16_t uploads;
+    uint16_t cpu;
+    path     taken;
+    bool     filling;
+};
+
+// Runs logged lookups through the policy, and returns how many outcomes it wrote. Throws on damage.
+size_t replay(cache_policy &, std::string_view lookups, outcome * out, size_t capacity);
+
+} // namespace expertd

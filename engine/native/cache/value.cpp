@@ -1,0 +1,214 @@
+#include "policy.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+namespace expertd {
+namespace {
+
+constexpr int32_t none = -1;
+
+// What it adds to a layer's time to upload one more of its misses, in the CPU's time for one expert.
+// Below 0 where the upload is the cheaper way, or hides behind the CPU's work.
+float extra_time(const value_terms & terms, size_t n_uploads, size_t n_misses) {
+    const auto time = [&](size_t uploads) {
+        const float link = terms.upload_cost * uploads, cpu = n_misses - uploads;
+        return link + cpu - terms.overlap * std::min(link, cpu);
+    };
+    return time(n_uploads + 1) - time(n_uploads);
+}
+
+// Decides for each miss: it is uploaded if its recent uses beat those of the weakest cached expert by
+// enough to pay for the upload. A layer's clock ticks once a lookup, since a batch reads an expert once.
+class value_policy final : public group_policy {
+  public:
+    value_policy(const group_slots & group, float half_life) :
+        group_(group),
+        half_life_(half_life),
+        layers_(group.of.size()),
+        tokens_of_(group.layout.n_expert) {
+        for (const int32_t layer : group.layout.layers) {
+            layers_[layer].experts.resize(group.layout.n_expert);
+        }
+    }
+
+    void plan(const lookup & asked, const cache_settings & settings, decision & out) override {
+        out.filling = n_filled_ < group_.n_slots;
+        out.uploads.clear();
+        out.cpu.clear();
+        count_uses(asked);
+        out.hits = selected_.size() - misses_.size();
+
+        zero_tokens_.assign(group_.n_zero, 0);
+        for (const int32_t expert : misses_) {
+            const bool full = n_filled_ == group_.n_slots;
+            const bool pays = !full || !asked.cpu_part ||
+                              pays_back(asked.layer, expert, settings.terms, extra_time(settings.terms, out.uploads.size(), misses_.size()));
+            int32_t &  slot = group_.of[asked.layer][expert];
+            if (!pays && (slot = take_zero_slot(expert)) != none) {
+                out.cpu.push_back({ expert, slot });
+            } else {
+                slot = full ? evict(victim_layer(asked.layer)) : n_filled_++;
+                out.uploads.push_back({ expert, slot });
+            }
+        }
+        std::sort(out.uploads.begin(), out.uploads.end(), [](placed a, placed b) { return a.expert < b.expert; });
+
+        for (const int32_t expert : selected_) {
+            tokens_of_[expert] = 0;
+        }
+        layers_[asked.layer].stale = true;
+        layers_[asked.layer].clock++;
+    }
+
+    void save(snapshot & hot) const override {
+        for (const int32_t layer : group_.layout.layers) {
+            hot.clock[layer] = layers_[layer].clock;
+            for (int32_t expert = 0; expert < group_.layout.n_expert; ++expert) {
+                const int32_t key = layer * hot.n_expert + expert;
+                hot.score[key]    = layers_[layer].experts[expert].score;
+                hot.last_use[key] = layers_[layer].experts[expert].last_use;
+                if (holds(layer, expert)) {
+                    hot.resident.push_back(key);
+                }
+            }
+        }
+        const auto age = [&](int32_t key) { return hot.clock[key / hot.n_expert] - hot.last_use[key]; };
+        std::stable_sort(hot.resident.begin(), hot.resident.end(), [&](int32_t a, int32_t b) { return age(a) > age(b); });
+    }
+
+    void load(const snapshot & hot) override {
+        for (const int32_t layer : group_.layout.layers) {
+            layers_[layer].clock = hot.clock[layer];
+            for (int32_t expert = 0; expert < group_.layout.n_expert; ++expert) {
+                const int32_t key              = layer * hot.n_expert + expert;
+                layers_[layer].experts[expert] = make_record(hot.score[key], hot.last_use[key]);
+            }
+        }
+        for (const int32_t key : hot.choose(group_.layout.layers, group_.layout.n_expert, group_.n_slots)) {
+            group_.of[key / hot.n_expert][key % hot.n_expert] = n_filled_++;
+        }
+    }
+
+  private:
+    struct record {
+        float   score    = 0;
+        int64_t last_use = -1;
+        double  rank     = -INFINITY; // log2 of the score as of clock 0, so that time never changes the order
+    };
+
+    struct layer_state {
+        std::vector<record> experts;
+        int64_t             clock   = 0;
+        int32_t             weakest = none; // of its cached experts
+        bool                stale   = true; // `weakest` must be found again
+    };
+
+    record make_record(float score, int64_t last_use) const {
+        return { score, last_use, std::log2(score) + last_use / double(half_life_) };
+    }
+
+    bool holds(int32_t layer, int32_t expert) const { return group_.of[layer][expert] < group_.n_slots; }
+
+    double log_uses(int32_t layer, int32_t expert) const {
+        return layers_[layer].experts[expert].rank - layers_[layer].clock / double(half_life_);
+    }
+
+    float uses(int32_t layer, int32_t expert) const { return std::exp2(float(log_uses(layer, expert))); }
+
+    // Leaves the misses in order, the most used first.
+    void count_uses(const lookup & asked) {
+        layer_state & layer = layers_[asked.layer];
+        selected_.clear();
+        misses_.clear();
+        for (int32_t i = 0; i < asked.n_tokens * asked.n_used; ++i) {
+            const int32_t expert = asked.ids[i];
+            if (!tokens_of_[expert]) {
+                layer.experts[expert] = make_record(uses(asked.layer, expert) + 1, layer.clock);
+                selected_.push_back(expert);
+                if (!holds(asked.layer, expert)) {
+                    misses_.push_back(expert);
+                }
+            }
+            tokens_of_[expert] |= 1u << (i / asked.n_used);
+        }
+        std::sort(misses_.begin(), misses_.end(), [&](int32_t a, int32_t b) {
+            return std::pair(layer.experts[b].score, a) < std::pair(layer.experts[a].score, b);
+        });
+        layer.stale = true;
+    }
+
+    // High counts are noisier, so a stronger victim takes a wider margin.
+    bool pays_back(int32_t layer, int32_t expert, const value_terms & terms, float extra) {
+        const int32_t loser  = victim_layer(layer);
+        const float   lost   = uses(loser, layers_[loser].weakest);
+        const float   margin = terms.margin * std::copysign(std::sqrt(std::abs(extra)), extra) * (1 + terms.margin_per_use * lost);
+        return layers_[layer].experts[expert].score - lost > margin;
+    }
+
+    // The layer of the weakest cached expert that the current lookup does not need. There is one
+    // whenever that lookup has a miss, because the cache serves only batches whose experts fit.
+    int32_t victim_layer(int32_t current) {
+        int32_t best = none;
+        double  low  = INFINITY;
+        for (const int32_t layer : group_.layout.layers) {
+            if (layers_[layer].stale) {
+                find_weakest(layer, layer == current);
+            }
+            if (layers_[layer].weakest != none && log_uses(layer, layers_[layer].weakest) < low) {
+                best = layer;
+                low  = log_uses(layer, layers_[layer].weakest);
+            }
+        }
+        return best;
+    }
+
+    void find_weakest(int32_t layer, bool spare_selected) {
+        layer_state & state = layers_[layer];
+        double        low   = INFINITY;
+        state.weakest       = none;
+        state.stale         = false;
+        for (int32_t expert = 0; expert < group_.layout.n_expert; ++expert) {
+            if (holds(layer, expert) & (state.experts[expert].rank < low) & !(spare_selected && tokens_of_[expert])) {
+                state.weakest = expert;
+                low           = state.experts[expert].rank;
+            }
+        }
+    }
+
+    int32_t evict(int32_t layer) {
+        layers_[layer].stale = true;
+        return std::exchange(group_.of[layer][layers_[layer].weakest], group_.n_slots);
+    }
+
+    // A device's kernels let one token read a slot only once. `none` where every zero slot is taken.
+    int32_t take_zero_slot(int32_t expert) {
+        for (int32_t zero = 0; zero < group_.n_zero; ++zero) {
+            if (!(zero_tokens_[zero] & tokens_of_[expert])) {
+                zero_tokens_[zero] |= tokens_of_[expert];
+                return group_.n_slots + zero;
+            }
+        }
+        return none;
+    }
+
+    const group_slots        group_;
+    const float              half_life_;
+    std::vector<layer_state> layers_;
+    int32_t                  n_filled_ = 0;
+
+    // Of the current lookup. A set of tokens is a bit for each.
+    std::vector<uint32_t> tokens_of_;   // by expert
+    std::vector<uint32_t> zero_tokens_; // by zero slot
+    std::vector<int32_t>  selected_;
+    std::vector<int32_t>  misses_;
+};
+
+} // namespace
+
+std::unique_ptr<group_policy> make_value(const group_slots & group, float half_life) {
+    return std::make_unique<value_policy>(group, half_life);
+}
+
+} // namespace expertd

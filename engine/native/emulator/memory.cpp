@@ -1,0 +1,191 @@
+#include "memory.h"
+
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <cstring>
+#include <iterator>
+#include <map>
+#include <utility>
+
+#include "ggml-impl.h"
+#include "settings.h"
+
+namespace emulator {
+namespace {
+
+constexpr size_t ALIGNMENT = 128;
+constexpr double MIB = 1 << 20;
+constexpr int POPULATE_WRITE = 23;  // MADV_POPULATE_WRITE, which older headers lack and older kernels refuse
+
+// A page costs RAM only once it is written, so the card can be larger than the host.
+void * map_pages(size_t size) {
+    constexpr int FLAGS = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    void * base = mmap(nullptr, size, PROT_READ | PROT_WRITE, FLAGS, -1, 0);
+    if (base == MAP_FAILED) {
+        GGML_LOG_ERROR("emulated GPU: the host cannot map %.2f MiB: %s\n", size / MIB, std::strerror(errno));
+        return nullptr;
+    }
+    // A card pays nothing for each page. With small ones, the host would take 60 ms to free a cache.
+    madvise(base, size, MADV_HUGEPAGE);
+    return base;
+}
+
+char * address(const ggml_tensor * tensor, size_t offset) {
+    return static_cast<char *>(tensor->data) + offset;
+}
+
+class PinnedRanges {
+public:
+    void add(const void * base, size_t size) {
+        const std::lock_guard lock(mutex_);
+        sizes_[reinterpret_cast<uintptr_t>(base)] = size;
+    }
+
+    void remove(const void * base) {
+        const std::lock_guard lock(mutex_);
+        sizes_.erase(reinterpret_cast<uintptr_t>(base));
+    }
+
+    bool contains(const void * pointer) {
+        const std::lock_guard lock(mutex_);
+        const auto at = reinterpret_cast<uintptr_t>(pointer);
+        const auto next = sizes_.upper_bound(at);
+        return next != sizes_.begin() && at - std::prev(next)->first < std::prev(next)->second;
+    }
+
+private:
+    std::mutex mutex_;
+    std::map<uintptr_t, size_t> sizes_;
+};
+
+// Never destroyed: a buffer may be freed by another library's exit handler.
+PinnedRanges & pinned = *new PinnedRanges;
+
+void free_pinned(ggml_backend_buffer_t buffer) {
+    ggml_backend_reg_t reg = buffer->buft->device->reg;
+    for (size_t i = 0; i < ggml_backend_reg_dev_count(reg); i++) {
+        Device::of(ggml_backend_reg_dev_get(reg, i)).stream.synchronize();
+    }
+    pinned.remove(buffer->context);
+    munmap(buffer->context, buffer->size);
+}
+
+ggml_backend_buffer_t allocate_pinned(ggml_backend_buffer_type_t type, size_t size) {
+    void * base = map_pages(size);
+    if (base == nullptr) {
+        return nullptr;
+    }
+    pinned.add(base, size);
+    ggml_backend_buffer_t buffer = ggml_backend_cpu_buffer_from_ptr(base, size);
+    buffer->buft = type;
+    buffer->iface.free_buffer = free_pinned;
+    return buffer;
+}
+
+void free_on_device(ggml_backend_buffer_t buffer) {
+    Device & device = Device::of(buffer->buft->device);
+    device.stream.synchronize();
+    const std::lock_guard lock(device.memory_mutex);
+    munmap(buffer->context, buffer->size);
+    device.allocated_bytes -= buffer->size;
+    device.new_buffers.erase(buffer);
+}
+
+void set_tensor(ggml_backend_buffer_t buffer, ggml_tensor * tensor, const void * data, size_t offset,
+                size_t size) {
+    const auto start = Clock::now();
+    std::memcpy(address(tensor, offset), data, size);
+    // A blocking write of weights is a model being loaded, which nobody wants to wait for.
+    if (buffer->usage != GGML_BACKEND_BUFFER_USAGE_WEIGHTS) {
+        wait_until(start + upload_time(data, size));
+    }
+}
+
+bool copy_tensor(ggml_backend_buffer_t, const ggml_tensor * source, ggml_tensor * target) {
+    const ggml_backend_buffer_t from = source->view_src ? source->view_src->buffer : source->buffer;
+    if (from->iface.free_buffer != free_on_device) {
+        return false;
+    }
+    std::memcpy(target->data, source->data, ggml_nbytes(source));
+    return true;
+}
+
+void clear(ggml_backend_buffer_t buffer, uint8_t value) {
+    // Dropped pages read as zeros, so an empty KV cache costs no RAM. The kernel refuses for locked pages.
+    if (value != 0 || madvise(buffer->context, buffer->size, MADV_DONTNEED) != 0) {
+        std::memset(buffer->context, value, buffer->size);
+    }
+}
+
+// As on a real card, these blocking calls do not wait for the stream.
+ggml_backend_buffer_i buffer_interface() {
+    ggml_backend_buffer_i iface{};
+    iface.free_buffer = free_on_device;
+    iface.get_base = [](ggml_backend_buffer_t buffer) { return buffer->context; };
+    iface.memset_tensor = [](ggml_backend_buffer_t, ggml_tensor * tensor, uint8_t value, size_t offset,
+                             size_t size) { std::memset(address(tensor, offset), value, size); };
+    iface.set_tensor = set_tensor;
+    iface.get_tensor = [](ggml_backend_buffer_t, const ggml_tensor * tensor, void * data, size_t offset,
+                          size_t size) { std::memcpy(data, address(tensor, offset), size); };
+    iface.cpy_tensor = copy_tensor;
+    iface.clear = clear;
+    return iface;
+}
+
+ggml_backend_buffer_t allocate_on_device(ggml_backend_buffer_type_t type, size_t size) {
+    Device & device = Device::of(type->device);
+    const std::lock_guard lock(device.memory_mutex);
+    if (const size_t free = settings().vram_bytes - device.allocated_bytes; size > free) {
+        GGML_LOG_ERROR("%s: out of memory: %.2f MiB wanted, %.2f MiB free\n", device.name.c_str(), size / MIB,
+                       free / MIB);
+        return nullptr;
+    }
+    void * base = map_pages(size);
+    if (base == nullptr) {
+        return nullptr;
+    }
+    ggml_backend_buffer_t buffer = ggml_backend_buffer_init(type, buffer_interface(), base, size);
+    device.allocated_bytes += size;
+    device.new_buffers.insert(buffer);
+    return buffer;
+}
+
+}  // namespace
+
+ggml_backend_buffer_type device_buffer_type(ggml_backend_dev_t dev) {
+    ggml_backend_buffer_type_i iface{};
+    iface.get_name = [](ggml_backend_buffer_type_t type) { return Device::of(type->device).name.c_str(); };
+    iface.alloc_buffer = allocate_on_device;
+    iface.get_alignment = [](ggml_backend_buffer_type_t) { return ALIGNMENT; };
+    return {iface, dev, nullptr};
+}
+
+ggml_backend_buffer_type_t pinned_buffer_type(ggml_backend_dev_t dev) {
+    static ggml_backend_buffer_type type = [dev] {
+        ggml_backend_buffer_type_i iface = ggml_backend_cpu_buffer_type()->iface;
+        iface.get_name = [](ggml_backend_buffer_type_t) { return "Emulated_Host"; };
+        iface.alloc_buffer = allocate_pinned;
+        return ggml_backend_buffer_type{iface, ggml_backend_reg_dev_get(dev->reg, 0), nullptr};
+    }();
+    return &type;
+}
+
+void fault_in_new_weights(Device & device) {
+    const std::lock_guard lock(device.memory_mutex);
+    for (ggml_backend_buffer_t buffer : std::exchange(device.new_buffers, {})) {
+        if (buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS) {
+            madvise(buffer->context, buffer->size, POPULATE_WRITE);
+        }
+    }
+}
+
+bool is_on(const Device & device, const ggml_tensor * tensor) {
+    return (tensor->view_src ? tensor->view_src : tensor)->buffer->buft == &device.buffer_type;
+}
+
+Clock::duration upload_time(const void * source, size_t size) {
+    return transfer_time(size, pinned.contains(source) ? settings().pinned_gibs : settings().pageable_gibs);
+}
+
+}  // namespace emulator

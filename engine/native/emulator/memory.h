@@ -1,0 +1,22 @@
+// Device memory, and the pinned host memory that feeds it.
+#pragma once
+
+#include "device.h"
+
+namespace emulator {
+
+ggml_backend_buffer_type device_buffer_type(ggml_backend_dev_t dev);
+
+// One type for all devices, owned by the first, as with CUDA.
+ggml_backend_buffer_type_t pinned_buffer_type(ggml_backend_dev_t dev);
+
+// Backs the buffers of weights, the expert cache among them, with RAM. Left to the first upload into each
+// slot, the page faults would take longer than the link. A buffer's use is not yet known at allocation.
+void fault_in_new_weights(Device & device);
+
+bool is_on(const Device & device, const ggml_tensor * tensor);
+
+// How long the link takes for these host bytes, which depends on whether they are pinned.
+Clock::duration upload_time(const void * source, size_t size);
+
+}  // namespace emulator

@@ -1,0 +1,115 @@
+// The library's entry point: the "Emulated" registry, and what its devices tell ggml about themselves.
+#include <algorithm>
+#include <cstring>
+#include <iterator>
+#include <stdexcept>
+
+#include "backend.h"
+#include "ggml-impl.h"
+#include "memory.h"
+#include "settings.h"
+
+namespace emulator {
+namespace {
+
+constexpr const char * NAME = "Emulated";
+constexpr int64_t OFFLOAD_MIN_BATCH = 32;  // CUDA's default
+
+void get_memory(ggml_backend_dev_t dev, size_t * free, size_t * total) {
+    Device & device = Device::of(dev);
+    const std::lock_guard lock(device.memory_mutex);
+    *total = settings().vram_bytes;
+    *free = *total - device.allocated_bytes;
+}
+
+void get_props(ggml_backend_dev_t dev, ggml_backend_dev_props * props) {
+    *props = {};
+    props->name = ggml_backend_dev_name(dev);
+    props->description = ggml_backend_dev_description(dev);
+    props->type = ggml_backend_dev_type(dev);
+    get_memory(dev, &props->memory_free, &props->memory_total);
+    props->caps.async = true;
+    props->caps.host_buffer = true;
+    props->caps.events = true;
+    props->caps.mmap_support = true;
+}
+
+// The CPU vouches for ops on its repacked weights, but their layout means nothing once copied to a device.
+bool supports_op(ggml_backend_dev_t, const ggml_tensor * op) {
+    ggml_backend_dev_t cpu = cpu_device();
+    const auto is_repacked = [cpu](const ggml_tensor * source) {
+        return source != nullptr && source->buffer != nullptr && source->buffer->buft->device == cpu &&
+               !ggml_backend_buffer_is_host(source->buffer);
+    };
+    return cpu != nullptr && std::none_of(std::begin(op->src), std::end(op->src), is_repacked) &&
+           ggml_backend_dev_supports_op(cpu, op);
+}
+
+// Whether an op has enough tokens to be worth uploading its host weights for. A row lookup never is.
+bool offload_op(ggml_backend_dev_t, const ggml_tensor * op) {
+    int64_t tokens = op->op == GGML_OP_MUL_MAT ? op->ne[1] : ggml_nrows(op);
+    if (op->op == GGML_OP_MUL_MAT_ID || op->op == GGML_OP_ROPE || op->op == GGML_OP_ROPE_BACK) {
+        tokens = op->ne[2];
+    }
+    return op->op != GGML_OP_GET_ROWS && tokens >= OFFLOAD_MIN_BATCH;
+}
+
+ggml_backend_device_i device_interface() {
+    ggml_backend_device_i iface{};
+    iface.get_name = [](ggml_backend_dev_t dev) { return Device::of(dev).name.c_str(); };
+    iface.get_description = [](ggml_backend_dev_t) { return "emulated GPU, computing on the CPU"; };
+    iface.get_memory = get_memory;
+    iface.get_type = [](ggml_backend_dev_t) { return GGML_BACKEND_DEVICE_TYPE_GPU; };
+    iface.get_props = get_props;
+    iface.init_backend = new_backend;
+    iface.get_buffer_type = [](ggml_backend_dev_t dev) { return &Device::of(dev).buffer_type; };
+    iface.get_host_buffer_type = pinned_buffer_type;
+    iface.supports_op = supports_op;
+    iface.supports_buft = [](ggml_backend_dev_t dev, ggml_backend_buffer_type_t type) {
+        return type == &Device::of(dev).buffer_type;
+    };
+    iface.offload_op = offload_op;
+    iface.event_new = new_event;
+    iface.event_free = free_event;
+    iface.event_synchronize = synchronize_event;
+    return iface;
+}
+
+ggml_backend_reg_t new_registry() {
+    ggml_backend_reg_i iface{};
+    iface.get_name = [](ggml_backend_reg_t) { return NAME; };
+    iface.get_device_count = [](ggml_backend_reg_t) { return static_cast<size_t>(settings().devices); };
+    iface.get_device = [](ggml_backend_reg_t reg, size_t index) {
+        GGML_ASSERT(index < ggml_backend_reg_dev_count(reg));
+        return &static_cast<Device *>(reg->context)[index].handle;
+    };
+    iface.get_proc_address = [](ggml_backend_reg_t, const char * name) {
+        const bool known = std::strcmp(name, "expertd_pace_host_read") == 0;
+        return known ? reinterpret_cast<void *>(pace_host_read) : nullptr;
+    };
+
+    auto * devices = new Device[settings().devices];
+    auto * reg = new ggml_backend_reg{GGML_BACKEND_API_VERSION, iface, devices};
+    for (int i = 0; i < settings().devices; i++) {
+        Device & device = devices[i];
+        device.name = NAME + std::to_string(i);
+        device.handle = {device_interface(), reg, &device};
+        device.buffer_type = device_buffer_type(&device.handle);
+    }
+    return reg;
+}
+
+ggml_backend_reg_t registry() {
+    try {
+        static ggml_backend_reg_t instance = new_registry();
+        return instance;
+    } catch (const std::invalid_argument & error) {
+        GGML_LOG_ERROR("emulated GPU: %s\n", error.what());
+        return nullptr;
+    }
+}
+
+}  // namespace
+}  // namespace emulator
+
+GGML_BACKEND_DL_IMPL(emulator::registry)

@@ -1,0 +1,18 @@
+# Our targets, inside llama.cpp's own CMake project. build.py copies this folder to expertd/ there.
+
+set(here ${CMAKE_CURRENT_LIST_DIR})
+
+# The cache's policy and meter sit inside libllama, where the patches call them.
+file(GLOB cache_sources CONFIGURE_DEPENDS ${here}/cache/*.cpp)
+target_sources(llama PRIVATE ${cache_sources})
+set_source_files_properties(${cache_sources} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+file(GLOB bridge_sources CONFIGURE_DEPENDS ${here}/bridge/*.cpp)
+add_library(expertd SHARED ${bridge_sources})
+target_include_directories(expertd PRIVATE ${here} ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(expertd PRIVATE llama-common)
+target_link_options(expertd PRIVATE LINKER:--no-undefined)
+
+add_subdirectory(${here}/emulator)
+
+add_custom_target(expertd-all DEPENDS expertd ggml-emulated ggml-rpc-server)
