@@ -1,0 +1,1 @@
+"""The expert cache: its live control, what it measures and reports, and its hot set."""

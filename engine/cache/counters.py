@@ -1,0 +1,112 @@
+"""The engine's measurements. All but `Decoding` mirror native/cache/counters.h field for field."""
+
+import ctypes
+import mmap
+import os
+import struct
+from typing import NamedTuple
+
+MAX_LAYERS = 512
+
+
+class Tally(NamedTuple):
+    """What expert lookups cost, over a step, a request, a layer or the server's life."""
+
+    lookups: int = 0  # layers served from the cache
+    filling_lookups: int = 0  # of those, while it had empty slots, so that the share did nothing
+    hits: int = 0
+    upload_misses: int = 0
+    cpu_misses: int = 0
+    decode_upload_bytes: int = 0
+    prefill_upload_bytes: int = 0
+    timed_bytes: int = 0
+    timed_ns: int = 0
+    share_splits: int = 0  # times that the CPU's part ran, with misses or without
+    share_bytes: int = 0
+    share_ns: int = 0
+    uncached_bytes: int = 0  # experts computed on the CPU because the cache did not serve their layer
+    uncached_ns: int = 0
+    share_idle_ns: int = 0  # of share_ns, in the CPU parts that had no miss
+
+    def plus(self, other: "Tally") -> "Tally":
+        return Tally._make(map(int.__add__, self, other))
+
+    def minus(self, other: "Tally") -> "Tally":
+        return Tally._make(map(int.__sub__, self, other))
+
+
+class Totals(NamedTuple):
+    """What belongs to no layer."""
+
+    slots: int = 0
+    slots_filled: int = 0
+    reload_bytes: int = 0  # the hot set, uploaded again after a change of size
+    reload_ns: int = 0
+    meter_ns: int = 0  # spent on counting, timing and recording
+
+
+class Decoding(NamedTuple):
+    """What decode steps cost, without prefill."""
+
+    tokens: int = 0
+    ns: int = 0
+    cpu_ns: int = 0  # on experts: the share, and layers outside the cache
+    upload_bytes: int = 0
+
+
+_DECODING = struct.Struct(f"{len(Decoding._fields)}Q")
+_TOTALS = struct.Struct(f"{len(Totals._fields)}Q")
+_TALLY = struct.Struct(f"{len(Tally._fields)}Q")
+_FILLED = struct.Struct(f"{MAX_LAYERS}Q")
+_LAYERS_AT = _TOTALS.size + _TALLY.size
+_FILLED_AT = _LAYERS_AT + MAX_LAYERS * _TALLY.size
+
+
+def _anonymous_file() -> int:
+    """Through libc: a Python built against an old one, as conda's is, has no `os.memfd_create`."""
+    close_on_exec = 1
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"expertd-counters", close_on_exec)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+class Counters:
+    """Shared memory that the engine writes and the front end reads at any moment.
+
+    The front end owns it, so the counts outlive an engine that crashes.
+    """
+
+    size = _FILLED_AT + _FILLED.size  # of the native part, which `Decoding` follows
+
+    def __init__(self, fd: int | None = None) -> None:
+        self.fd = _anonymous_file() if fd is None else fd
+        os.ftruncate(self.fd, self.size + _DECODING.size)
+        self._memory = mmap.mmap(self.fd, self.size + _DECODING.size)
+
+    @property
+    def address(self) -> int:
+        return ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+
+    def totals(self) -> Totals:
+        return Totals._make(_TOTALS.unpack_from(self._memory))
+
+    def tally(self) -> Tally:
+        return Tally._make(_TALLY.unpack_from(self._memory, _TOTALS.size))
+
+    def decoding(self) -> Decoding:
+        return Decoding._make(_DECODING.unpack_from(self._memory, self.size))
+
+    def add_decode_step(self, tokens: int, seconds: float, tally: Tally) -> None:
+        uploaded = tally.decode_upload_bytes + tally.prefill_upload_bytes  # many streams make a large batch
+        step = Decoding(tokens, int(seconds * 1e9), tally.share_ns + tally.uncached_ns, uploaded)
+        # pack_into would show a reader zeros for a moment.
+        self._memory[self.size :] = _DECODING.pack(*map(int.__add__, self.decoding(), step))
+
+    def layers(self) -> dict[int, Tally]:
+        """The layers whose experts have been read from the host."""
+        rows = _TALLY.iter_unpack(self._memory[_LAYERS_AT:_FILLED_AT])
+        return {layer: Tally._make(row) for layer, row in enumerate(rows) if any(row)}
+
+    def filled_by_layer(self) -> tuple[int, ...]:
+        return _FILLED.unpack_from(self._memory, _FILLED_AT)

@@ -1,0 +1,63 @@
+"""How many tokens to draft, from what drafts have yielded and what steps have cost. Pure."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+HALF_LIFE = 32  # steps
+PRIOR = 0.8  # the acceptance to expect with no evidence; it weighs as much as one token
+TRIAL_EVERY = 32  # steps
+LEAST_WEIGHT = 0.2  # of a new measurement in a step's cost
+
+
+class _Cost(NamedTuple):
+    seconds: float
+    step: int  # when it was last measured
+
+
+class DraftLength:
+    """Picks the length that should yield the most tokens a second.
+
+    Evidence of acceptance fades, so drafts that stopped paying are tried again now and then.
+    """
+
+    def __init__(self) -> None:
+        self._accepted = self._rejected = 0.0
+        self._costs: dict[int, dict[int, _Cost]] = defaultdict(dict)  # by streams, then by batch size
+        self._step = 0
+
+    @property
+    def acceptance(self) -> float:
+        """The chance that a drafted token is accepted, once those before it have been."""
+        return (self._accepted + PRIOR) / (self._accepted + self._rejected + 1)
+
+    @property
+    def step_seconds(self) -> dict[tuple[int, int], float]:
+        """By streams and batch size."""
+        return {(n, size): cost.seconds for n, costs in self._costs.items() for size, cost in costs.items()}
+
+    def choose(self, streams: int, limit: int) -> int:
+        """The length for each stream, from 0 to `limit`."""
+        costs = self._costs[streams]
+        if streams not in costs:
+            return 0
+        lengths, sizes = np.arange(limit + 1), sorted(costs)
+        # A batch larger than any so far is taken to cost no more, so it gets measured.
+        seconds = np.interp(streams * (1 + lengths), sizes, [costs[size].seconds for size in sizes])
+        best = int(np.argmax(np.cumsum(self.acceptance**lengths) / seconds))
+        trial, since = divmod(self._step, TRIAL_EVERY)
+        # Costs drift with the context and the cache, and only a length that is used is measured.
+        return best if since else (0, min(2 * best + 1, limit), best // 2)[trial % 3]
+
+    def record(self, outcomes: list[tuple[int, int]], seconds: float) -> None:
+        """One decode step, drafting included: the tokens drafted and accepted for each stream."""
+        self._step += 1
+        fade = 0.5 ** (1 / HALF_LIFE)
+        self._accepted = fade * self._accepted + sum(accepted for _, accepted in outcomes)
+        self._rejected = fade * self._rejected + sum(accepted < drafted for drafted, accepted in outcomes)
+
+        costs, size = self._costs[len(outcomes)], sum(1 + drafted for drafted, _ in outcomes)
+        old = costs.get(size, _Cost(seconds, self._step))
+        weight = max(LEAST_WEIGHT, 1 - fade ** (self._step - old.step))
+        costs[size] = _Cost(old.seconds + weight * (seconds - old.seconds), self._step)

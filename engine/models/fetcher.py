@@ -1,0 +1,50 @@
+"""The child process that downloads a model, and converts the starter.
+
+Takes a repo and a quantization (which may be empty), and prints one line of JSON: a path or an error.
+"""
+
+import errno
+import json
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from expertd.engine.errors import UserError
+from expertd.engine.models import hub
+from expertd.engine.models.files import STARTER, STARTER_REVISION, starter_path
+
+
+def fetch(repo: str, quant: str | None) -> Path:
+    if repo != STARTER:
+        return hub.fetch_gguf(repo, quant)
+    from expertd.engine.models import conversion  # loads llama.cpp, which a plain download does not need
+
+    print(f"First use of {STARTER}: fetching it (2.7 GB) and converting it to GGUF", file=sys.stderr)
+    conversion.convert(hub.fetch_files(STARTER, STARTER_REVISION, conversion.SOURCE_FILES), starter_path())
+    return starter_path()
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+def main(repo: str, quant: str) -> None:
+    # Stopping at any moment is safe: nothing is published before it is whole.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    try:
+        reply = {"path": str(fetch(repo, quant or None))}
+    except UserError as error:
+        reply = {"error": str(error)}
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, None)  # numpy gives no errno
+        fix = "free some space" if is_full else "make the cache writable"
+        reply = {"error": f"cannot store {repo} ({error}): {fix}, or move it with XDG_CACHE_HOME and HF_HOME"}
+    print(json.dumps(reply), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

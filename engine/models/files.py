@@ -1,0 +1,152 @@
+"""From what the user typed to a model's checked files on disk."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from expertd.engine.errors import UserError
+from expertd.engine.models import gguf_names
+from expertd.engine.models.gguf_header import Header, read_header
+from expertd.engine.paths import cache_dir
+
+STARTER = "ibm-granite/granite-3.1-1b-a400m-instruct"
+STARTER_REVISION = "0da7a48b0276d500ce5922fd2b33944091fc6c09"
+STARTER_QUANT = "Q4_K_M"
+CONVERTER_VERSION = 1  # raise it when the converter's output changes, so that cached files are made again
+
+_REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>.+))?", re.ASCII)
+_FILE_SUFFIX = re.compile(r"\.(g[gu]\w*|bin|safetensors)$", re.IGNORECASE)
+_SAMPLE_BYTES = 256
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str  # as /v1/models shows it
+    paths: tuple[Path, ...]  # every split, in order
+    fingerprint: str  # of the weights: moving, renaming or splitting the file leaves it as it is
+
+
+def resolve(spec: str) -> ModelFiles:
+    """Find the model at a GGUF path or Hugging Face `repo[:quant]`, downloading it if need be.
+
+    Blocks until it is there, with progress on stderr. Raises UserError for anything that cannot be served.
+    """
+    if not spec.strip():
+        raise UserError("no model was named: give a .gguf file or a Hugging Face repo as owner/name[:quant]")
+    if repo := _as_repo(spec):
+        name, path = spec, _from_hub(repo["repo"], repo["quant"])
+    else:
+        path = Path(os.path.expanduser(spec)).absolute()  # noqa: PTH111  (Path's raises on an unknown user)
+        name = gguf_names.stem(path.name)
+    headers = _read_splits(path)
+    _check_is_language_model(headers)
+    return ModelFiles(name, tuple(header.path for header in headers), _fingerprint(headers))
+
+
+def starter_path() -> Path:
+    """Where the converted starter model is cached."""
+    return cache_dir() / "models" / f"{STARTER.partition('/')[2]}-{STARTER_QUANT}-v{CONVERTER_VERSION}.gguf"
+
+
+def _as_repo(spec: str) -> re.Match[str] | None:
+    """Whatever could be a mistyped path stays on this machine. A `:quant` settles that it is a repo."""
+    match = _REPO.fullmatch(spec)
+    if not match or os.path.lexists(spec):
+        return None
+    owner = spec.partition("/")[0]
+    could_be_path = _FILE_SUFFIX.search(spec) or os.path.lexists(owner)
+    return match if match["quant"] or spec == STARTER or not could_be_path else None
+
+
+def _from_hub(repo: str, quant: str | None) -> Path:
+    if repo.lower() != STARTER:
+        return _run_fetcher(repo, quant)
+    if quant and quant.upper() != STARTER_QUANT:
+        raise UserError(f"{STARTER} is converted to {STARTER_QUANT} only: leave out :{quant}")
+    return starter_path() if os.path.exists(starter_path()) else _run_fetcher(STARTER, None)  # noqa: PTH110
+
+
+def _run_fetcher(repo: str, quant: str | None) -> Path:
+    """A child does the work, so that none of its libraries or buffers stay in this process."""
+    command = [sys.executable, "-P", "-m", "expertd.engine.models.fetcher", repo, quant or ""]
+    # Leaving this block, or dying, closes the child's stdin, which ends it.
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
+        assert child.stdout
+        line = child.stdout.readline()
+    if not line:
+        raise UserError(
+            f"fetching {repo} was cut short (exit status {child.returncode}): run again to resume"
+        )
+    reply = json.loads(line)
+    if "error" in reply:
+        raise UserError(reply["error"])
+    return Path(reply["path"])
+
+
+def _read_splits(path: Path) -> list[Header]:
+    _check_is_file(path)
+    header = read_header(path)
+    count = int(header.metadata.get("split.count", 0))
+    if count <= 1:
+        return [header]
+    names = gguf_names.splits(path.name)
+    if len(names) != count and path.is_symlink():
+        return _read_splits(path.parent / path.readlink())
+    if len(names) != count:
+        raise UserError(f"{path} is one of {count} splits: name them NAME-00001-of-{count:05}.gguf and so on")
+
+    # A split's name in its own letter case wins over the same name in another.
+    siblings = {file.name.lower(): file for file in path.parent.glob("*-[oO][fF]-*")}
+    headers = []
+    for number, name in enumerate(names):
+        split = path.with_name(name)
+        if not split.exists() and not (split := siblings.get(name.lower(), split)).exists():
+            raise UserError(f"{split} is missing: put all {count} splits of the model in one folder")
+        headers.append(read_header(split))
+        expected = {"split.no": number, "split.tensors.count": header.metadata.get("split.tensors.count")}
+        if any(headers[-1].metadata.get(key) != value for key, value in expected.items()):
+            raise UserError(f"{split} is not split {number + 1} of this model: download it again")
+    return headers
+
+
+def _check_is_file(path: Path) -> None:
+    try:
+        if path.is_file():
+            return
+        if path.is_dir():
+            found = gguf_names.models(file.name for file in path.iterdir())
+            example = f", such as {path / found[0]}" if found else ""
+            raise UserError(f"{path} is a folder: name a .gguf file{example}")
+    except OSError as error:
+        raise UserError(
+            f"cannot read {path} ({error.strerror}): check the path and its permissions"
+        ) from None
+    raise UserError(
+        f"there is no file {path}: check the path, or name a Hugging Face repo as owner/name:quant"
+    )
+
+
+def _check_is_language_model(headers: list[Header]) -> None:
+    path, metadata = headers[0].path, headers[0].metadata
+    kind = "mmproj" if metadata.get("general.architecture") == "clip" else metadata.get("general.type")
+    if kind in ("mmproj", "adapter", "imatrix"):
+        raise UserError(f"{path} is an {kind} file, not a model: name the model that it goes with")
+    if not any(header.tensors for header in headers):
+        raise UserError(f"{path} holds no weights: name the full model's GGUF")
+
+
+def _fingerprint(headers: list[Header]) -> str:
+    """Hashes every tensor's description and first bytes, which tells fine-tunes of one shape apart."""
+    samples = []
+    for header in headers:
+        with header.path.open("rb", buffering=0) as file:
+            for tensor in header.tensors:
+                file.seek(tensor.offset)
+                description = f"{tensor.name} {tensor.dims} {tensor.type}".encode()
+                samples.append(description + file.read(min(tensor.nbytes, _SAMPLE_BYTES)))
+    return hashlib.sha256(b"".join(sorted(samples))).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""Decides where a model goes in memory, and loads it there."""

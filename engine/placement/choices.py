@@ -1,0 +1,268 @@
+"""Where a model's weights go, how large its cache is, and why. Pure: no I/O and no native code."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from expertd.engine.config import (
+    CLASSLRU,
+    FINDS_ITS_OWN_SHARE,
+    MIB,
+    VALUE,
+    CacheSettings,
+    EngineConfig,
+    ValueTerms,
+)
+from expertd.engine.errors import UserError
+from expertd.engine.placement.needs import Machine, Model, Needs, Plan, Speeds, cache_size_for
+from expertd.engine.placement.planner import Planner
+
+DEFAULT_BATCH = 2048
+DEFAULT_UBATCH = 512
+DEFAULT_CACHE_RAM_MIB = 8192
+PINNABLE = 0.8  # of the RAM: the system cannot take pinned memory back when it runs short
+AS_FAST = 0.95  # of the best speed, with fewer threads
+PINNED_OVERLAP = 0.75  # of pinned uploads with the CPU's work
+MAX_AUTO_SHARE = 0.95  # only uploaded misses enter the cache, so at 1 it would never change
+PINNING_MODES = ("none", "mlock", "dio")
+
+
+@dataclass(frozen=True)
+class Placement:
+    plan: Plan
+    cacheable: tuple[int, ...]  # the layers that run on a GPU with their experts in RAM
+    cache: CacheSettings
+    cache_room_mib: int  # the largest cache that leaves the compute buffers room to grow
+    n_ctx: int
+    n_batch: int
+    n_ubatch: int
+    threads: int
+    threads_batch: int
+    cache_ram_mib: int
+    margin_mib: int
+    load_mode: str
+    repack: bool  # rearranged weights are faster on the CPU, but no cache can read them
+    devices: tuple[str, ...]  # empty on the CPU alone
+    pinned: bool  # `place` says what it intends; the loader, what the buffers are
+    speeds: Speeds | None  # measured only to choose the share
+    reasons: tuple[str, ...]
+
+
+def place(
+    config: EngineConfig, machine: Machine, model: Model, measure: Callable[[Plan], Needs]
+) -> Placement:
+    """Fills in what `config` leaves open. An `auto` share stays 0 until `with_share` has the speeds."""
+    if config.moe_cache_policy == VALUE and config.moe_cache_cpu_share is not None:
+        raise UserError(FINDS_ITS_OWN_SHARE)
+    if config.moe_cache_mib and not machine.devices:
+        raise UserError(
+            "--moe-cache-mib needs a GPU, and none is in use: leave it out to serve on the CPU, or choose "
+            "one with --device (`expertd doctor` lists them; `--device emulated` needs no card)."
+        )
+    if config.moe_cache_mib and not model.experts:
+        raise UserError("This model is dense, so it has no experts to cache: leave out --moe-cache-mib.")
+
+    planner = Planner(config, machine, model, measure)
+    plan = planner.choose()
+    needs = planner.measure(plan)
+    size_mib = _cache_mib(planner, plan)
+    load_mode = _load_mode(planner, needs)
+    spare_ram_mib = max(0, planner.usable_ram - needs.host) // MIB
+    threads = config.threads or default_threads(machine)
+    n_batch, n_ubatch = batch_sizes(config)
+    placement = Placement(
+        plan=plan,
+        cacheable=tuple(needs.cacheable),
+        cache=CacheSettings(size_mib, config.moe_cache_cpu_share or 0.0, config.moe_cache_policy or CLASSLRU),
+        cache_room_mib=planner.cache_room(plan) // MIB,
+        n_ctx=plan.n_ctx,
+        n_batch=n_batch,
+        n_ubatch=n_ubatch,
+        threads=threads,
+        threads_batch=config.threads_batch or threads,
+        cache_ram_mib=min(DEFAULT_CACHE_RAM_MIB, spare_ram_mib)
+        if config.cache_ram is None
+        else config.cache_ram,
+        margin_mib=planner.margin_mib,
+        load_mode=load_mode,
+        # Repacked weights are a copy, which cannot be paged in from the file.
+        repack=not (machine.devices and model.experts) and needs.host <= planner.usable_ram,
+        devices=tuple(map(str, machine.devices)),
+        pinned=bool(needs.cacheable) and load_mode in PINNING_MODES and _may_pin(planner),
+        speeds=None,
+        reasons=(),
+    )
+    return replace(placement, reasons=tuple(_reasons(planner, placement)))
+
+
+def batch_sizes(config: EngineConfig) -> tuple[int, int]:
+    n_batch = config.batch_size or max(DEFAULT_BATCH, config.ubatch_size or 0)
+    return n_batch, min(config.ubatch_size or DEFAULT_UBATCH, n_batch)
+
+
+def default_threads(machine: Machine) -> int:
+    """The emulated GPU's worker needs a core too."""
+    return max(1, machine.cores - any(device.emulated for device in machine.devices))
+
+
+def with_threads(placement: Placement, cpu_gibs: Callable[[int], float]) -> Placement:
+    """RAM limits the experts before the cores do, and each further thread costs time at every barrier."""
+    most = placement.threads
+    if len(counts := sorted({max(1, most * part // 4) for part in (1, 2, 3, 4)})) == 1:
+        return placement
+    speeds = {count: cpu_gibs(count) for count in counts}
+    threads = next(count for count in counts if speeds[count] >= AS_FAST * max(speeds.values()))
+    reason = f"The CPU computes experts with {threads} of {most} threads: more are no faster."
+    return replace(placement, threads=threads, reasons=(*placement.reasons, *[reason] * (threads < most)))
+
+
+def choose_share(speeds: Speeds) -> float:
+    """The share at which the CPU and the link finish a layer's misses together, in steps of 0.05.
+
+    It is 0 where the CPU is the slower one: there a share saves little, and an upload also fills the cache.
+    """
+    if speeds.cpu_gibs < speeds.upload_gibs:
+        return 0.0
+    return min(MAX_AUTO_SHARE, round(20 * speeds.cpu_gibs / (speeds.cpu_gibs + speeds.upload_gibs)) / 20)
+
+
+def choose_policy(speeds: Speeds) -> str:
+    """Where the CPU has a part to play, `value` plays it better than a fixed share."""
+    return VALUE if choose_share(speeds) else CLASSLRU
+
+
+def with_share(placement: Placement, speeds: Speeds, policy: str | None) -> Placement:
+    share, policy = choose_share(speeds), policy or choose_policy(speeds)
+    choice = (
+        "The value policy decides who computes each miss"
+        if policy == VALUE
+        else f"The CPU share is {share:g}"
+    )
+    reason = (
+        f"{choice}: the CPU computes experts at {speeds.cpu_gibs:.1f} GiB/s "
+        f"and the link uploads them at {speeds.upload_gibs:.1f}."
+    )
+    terms = replace(placement.cache.terms, upload_cost=speeds.cpu_gibs / speeds.upload_gibs)
+    cache = replace(placement.cache, cpu_share=share, policy=policy, terms=terms)
+    return replace(placement, cache=cache, speeds=speeds, reasons=(*placement.reasons, reason))
+
+
+def with_pinning(placement: Placement, pinned: bool) -> Placement:
+    """Records what the experts' buffers turned out to be."""
+    reason = "The experts in RAM are pinned." if pinned else "The experts in RAM are not pinned."
+    if placement.pinned and not pinned:
+        reason = "The experts in RAM are not pinned: the driver refused, so uploads are slower."
+    # A pageable upload holds up the thread that would start the CPU's part.
+    cache = replace(placement.cache, terms=ValueTerms(overlap=PINNED_OVERLAP * pinned))
+    return replace(placement, cache=cache, pinned=pinned, reasons=(*placement.reasons, reason))
+
+
+def _cache_mib(planner: Planner, plan: Plan) -> int:
+    model, needs, asked = planner.model, planner.measure(plan), planner.config.moe_cache_mib
+    if asked and not needs.cacheable:
+        raise UserError(
+            "--moe-cache-mib has nothing to cache, since no layer runs on a GPU with its experts in RAM: "
+            "leave out -ngl, -ncmoe and -ot, or leave out the cache."
+        )
+    smallest = math.ceil(cache_size_for(model.n_used, model, plan, needs) / MIB)
+    largest = planner.cache_room(plan) // MIB
+    if asked is None:
+        complete = math.ceil(cache_size_for(None, model, plan, needs) / MIB)
+        return min(largest, complete) if largest >= smallest else 0
+    if asked and largest < smallest:
+        raise UserError(
+            f"--moe-cache-mib {asked} does not fit: {largest} MiB are left on the device and the smallest "
+            f"cache takes {smallest}: lower -c or -ngl, or leave out --moe-cache-mib."
+        )
+    if asked > largest:
+        raise UserError(
+            f"--moe-cache-mib {asked} is too large for the device, beside a context of {plan.n_ctx} tokens "
+            f"and a margin of {planner.margin_mib} MiB: use at most {largest}, or auto."
+        )
+    if 0 < asked < smallest:
+        raise UserError(
+            f"--moe-cache-mib {asked} is too small for one token's experts: use at least {smallest}, or auto."
+        )
+    return asked
+
+
+def _may_pin(planner: Planner) -> bool:
+    return not planner.config.no_host and any(device.can_pin for device in planner.machine.devices)
+
+
+def _load_mode(planner: Planner, needs: Needs) -> str:
+    asked, ram = planner.config.load_mode, planner.machine.ram
+    if needs.host_buffers > ram:
+        raise UserError(
+            f"The context needs {needs.host_buffers // MIB} MiB of RAM and {ram // MIB} MiB are available: "
+            "lower -c."
+        )
+    if asked in (*PINNING_MODES, "mmap+mlock") and needs.host > ram:
+        raise UserError(
+            f"--load-mode {asked} would hold {needs.host // MIB} MiB in RAM and {ram // MIB} MiB are "
+            "available: use --load-mode mmap."
+        )
+    if asked not in (None, "auto"):
+        return asked
+    if not needs.cacheable:
+        return "auto"
+    return "none" if _may_pin(planner) and needs.host <= min(PINNABLE * ram, planner.usable_ram) else "mmap"
+
+
+def _reasons(planner: Planner, placement: Placement) -> Iterator[str]:
+    config, plan, needs = planner.config, placement.plan, planner.measure(placement.plan)
+    yield from _weight_reasons(planner, placement)
+    if needs.cacheable:
+        yield _cache_reason(planner, placement)
+        if placement.load_mode == "mmap" and config.load_mode in (None, "auto") and _may_pin(planner):
+            yield "The model file is mapped, because pinning the experts would leave too little RAM."
+    if config.moe_cache_cpu_share and not placement.cache.size_mib:
+        yield "The CPU share has no effect while there is no cache."
+    if plan.n_ctx < (usual := planner.contexts()[0]):
+        gain = "leave room for the cache" if placement.cache.size_mib else "fit in memory"
+        yield f"The context is {plan.n_ctx} tokens instead of {usual}, to {gain}; -c sets it."
+    else:
+        yield f"The context is {plan.n_ctx} tokens."
+    if needs.host > planner.usable_ram:
+        yield (
+            f"RAM is {(needs.host - planner.usable_ram) // MIB} MiB short, so some weights will be read from "
+            "disk again and again, which is slow. A smaller quantization or more RAM would help."
+        )
+    if config.cache_ram is None and placement.cache_ram_mib < DEFAULT_CACHE_RAM_MIB:
+        yield f"Idle conversations get the RAM that is left, {placement.cache_ram_mib} MiB."
+
+
+def _weight_reasons(planner: Planner, placement: Placement) -> Iterator[str]:
+    config, model, plan = planner.config, planner.model, placement.plan
+    cacheable, devices = planner.measure(plan).cacheable, ", ".join(placement.devices)
+    if not devices:
+        yield "No GPU is in use, so the model runs on the CPU with no cache."
+        return
+    if plan.n_gpu_layers < planner.all_layers:
+        why = "no more fit" if config.n_gpu_layers is None else "-ngl says so"
+        yield f"Only {plan.n_gpu_layers} of {planner.all_layers} layers are on {devices}: {why}."
+    elif not cacheable:
+        what = "The model, less what -ot moves," if config.override_tensor else "The whole model"
+        yield f"{what} fits on {devices}, so no cache is needed."
+    if not cacheable:
+        return
+    asked = config.cpu_moe or config.n_cpu_moe is not None or not plan.host_layers
+    why = "as asked" if asked else "for the cache" if config.moe_cache_mib else "as the model does not fit"
+    yield (
+        f"The experts of {len(cacheable)} layers ({planner.cacheable_bytes(plan) // MIB} MiB) stay in RAM, "
+        f"{why}. The rest of those layers is on {devices}."
+    )
+    if not asked and (resident := len(model.experts) - len(plan.host_layers)):
+        why = "with no cache there is room" if config.moe_cache_mib == 0 else "RAM cannot hold them all"
+        yield f"The experts of {resident} layers stay on the GPU, because {why}."
+
+
+def _cache_reason(planner: Planner, placement: Placement) -> str:
+    size_mib, asked = placement.cache.size_mib, planner.config.moe_cache_mib
+    if not size_mib:
+        why = "the device has no room for one" if asked is None else "--moe-cache-mib is 0"
+        return f"There is no cache, because {why}: the CPU computes the experts in RAM."
+    part = min(1, size_mib * MIB / planner.cacheable_bytes(placement.plan))
+    left = f"what is left after the KV cache, the compute buffers and a margin of {placement.margin_mib} MiB"
+    why = "as asked" if asked else left if part < 1 else "all that it can use"
+    return f"The cache has {size_mib} MiB, {part:.0%} of those experts: {why}."

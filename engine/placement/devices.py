@@ -1,0 +1,99 @@
+"""Loads ggml's backends from our own library folder and chooses devices. For child processes alone."""
+
+import json
+import logging
+import os
+from functools import cache
+from typing import Any
+
+from expertd.engine import bridge
+from expertd.engine.config import EngineConfig
+from expertd.engine.errors import UserError
+from expertd.engine.library import llama, quiet, recent_errors
+from expertd.engine.paths import library_dir
+from expertd.engine.placement import host
+from expertd.engine.placement.needs import Device, Machine
+
+_log = logging.getLogger(__name__)
+
+_EMULATOR = "Emulated"
+
+
+@quiet(logging.ERROR)
+def find_machine(config: EngineConfig) -> Machine:
+    """The devices that `config` chooses, with the memory that is free now."""
+    wanted = [name.strip().lower() for name in config.device.split(",")]
+    _load_backends()
+    if any(name.startswith(_EMULATOR.lower()) for name in wanted):
+        _load_emulator(config)
+    for endpoint in config.rpc:
+        if not bridge.call("add_rpc_server", endpoint=endpoint):
+            raise UserError(
+                f"No RPC server answers at {endpoint}: start one there, or correct --rpc HOST:PORT."
+            )
+    chosen = _choose(wanted, bridge.call("devices"))
+    if wanted == ["auto"] and not chosen and (warning := host.unused_gpu(build()["backend"])):
+        _log.warning("%s", warning)
+    return Machine(tuple(map(_device, chosen)), host.available_ram(), host.cores())
+
+
+def all_gpus() -> list[Device]:
+    """Those of the backends that `find_machine` has loaded."""
+    return [_device(found) for found in bridge.call("devices") if found["gpu"]]
+
+
+def handles(key: str) -> dict[str, int]:
+    """Addresses by name: of the devices for "device", of their buffer types for "buffer_type"."""
+    return {found[key]["name"]: found[key]["address"] for found in bridge.call("devices")}
+
+
+def build() -> dict[str, str]:
+    """How the libraries were built."""
+    path = library_dir() / "build.json"
+    described: dict[str, str] = json.loads(path.read_text()) if path.exists() else {}
+    return {"backend": "unknown", "llama_cpp_python": "unknown"} | described
+
+
+@cache
+def _load_backends() -> None:
+    bridge.call("load_backends", folder=str(library_dir()))
+    if "CPU" not in handles("device"):
+        raise UserError(f"No CPU backend in {library_dir()} runs on this processor: install expertd again.")
+    llama.llama_backend_init()
+
+
+def _load_emulator(config: EngineConfig) -> None:
+    for name, value in vars(config.emulation).items():
+        if value is not None:
+            os.environ[f"EXPERTD_EMULATED_{name.upper()}"] = str(value)
+    recent_errors.clear()
+    if not bridge.call("load_backend", name=_EMULATOR, path=str(library_dir() / "libggml-emulated.so")):
+        raise UserError(
+            f"The emulated GPU does not load: {next(iter(recent_errors), 'install expertd again')}."
+        )
+
+
+def _choose(wanted: list[str], found: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    gpus = [device for device in found if device["gpu"]]
+    remote = [device for device in gpus if device["backend"].startswith("RPC")]
+    emulated = [device for device in gpus if device["backend"] == _EMULATOR]
+    local = [device for device in gpus if device not in remote + emulated]
+    # An integrated GPU would only hold a card back.
+    best = [device for device in local if not device["integrated"]] or local
+    choices = {"auto": remote + best, "cpu": [], "none": [], "emulated": emulated}
+    choices |= {device["device"]["name"].lower(): [device] for device in gpus}
+    for name in wanted:
+        if name not in choices:
+            names = ", ".join(["auto", "cpu", "emulated", *(device["device"]["name"] for device in gpus)])
+            raise UserError(f"There is no device '{name}': give --device one of {names}.")
+    return list({id(device): device for name in wanted for device in choices[name]}.values())
+
+
+def _device(found: dict[str, Any]) -> Device:
+    name, emulated = found["device"]["name"], found["backend"] == _EMULATOR
+    kind = found["can_pin"], emulated, found["backend"].startswith("RPC")
+    return Device(name, found["description"], found["free"], found["total"], *kind)
+
+
+if __name__ == "__main__":  # exits 0 where `--device auto` would find a GPU
+    raise SystemExit(not find_machine(EngineConfig(paths=())).devices)

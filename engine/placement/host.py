@@ -1,0 +1,92 @@
+"""What Linux says of this machine: RAM and cores within the cgroup's limits (v1 or v2), and GPU drivers."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path("/")
+
+# The limit, the usage, and the prefix of the fields in memory.stat that include child groups.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ""),
+    ("memory.high", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
+
+# The maker, the files that show its driver, its backend, and what a build of that needs.
+_DRIVERS = (
+    ("NVIDIA", ("dev/nvidiactl", "usr/lib/wsl/lib/libcuda.so"), "cuda", "the CUDA toolkit"),
+    ("AMD", ("dev/kfd",), "hip", "ROCm"),
+)
+
+
+def available_ram(root: Path = ROOT) -> int:
+    """Bytes that can be taken without swapping. Cached files count as free, since the kernel drops them."""
+    available = _fields(root / "proc/meminfo")["MemAvailable:"] * 1024
+    for group in _cgroups(root, "memory"):
+        stat = _fields(group / "memory.stat")
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
+            if limit := _numbers(group / limit_file):
+                cached = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
+                held = max(0, sum(_numbers(group / usage_file)) - cached)
+                available = min(available, limit[0] - held)
+    return max(0, available)
+
+
+def cores(root: Path = ROOT, allowed: set[int] | None = None) -> int:
+    """Physical cores: ggml's threads wait for each other, so two on one core, or past a quota, slow all."""
+    cpus = root / "sys/devices/system/cpu"
+    allowed = allowed or os.sched_getaffinity(0)
+    count = len({_text(cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed})
+    for group in _cgroups(root, "cpu"):
+        v1 = _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
+        match _numbers(group / "cpu.max") or v1:
+            case [quota, period]:
+                count = min(count, max(1, math.floor(quota / period)))
+    return count
+
+
+def last_level_cache(root: Path = ROOT) -> int:
+    """Bytes of L3 cache over all of its slices; 0 where the system does not say."""
+    slices = {
+        _text(index / "shared_cpu_list"): int(_text(index / "size").removesuffix("K") or 0) * 1024
+        for index in root.glob("sys/devices/system/cpu/cpu*/cache/index3")
+    }
+    return sum(slices.values())
+
+
+def unused_gpu(built_for: str, root: Path = ROOT) -> str | None:
+    """The warning for a build that found no GPU, if a driver shows that there is one."""
+    for maker, files, backend, toolkit in _DRIVERS:
+        if any((root / file).exists() for file in files):
+            fix = f"Install {toolkit}, set EXPERTD_BACKEND={backend} and install expertd again."
+            if built_for in (backend, "vulkan"):
+                fix = "Check that the driver is as new as the toolkit and that no variable hides the card."
+            return f"THE {maker} GPU IS NOT USED: this {built_for} build cannot reach it. {fix}"
+    return None
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and its ancestors. In a container only the top one may exist."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount, group = root / "sys/fs/cgroup" / (controllers and controller), Path(path.lstrip("/"))
+            yield from (mount / part for part in (group, *group.parents))
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _numbers(path: Path) -> list[int]:
+    """Leaves out "max" and "-1", which mean no limit."""
+    return [int(word) for word in _text(path).split() if word.isdigit()]
+
+
+def _fields(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, _text(path).splitlines())}

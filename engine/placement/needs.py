@@ -1,0 +1,99 @@
+"""What a machine has and what a model takes of it: placement's plain data. Sizes are in bytes."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str
+    free: int
+    total: int
+    can_pin: bool = True  # it offers pinned host memory
+    emulated: bool = False
+    remote: bool = False  # behind RPC, where a large batch runs on the CPU and uploads nothing
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.description})"
+
+
+@dataclass(frozen=True)
+class Machine:
+    devices: tuple[Device, ...]  # those chosen; empty for the CPU alone
+    ram: int  # what this process can still take
+    cores: int
+
+
+@dataclass(frozen=True)
+class Speeds:
+    upload_gibs: float
+    cpu_gibs: float  # of expert weights, while computing with them
+
+
+@dataclass(frozen=True)
+class Experts:
+    """One layer's experts."""
+
+    kind: str  # their types and shapes; layers of one kind on one device share their cache slots
+    each: int  # bytes of one expert
+    count: int
+
+    @property
+    def size(self) -> int:
+        return self.each * self.count
+
+
+@dataclass(frozen=True)
+class Model:
+    n_layer: int
+    n_ctx_train: int
+    n_used: int  # experts for each token in each layer
+    experts: dict[int, Experts]  # by layer; empty for a dense model
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The choices that decide how much memory the model takes, and where."""
+
+    n_ctx: int
+    n_gpu_layers: int  # counted from the last; the output is one more layer
+    host_layers: frozenset[int] = frozenset()  # their experts stay in RAM
+    tensor_split: tuple[float, ...] = ()  # a weight for each device
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a plan takes without a cache, as llama.cpp measures it."""
+
+    devices: tuple[int, ...]  # weights, KV cache, and compute buffers with room to grow
+    context: int  # the KV cache's part of that, over all devices
+    host_weights: int
+    host_buffers: int
+    cacheable: dict[int, int]  # the device of each layer that runs on one with its experts in RAM
+
+    @property
+    def host(self) -> int:
+        return self.host_weights + self.host_buffers
+
+
+def cache_fractions(plan: Plan, needs: Needs) -> dict[int, float]:
+    """The part of the cache that llama.cpp gives each device: its part of the tensor split."""
+    weights = {device: plan.tensor_split[device] for device in needs.cacheable.values()}
+    return {device: weight / sum(weights.values()) for device, weight in weights.items()}
+
+
+def cache_size_for(slots: int | None, model: Model, plan: Plan, needs: Needs) -> int:
+    """The smallest cache with `slots` slots for every kind of layer; for None, a slot for every expert."""
+    layers = Counter((device, model.experts[layer]) for layer, device in needs.cacheable.items())
+    on_device: Counter[int] = Counter()
+    for (device, experts), count in layers.items():
+        on_device[device] += count * experts.size
+    fractions = cache_fractions(plan, needs)
+    spare, padding = model.n_used + 1, 4096  # llama.cpp's own slots, and the alignment of its banks
+
+    def size(device: int, experts: Experts, count: int) -> float:
+        part = fractions[device] * count * experts.size / on_device[device]
+        return (((slots or count * experts.count) + spare) * experts.each + padding) / part
+
+    return int(max((size(*kind, count) for kind, count in layers.items()), default=0))

@@ -1,0 +1,158 @@
+"""The search for a plan that fits the machine. Pure: it learns what a plan takes from `measure`."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
+
+from expertd.engine.config import GIB, MIB, EngineConfig
+from expertd.engine.errors import UserError
+from expertd.engine.placement.needs import Machine, Model, Needs, Plan, cache_fractions
+
+MAX_DEFAULT_CTX = 32_768
+MIN_DEFAULT_CTX = 4_096
+MIN_CTX_FOR_CACHE = 2_048  # a cache is worth a shorter context than a few more layers are
+MAX_DEFAULT_MARGIN_MIB = 1024
+CACHE_KEEPS = 0.25  # of a device's room, however much RAM is short
+
+
+class Planner:
+    def __init__(
+        self, config: EngineConfig, machine: Machine, model: Model, measure: Callable[[Plan], Needs]
+    ) -> None:
+        self.config, self.machine, self.model = config, machine, model
+        self.measure = cache(measure)
+        largest_card = max((device.total for device in machine.devices), default=0)
+        default_margin = min(MAX_DEFAULT_MARGIN_MIB, largest_card // 8 // MIB)
+        self.margin_mib = default_margin if config.fit_target is None else config.fit_target
+        self.usable = [max(0, device.free - self.margin_mib * MIB) for device in machine.devices]
+        # The rest of the RAM is for expertd's own processes and for the system.
+        self.usable_ram = machine.ram - min(max(machine.ram // 16, GIB // 2), 4 * GIB)
+        self.all_layers = model.n_layer + 1
+
+    def choose(self) -> Plan:
+        """The first plan that leaves room for everything. Failing that, the leanest that fits at all."""
+        for plan in self._candidates():
+            if self._fits(plan) and not self._is_cramped(plan):
+                return plan
+        if self.config.n_gpu_layers is None and not self._fits(plan):
+            plans = [replace(plan, n_gpu_layers=n) for n in range(self.all_layers)]
+            plan = plans[max(0, bisect_left(plans, True, key=lambda p: not self._fits(p)) - 1)]
+        if not self._fits(plan):
+            raise self._overflow(plan)
+        return plan
+
+    def contexts(self) -> list[int]:
+        """The context sizes to try, best first."""
+        trained = self.model.n_ctx_train or MIN_DEFAULT_CTX
+        if self.config.ctx_size is not None:
+            return [self.config.ctx_size or trained]
+        sizes = [min(trained, MAX_DEFAULT_CTX)]
+        shortest = MIN_CTX_FOR_CACHE if self.machine.devices and self.model.experts else MIN_DEFAULT_CTX
+        while sizes[-1] > shortest:
+            sizes.append(max(sizes[-1] // 2, shortest))
+        return sizes
+
+    def cache_room(self, plan: Plan) -> int:
+        """The largest cache of which every device can hold its part."""
+        room, fractions = self._room(plan), cache_fractions(plan, self.measure(plan))
+        return int(min((room[device] / fraction for device, fraction in fractions.items()), default=0))
+
+    def cacheable_bytes(self, plan: Plan) -> int:
+        return sum(self.model.experts[layer].size for layer in self.measure(plan).cacheable)
+
+    def _candidates(self) -> Iterator[Plan]:
+        config, moe_layers = self.config, frozenset(self.model.experts)
+        n_cpu_moe = self.model.n_layer if config.cpu_moe else config.n_cpu_moe
+        asked = frozenset(layer for layer in moe_layers if layer < (n_cpu_moe or 0))
+        plans = [Plan(n_ctx, self._gpu_layers(), asked, self._tensor_split()) for n_ctx in self.contexts()]
+        placed = n_cpu_moe is not None or (config.override_tensor and self.measure(plans[0]).cacheable)
+        if placed or not moe_layers or not self.machine.devices:
+            yield from plans
+            return
+        # Measuring takes a moment, so skip what plainly cannot fit.
+        may_fit = sum(experts.size for experts in self.model.experts.values()) <= sum(self.usable)
+        for plan in plans:
+            if not config.moe_cache_mib and (may_fit or config.n_gpu_layers is not None):
+                yield plan
+            yield self._with_residents(replace(plan, host_layers=moe_layers))
+
+    def _gpu_layers(self) -> int:
+        asked = self.config.n_gpu_layers
+        if not self.machine.devices:
+            return 0
+        return self.all_layers if asked is None or asked < 0 else min(asked, self.all_layers)
+
+    def _tensor_split(self) -> tuple[float, ...]:
+        """Always set: llama.cpp's default follows the free memory, which changes as the model loads."""
+        asked, count = self.config.tensor_split, len(self.machine.devices)
+        if count and len(asked) > count:
+            raise UserError(
+                f"-ts has {len(asked)} values for {count} device(s): give one for each device in use."
+            )
+        if count and any(asked):
+            return asked + (0.0,) * (count - len(asked))
+        return tuple(usable / MIB for usable in self.usable) if any(self.usable) else (1.0,) * count
+
+    def _with_residents(self, plan: Plan) -> Plan:
+        """Moves layers' experts to their devices: what RAM cannot hold, or with no cache all that fit."""
+        needs, asked = self.measure(plan), self.config.moe_cache_mib
+        short = float("inf") if asked == 0 else needs.host - self.usable_ram
+        room = self._room(plan)
+        spare = {
+            device: room[device] * (1 - CACHE_KEEPS) if asked is None else room[device] - asked * MIB * part
+            for device, part in cache_fractions(plan, needs).items()
+        }
+        residents: list[int] = []
+        while short > 0 and spare:
+            device = max(spare, key=spare.__getitem__)
+            left = [n for n, home in needs.cacheable.items() if home == device and n not in residents]
+            # A cache that was asked for needs a layer to serve.
+            if len(left) <= bool(asked) or (size := self.model.experts[max(left)].size) > spare[device]:
+                del spare[device]
+                continue
+            residents.append(max(left))
+            spare[device] -= size
+            short -= size
+        # The experts' biases and scales move with them, which only a new measurement shows.
+        while residents:
+            trial = replace(plan, host_layers=plan.host_layers.difference(residents))
+            if self._fits(trial) and self.cache_room(trial) >= (asked or 0) * MIB:
+                return trial
+            residents.pop()
+        return plan
+
+    def _room(self, plan: Plan) -> list[int]:
+        return [usable - used for usable, used in zip(self.usable, self.measure(plan).devices, strict=True)]
+
+    def _fits(self, plan: Plan) -> bool:
+        return all(room >= 0 for room in self._room(plan))
+
+    def _is_cramped(self, plan: Plan) -> bool:
+        """Whether the context takes memory that has a better use."""
+        needs, asked = self.measure(plan), self.config.moe_cache_mib
+        if not self.machine.devices:
+            return needs.host > self.usable_ram
+        wanted = min(needs.context, self.cacheable_bytes(plan)) if asked is None else asked * MIB
+        return self.cache_room(plan) < wanted
+
+    def _overflow(self, plan: Plan) -> UserError:
+        room = self._room(plan)
+        index = room.index(min(room))
+        device, config = self.machine.devices[index], self.config
+        fixes = {
+            "leave out -ncmoe": config.n_cpu_moe is not None
+            and len(plan.host_layers) < len(self.model.experts),
+            "lower -ngl or leave it out": bool(config.n_gpu_layers),
+            "lower -c": config.ctx_size is not None and plan.n_gpu_layers > 0,
+            "lower -ngld": bool(config.drafts and config.drafts.paths and config.drafts.n_gpu_layers != 0),
+            "change -ot": bool(config.override_tensor),
+            "change -ts": len(config.tensor_split) > 0,
+            "lower --fit-target": bool(config.fit_target),
+            "lower -ub, or use --device cpu": plan.n_gpu_layers == 0,
+        }
+        return UserError(
+            f"The model does not fit on {device.name}, which has {device.free // MIB} MiB free, as it needs "
+            f"{self.measure(plan).devices[index] // MIB} and a margin of {self.margin_mib}: "
+            f"{', or '.join(fix for fix, applies in fixes.items() if applies)}."
+        )

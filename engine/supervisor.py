@@ -1,0 +1,360 @@
+"""The front end's handle on the engine process. It owns each request until its terminal event."""
+
+import asyncio
+import itertools
+import logging
+import signal
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+
+from expertd.engine.cache.counters import Counters
+from expertd.engine.cache.routing import Checkpoint, Layout, Step
+from expertd.engine.child import Child
+from expertd.engine.config import CacheSettings, EngineConfig
+from expertd.engine.errors import EngineUnavailable, UserError
+from expertd.engine.messages import (
+    CacheState,
+    Cancel,
+    Drafting,
+    Event,
+    Failed,
+    Finished,
+    Generate,
+    Load,
+    Peek,
+    Ready,
+    Report,
+    Setup,
+    Snapshot,
+    Started,
+    Submit,
+    Timings,
+)
+from expertd.engine.placement.choices import Placement
+from expertd.engine.recovery import Recovery
+from expertd.engine.sleep import Sleep
+
+log = logging.getLogger(__name__)
+
+EXIT_GRACE_SECONDS = 2.0
+WATCHDOG_TICKS = 10  # in `hang_seconds`. Counting them, not time, forgives a stall of the front end itself.
+DOZE_RETRY_SECONDS = 0.05
+RELOAD_PATIENCE = 10  # times the first load's duration, on top of `hang_seconds`
+
+
+class Generation:
+    """One request's events."""
+
+    def __init__(self, submit: Submit, on_cancel: Callable[[int], None]) -> None:
+        self.submit = submit
+        self.started = self.cancelled = False
+        self._on_cancel = on_cancel
+        self._events: list[Event] = []
+        self._arrived = asyncio.Event()
+
+    def cancel(self) -> None:
+        """A terminal event still follows. Does nothing to a request that has ended."""
+        if not self.cancelled:
+            self.cancelled = True
+            self._on_cancel(self.submit.id)
+
+    async def receive(self) -> list[Event]:
+        """All the events that have piled up, at least one. Cancelling the wait loses none."""
+        await self._arrived.wait()
+        self._arrived.clear()
+        events, self._events = self._events, []
+        return events
+
+    def put(self, event: Event) -> None:
+        self.started = self.started or isinstance(event, Started)
+        self._events.append(event)
+        self._arrived.set()
+
+
+class Engine:
+    # Known once `start` has returned.
+    placement: Placement
+    layout: Layout | None
+    cache: CacheSettings
+    largest_cache_mib: int
+    _recovery: Recovery
+
+    def __init__(
+        self, config: EngineConfig, on_routing: Callable[[Checkpoint | Step], None] | None = None
+    ) -> None:
+        self.counters = Counters()
+        self.ready = False
+        self.restarts = 0
+        self.drafting: Drafting | None = None
+        self.config = config
+        self.sleep = Sleep(config.sleep_idle_seconds)
+        self.routing_listeners = [on_routing] if on_routing else []  # with none, the engine sends no routing
+        self._child: Child | None = None
+        self._supervising: asyncio.Task[None] | None = None
+        self._ids = itertools.count()
+        self._generations: dict[int, Generation] = {}
+        self._changes: deque[asyncio.Future[CacheState | None]] = deque()
+        self._load = Load()
+        self._quiet_ticks = 0
+        self._snapshot, self._peeking = b"", False
+
+    @property
+    def loaded(self) -> bool:
+        """From the end of `start` until `stop`, restarts included."""
+        return self._supervising is not None
+
+    @property
+    def pid(self) -> int | None:
+        return self._child.pid if self._child else None
+
+    @property
+    def load(self) -> Load:
+        # The engine has not heard of requests that came during its current step.
+        return self._load._replace(waiting=len(self._generations) - self._load.running)
+
+    async def start(self) -> None:
+        """Loads the model. Raises UserError if it cannot be served."""
+        began = time.monotonic()
+        child = await self._launch(None)
+        for reason in self.placement.reasons:
+            log.info("%s", reason)
+        self._recovery = Recovery(self.cache)
+        # Clients have been told the context length, so a restart must not choose another.
+        self.config = replace(self.config, ctx_size=self.placement.n_ctx)
+        patience = self.config.hang_seconds + RELOAD_PATIENCE * (time.monotonic() - began)
+        self.sleep.end()
+        self._supervising = asyncio.create_task(self._supervise(child, patience))
+
+    async def stop(self) -> None:
+        supervising, self._supervising = self._supervising, None
+        self._go_down()
+        self._fail("The server is shutting down.", queued_too=True)
+        if supervising:
+            supervising.cancel()
+            await asyncio.wait([supervising])
+        self.sleep.end()
+        await self._reap(EXIT_GRACE_SECONDS)
+
+    def submit(self, generate: Generate) -> Generation:
+        """Queues a request, during a restart too. It wakes a sleeping engine."""
+        submit = Submit(next(self._ids), generate, time.monotonic())
+        generation = self._generations[submit.id] = Generation(submit, self._cancel)
+        self.sleep.hold()
+        if self._supervising:
+            self._send(submit)
+        else:
+            self._emit(submit.id, Failed("The engine is not running."))
+        return generation
+
+    async def set_cache(self, settings: CacheSettings) -> None:
+        """Applies between two steps. Raises UserError if the engine refuses, and the old settings stay.
+
+        A sleeping engine is left alone, and wakes with the settings.
+        """
+        if self.sleep.asleep and not (self._child or self.sleep.wanted.is_set()):
+            self.cache = settings
+            self._recovery.in_force(settings)
+            return
+        if not self.ready:
+            raise EngineUnavailable("The engine is not ready.")
+        answer: asyncio.Future[CacheState | None] = asyncio.get_running_loop().create_future()
+        self._changes.append(answer)
+        self._send(settings)
+        state = await asyncio.shield(answer)
+        if state is None:
+            raise EngineUnavailable("The engine stopped before the change was made.")
+        if state.refusal:
+            raise UserError(state.refusal)
+
+    def peek(self) -> bytes:
+        """The cache's snapshot as of the last call. It asks for the next, without waiting or waking."""
+        if self.ready and self.layout and not self._peeking:
+            self._peeking = True
+            self._send(Peek())
+        return self._snapshot
+
+    async def _launch(self, cache: CacheSettings | None) -> Child:
+        child = self._child = await Child.spawn("expertd.engine.worker", fds=(self.counters.fd,))
+        child.send(Setup(self.config, self.counters.fd, bool(self.routing_listeners), cache))
+        try:
+            reply: Ready | UserError = await child.receive()
+        except EOFError:
+            raise UserError(_load_crash(await self._reap(EXIT_GRACE_SECONDS))) from None
+        except asyncio.CancelledError:
+            await self._reap(0)
+            raise
+        if isinstance(reply, UserError):
+            await self._reap(0)
+            raise reply
+        if reply.cache.refusal:
+            log.warning("The cache is back at its start-up settings: %s", reply.cache.refusal)
+        self.placement, self.layout, self.ready = reply.placement, reply.layout, True
+        self._note_cache(reply.cache)
+        for generation in self._generations.values():
+            child.send(generation.submit)
+        return child
+
+    async def _supervise(self, child: Child, patience: float) -> None:
+        while True:
+            began = time.monotonic()
+            await self._listen(child)
+            if self.sleep.asleep:
+                child = await self._wake(patience) or await self._restart(patience)
+                continue
+            self._go_down()
+            self._fail("The engine stopped while it ran this request, and is restarting.", queued_too=False)
+            log.error("The engine stopped (%s): restarting it", _cause(await self._reap(EXIT_GRACE_SECONDS)))
+            self._note_death(time.monotonic() - began)
+            child = await self._restart(patience)
+
+    async def _doze(self, child: Child) -> None:
+        """Only the end of its process gives back all that a GPU's driver holds."""
+        while self.sleep.seconds_left > 0 or self._changes:  # noqa: ASYNC110
+            await asyncio.sleep(max(self.sleep.seconds_left, DOZE_RETRY_SECONDS))
+        log.info("The engine is idle, and sleeps until the next request")
+        self.sleep.begin()
+        self._go_down()
+        await child.stop(EXIT_GRACE_SECONDS)
+
+    async def _wake(self, patience: float) -> Child | None:
+        await self._reap(EXIT_GRACE_SECONDS)
+        await self.sleep.wanted.wait()
+        log.info("Waking the engine")
+        try:
+            return await self._relaunch(patience)
+        finally:
+            self.sleep.end()
+
+    async def _restart(self, patience: float) -> Child:
+        while True:
+            await asyncio.sleep(self._recovery.delay_seconds)
+            self.restarts += 1
+            if child := await self._relaunch(patience):
+                return child
+
+    async def _relaunch(self, patience: float) -> Child | None:
+        try:
+            async with asyncio.timeout(patience):
+                child = await self._launch(self._recovery.settings)
+        except Exception as error:  # whatever it is, nothing else would start the engine again
+            unexpected = not isinstance(error, UserError | OSError)
+            cause = str(error) or "loading took too long"
+            log.error("The engine did not restart: %s", cause, exc_info=unexpected)
+            self._go_down()
+            await self._reap(0)
+            self._note_death(0)
+            return None
+        self._recovery.in_force(self.cache)
+        log.info("The engine is ready again")
+        return child
+
+    def _note_death(self, uptime_seconds: float) -> None:
+        tried = self._recovery.settings
+        self._recovery.died(uptime_seconds)
+        if self._recovery.settings != tried:
+            log.warning("The engine keeps dying with %s: going back to %s", tried, self._recovery.settings)
+        if self._recovery.hopeless:
+            self._fail("The engine cannot be restarted: see the server's log.", queued_too=True)
+
+    async def _listen(self, child: Child) -> None:
+        """Until the engine dies, is killed or goes to sleep."""
+        watchdog = asyncio.create_task(self._watch(child))
+        dozing = asyncio.create_task(self._doze(child))
+        try:
+            while True:
+                self._handle(await child.receive())
+        except EOFError:
+            pass
+        except Exception:
+            log.exception("A message from the engine could not be handled")
+        finally:
+            watchdog.cancel()
+            dozing.cancel()
+
+    async def _watch(self, child: Child) -> None:
+        self._quiet_ticks = 0
+        while self._quiet_ticks <= WATCHDOG_TICKS:
+            await asyncio.sleep(self.config.hang_seconds / WATCHDOG_TICKS)
+            self._quiet_ticks = self._quiet_ticks + 1 if self._generations or self._changes else 0
+        log.error("The engine has made no progress for %g seconds", self.config.hang_seconds)
+        await child.stop()
+
+    def _handle(self, message: Report | CacheState | Snapshot) -> None:
+        if isinstance(message, Snapshot):
+            self._snapshot, self._peeking = message.data, False
+            return
+        self._quiet_ticks = 0
+        if isinstance(message, CacheState):
+            self._note_cache(message)
+            self._recovery.in_force(message.settings)
+            self._changes.popleft().set_result(message)
+            return
+        self._load, self.cache, self.drafting = message.load, message.cache, message.drafting
+        self._recovery.stepped()
+        for record in message.routing:
+            self._route(record)
+        for id, event in message.events:
+            self._emit(id, event)
+            if isinstance(event, Finished) and event.timings.generated_tokens:
+                self._recovery.served()
+
+    def _note_cache(self, state: CacheState) -> None:
+        self.cache, self.largest_cache_mib = state.settings, state.largest_mib
+        if state.checkpoint:
+            self._route(state.checkpoint)
+
+    def _route(self, record: Checkpoint | Step) -> None:
+        for listener in self.routing_listeners:
+            try:
+                listener(record)
+            except Exception:
+                log.exception("Routing could not be recorded")
+
+    def _send(self, message: Submit | Cancel | Peek | CacheSettings) -> None:
+        if self.ready and self._child:
+            self._child.send(message)
+
+    def _emit(self, id: int, event: Event) -> None:
+        self._generations[id].put(event)
+        if isinstance(event, Finished | Failed):
+            del self._generations[id]
+            self.sleep.release()
+
+    def _cancel(self, id: int) -> None:
+        if id not in self._generations:
+            return
+        if self.ready:
+            self._send(Cancel(id))
+        else:
+            self._emit(id, Finished("cancelled", Timings()))
+
+    def _go_down(self) -> None:
+        self.ready, self._load, self._peeking = False, Load(), False
+        while self._changes:
+            self._changes.popleft().set_result(None)
+
+    def _fail(self, message: str, *, queued_too: bool) -> None:
+        for id, generation in list(self._generations.items()):
+            if generation.cancelled:
+                self._emit(id, Finished("cancelled", Timings()))
+            elif generation.started or queued_too:
+                self._emit(id, Failed(message))
+
+    async def _reap(self, grace: float) -> int:
+        status = await self._child.stop(grace) if self._child else 0
+        self._child = None
+        return status
+
+
+def _cause(status: int) -> str:
+    return f"exit status {status}" if status >= 0 else signal.strsignal(-status) or f"signal {-status}"
+
+
+def _load_crash(status: int) -> str:
+    if status == -signal.SIGKILL:
+        fix = "it probably ran out of RAM, so free some or use a smaller quantization"
+    else:
+        fix = "run `expertd doctor` on the model, and see the lines above"
+    return f"The engine crashed while loading the model ({_cause(status)}): {fix}."

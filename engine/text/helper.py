@@ -1,0 +1,232 @@
+"""Messages to token ids and back, done by a helper process that can be killed when a template hangs."""
+
+import asyncio
+import itertools
+import logging
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from expertd.engine.child import Child
+from expertd.engine.errors import EngineUnavailable, UserError
+from expertd.engine.text.link import Crashed, Link, Lost
+from expertd.engine.text.types import (
+    BadInput,
+    Chat,
+    Close,
+    Content,
+    Delta,
+    Json,
+    Load,
+    Message,
+    Open,
+    Options,
+    Parsed,
+    Pieces,
+    Prompt,
+    Raw,
+    Read,
+    Reading,
+    Reasoning,
+    TextInfo,
+    ToolCall,
+)
+
+__all__ = [
+    "BadInput",
+    "Chat",
+    "Content",
+    "Delta",
+    "Json",
+    "Options",
+    "Parsed",
+    "Parser",
+    "Prompt",
+    "Raw",
+    "Reasoning",
+    "TextHelper",
+    "TextInfo",
+    "ToolCall",
+]
+
+_PREPARED_AT_ONCE = 4  # the others wait here, where no timeout runs
+_LOAD_SECONDS = 120.0
+_CRASHES_TO_BLAME = 3
+
+
+class TextHelper:
+    """Every call raises EngineUnavailable when the helper is stopped or cannot be started again."""
+
+    info: TextInfo  # set by `start`
+
+    def __init__(
+        self, paths: Sequence[Path], chat_template: str | None = None, timeout: float = 20.0
+    ) -> None:
+        self._load, self._timeout = Load(paths[0], chat_template), timeout
+        self._link: Link | None = None
+        self._starting: asyncio.Task[None] | None = None
+        self._running = False
+        self._preparing = asyncio.Semaphore(_PREPARED_AT_ONCE)
+        self._suspects = asyncio.Lock()
+        self._replies = itertools.count()
+
+    @property
+    def pid(self) -> int | None:
+        return self._link.child.pid if self._link and self._link.alive else None
+
+    async def start(self) -> None:
+        """Raises UserError for a model or a template that does not load."""
+        await self._spawn()
+        self._running = True
+
+    async def stop(self) -> None:
+        self._running = False
+        if self._starting:
+            await asyncio.wait([self._starting])
+        if self._link:
+            await self._link.stop()
+
+    async def prepare(self, request: Chat | Raw) -> Prompt:
+        """Raises BadInput."""
+        async with self._preparing:
+            prompt: Prompt = await self._ask(
+                lambda _: request, "prompt" if isinstance(request, Raw) else "messages"
+            )
+        return prompt
+
+    async def pieces(self, tokens: Sequence[int]) -> list[bytes]:
+        """Each token's bytes, which need not be whole UTF-8."""
+        pieces: list[bytes] = await self._ask(lambda _: Pieces(list(tokens)))
+        return pieces
+
+    def parser(self, prompt: Prompt) -> "Parser":
+        return Parser(self, Open(next(self._replies), prompt.syntax, prompt.stop))
+
+    async def _ask(self, message_for: Callable[[Link], object], param: str | None = None) -> Any:
+        """Asks again when the process is lost. After a crash, calls take turns to show which caused it."""
+        crashes = 0
+        while crashes < _CRASHES_TO_BLAME:
+            try:
+                async with self._suspects if crashes else nullcontext():
+                    link = await self._live_link()
+                    return await link.ask(message_for(link), self._timeout)
+            except Lost as lost:
+                crashes += isinstance(lost, Crashed)
+            except RecursionError:
+                raise BadInput("The request is nested too deeply.", param) from None
+            except TimeoutError:
+                cause = f"takes the chat template or the grammar over {self._timeout:g} seconds"
+                raise BadInput(f"This request {cause}: shorten it or simplify its schemas.", param) from None
+        raise BadInput("This request crashes the chat template or the grammar: simplify it.", param)
+
+    async def _live_link(self) -> Link:
+        if self._running and not self._starting and self.pid is None:
+            self._starting = asyncio.create_task(self._restart())
+        if self._starting:
+            await asyncio.shield(self._starting)
+        if not self._running or not self._link:
+            raise EngineUnavailable("The text helper is not running.")
+        return self._link
+
+    async def _restart(self) -> None:
+        try:
+            await self._spawn()
+        except (UserError, OSError) as error:
+            raise EngineUnavailable(f"The text helper does not start again. {error}") from None
+        finally:
+            self._starting = None
+
+    async def _spawn(self) -> None:
+        if self._link:
+            await self._link.stop()
+        # Each of glibc's arenas, one a thread by default, would keep the memory of its largest request.
+        # llama.cpp prints the grammars that it rejects, and those are clients' text.
+        child = await Child.spawn(
+            "expertd.engine.text.process", env={"MALLOC_ARENA_MAX": "1"}, stderr_level=logging.DEBUG
+        )
+        self._link = Link(child)
+        try:
+            self.info = await self._link.ask(self._load, _LOAD_SECONDS)
+        except BaseException as error:
+            await self._link.stop()
+            if isinstance(error, Lost | TimeoutError):
+                raise UserError(
+                    f"Reading the tokenizer and chat template of {self._load.path} hangs or crashes: "
+                    "check the file, or give another template with --chat-template-file."
+                ) from None
+            raise
+
+
+class Parser:
+    """Turns one choice's tokens into deltas. Its calls must not overlap.
+
+    It keeps the tokens and what it has given out, so a new helper process can take over at any point.
+    """
+
+    def __init__(self, helper: TextHelper, opening: Open) -> None:
+        self._helper, self._opening = helper, opening
+        self._link: Link | None = None  # the one that has read all of `_tokens`
+        self._tokens: list[int] = []
+        self._reasoning = self._content = ""
+        self._arguments: list[str] = []
+        self.reasoning_tokens = 0  # set by `finish`
+
+    async def feed(self, tokens: Sequence[int]) -> Parsed:
+        """Takes all the tokens that have piled up, the end-of-generation token included."""
+        before = len(self._tokens)
+        reading = await self._read(list(tokens), final=False)
+        return Parsed(self._deltas(reading.message), max(reading.counted - before, 0), reading.stop)
+
+    async def finish(self) -> list[Delta]:
+        """What was held back. Call it once, however the generation ended."""
+        reading = await self._read([], final=True)
+        self.reasoning_tokens = reading.reasoning_tokens
+        return self._deltas(reading.message)
+
+    def close(self) -> None:
+        """Frees the helper's side. Safe at any time, and more than once."""
+        if self._link:
+            self._link.tell(Close(self._opening.reply))
+            self._link = None
+
+    async def _read(self, tokens: list[int], final: bool) -> Reading:
+        def message_for(link: Link) -> Read:
+            if link is self._link:
+                return Read(self._opening.reply, tokens, final)
+            self._link = link
+            link.tell(self._opening)
+            return Read(self._opening.reply, self._tokens + tokens, final)
+
+        try:
+            reading: Reading = await self._helper._ask(message_for)
+        except BaseException:
+            self.close()  # there is no knowing whether it has read these tokens
+            raise
+        self._tokens += tokens
+        return reading
+
+    def _deltas(self, message: Message) -> list[Delta]:
+        deltas: list[Delta] = []
+        if text := _growth(self._reasoning, message.reasoning):
+            self._reasoning += text
+            deltas.append(Reasoning(text))
+        if text := _growth(self._content, message.content):
+            self._content += text
+            deltas.append(Content(text))
+        for index, call in enumerate(message.calls):
+            if index == len(self._arguments):
+                self._arguments.append(call["arguments"])
+                # Some templates need to see again the id that the model wrote.
+                call_id = call["id"] or f"call_{secrets.token_hex(12)}"
+                deltas.append(ToolCall(index, call["arguments"], call_id, call["name"]))
+            elif text := _growth(self._arguments[index], call["arguments"]):
+                self._arguments[index] += text
+                deltas.append(ToolCall(index, text))
+        return deltas
+
+
+def _growth(sent: str, text: str) -> str:
+    """What was sent cannot be taken back, so a reading that contradicts it adds nothing."""
+    return text[len(sent) :] if text.startswith(sent) else ""

@@ -1,0 +1,66 @@
+"""The text helper process. Calls run on threads: the work is in C++, so a slow one holds up no other."""
+
+import logging
+import resource
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+
+from expertd.engine.child import Parent
+from expertd.engine.errors import UserError
+from expertd.engine.text.prompts import Prompter
+from expertd.engine.text.reader import Reader
+from expertd.engine.text.types import BadInput, Chat, Close, Open, Pieces, Raw, Read
+
+_log = logging.getLogger("expertd.engine.text.process")
+
+_THREADS = 16  # more than the front end prepares at once, so that some are always free to read replies
+_MEMORY_LIMIT = 4 << 30  # a template that grows without end fails here, before it evicts the model
+
+
+def serve(parent: Parent) -> None:
+    call, load = parent.receive()
+    try:
+        prompter = Prompter(load.path, load.chat_template)
+    except UserError as error:
+        parent.send((call, error))
+        return
+    parent.send((call, prompter.info))
+
+    sending = threading.Lock()
+
+    def answer(call: int, work: Callable[[], object]) -> None:
+        try:
+            result = work()
+        except (BadInput, RecursionError) as error:
+            result = error
+        except Exception as error:
+            _log.exception("A request could not be processed")
+            result = BadInput(f"This request could not be processed: {error!r}")
+        with sending:
+            parent.send((call, result))
+
+    pool = ThreadPoolExecutor(_THREADS)
+    readers: dict[int, Reader] = {}
+    while True:
+        call, message = parent.receive()
+        match message:
+            case Chat() | Raw():
+                pool.submit(answer, call, partial(prompter.prepare, message))
+            case Pieces(tokens):
+                pool.submit(answer, call, partial(prompter.vocabulary.pieces, tokens))
+            case Open(reply, syntax, stop):
+                readers[reply] = Reader(prompter, syntax, stop)
+            case Read(reply, tokens, final):
+                pool.submit(answer, call, partial(readers[reply].read, tokens, final))
+            case Close(reply):
+                del readers[reply]
+
+
+if __name__ == "__main__":
+    with suppress(ValueError):  # the limit is lower already
+        resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_LIMIT, _MEMORY_LIMIT))
+    with suppress(EOFError, ConnectionError):
+        serve(Parent())

@@ -1,0 +1,214 @@
+"""Turns a request into tokens and sampling settings, or says what is wrong with it. For the text helper."""
+
+import json
+import re
+from dataclasses import asdict
+from functools import lru_cache
+from pathlib import Path
+
+from expertd.engine import bridge
+from expertd.engine.batching.sampler import Sampler
+from expertd.engine.bridge import NativeError
+from expertd.engine.errors import UserError
+from expertd.engine.text import history, schemas
+from expertd.engine.text.templates import Rendering, Template
+from expertd.engine.text.types import BadInput, Chat, Json, Options, Prompt, Raw, TextInfo
+from expertd.engine.text.vocabulary import Vocabulary, well_formed
+
+_RENDERINGS_KEPT = 8  # so that a reply's parser seldom has to render its request again
+
+# llama.cpp allows 20 tabs or spaces at each gap in JSON, and a model that is at a loss fills them all.
+_SPACE_RULE = re.compile(r"^space ::= .*$", re.MULTILINE)
+_LESS_SPACE = r'space ::= | " " | "\n"{1,2} " "{0,12}'
+# For formats that mark each call by itself, llama-common repeats calls whatever was asked, and blanks too.
+_REPEATED_CALLS = re.compile(r"^tool-calls ::= \(tool-call\?? space\)\+$", re.MULTILINE)
+
+
+class Prompter:
+    def __init__(self, path: Path, chat_template: str | None) -> None:
+        self.vocabulary = vocabulary = Vocabulary(path)
+        source = (chat_template or "").removeprefix("\ufeff")
+        try:
+            self._template = template = Template(vocabulary, source)
+        except NativeError as error:
+            raise UserError(
+                f"The chat template does not parse ({_brief(error)}): give another with --chat-template-file."
+            ) from None
+        caps = {name: value for name, value in template.caps.items() if isinstance(value, bool)}
+        self.info = TextInfo(
+            template.source,
+            caps,
+            vocabulary.bos,
+            vocabulary.eos,
+            vocabulary.size,
+            vocabulary.sampling_defaults,
+        )
+        self.render = lru_cache(_RENDERINGS_KEPT)(self._render)
+
+    def prepare(self, request: Chat | Raw) -> Prompt:
+        has_tools = isinstance(request, Chat) and request.tools and request.tool_choice != "none"
+        if request.options.ignore_eos and (has_tools or request.json_schema is not None):
+            raise BadInput("`ignore_eos` cannot be used with tools or a JSON schema.", "ignore_eos")
+        sampling = self._sampling(request.options)
+        prompt = self._chat(request, sampling) if isinstance(request, Chat) else self._raw(request, sampling)
+        if not prompt.tokens:
+            raise BadInput("The prompt is empty.", "messages" if isinstance(request, Chat) else "prompt")
+        return prompt
+
+    def _raw(self, raw: Raw, sampling: Json) -> Prompt:
+        if isinstance(raw.prompt, str):
+            tokens = self.vocabulary.tokenize_prompt(well_formed(raw.prompt))
+        else:
+            self._check_ids(tokens := list(raw.prompt), "prompt")
+        if (schema := _answer_schema(raw.json_schema)) is not None:
+            sampling["grammar"] = self._schema_grammar(schema, "response_format")
+        return Prompt(tokens, sampling, stop=tuple(map(well_formed, raw.options.stop)))
+
+    def _chat(self, chat: Chat, sampling: Json) -> Prompt:
+        request = self._request(chat)
+        syntax = json.dumps(request)
+        try:
+            rendering = self.render(syntax)
+            sampling |= rendering.sampling
+            grammar = _with_less_space(self.vocabulary.unescape(sampling["grammar"]))
+            calls = "(tool-call space)+" if request["parallel_tool_calls"] else "tool-call space"
+            sampling["grammar"] = _REPEATED_CALLS.sub(f"tool-calls ::= {calls}", grammar)
+            if chat.reasoning_budget is not None:
+                sampling["reasoning_budget"] = min(chat.reasoning_budget, 2**31 - 1)
+            self._try(sampling)
+        except NativeError as error:
+            # Each of these raises if that schema is the cause.
+            if "json_schema" in request:
+                self._schema_grammar(request["json_schema"], "response_format")
+            for tool in request["tools"]:
+                self._schema_grammar(tool["function"]["parameters"], "tools", tool["function"]["name"])
+            raise BadInput(f"The chat template refuses this request: {_brief(error)}", "messages") from None
+
+        tokens = self.vocabulary.tokenize_prompt(rendering.text)
+        # Other chats branch off after the system prompt, an edit at the last user turn, and the next turn
+        # at this reply, which many templates write differently once it is history.
+        users = rendering.user_turns(tokens)
+        reply = len(tokens) - len(self.vocabulary.tokenize(sampling["generation_prompt"]))
+        starts = sorted(start for start in {*users[:1], *users[-1:], reply} if 0 < start < len(tokens))
+        stop = (*map(well_formed, chat.options.stop), *rendering.stop)
+        return Prompt(tokens, sampling, tuple(starts), stop, syntax)
+
+    def _request(self, chat: Chat) -> Json:
+        template, escape = self._template, self.vocabulary.escape
+        turns = history.normalize(chat.messages, escape)
+        tools = escape(_tools(chat))
+        if any(turn["role"] == "system" for turn in turns[1:]) and not template.shows_later_system_turns:
+            turns = history.as_user_turns(turns, "system")
+
+        uses_tools = bool(tools) or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
+        if adds_calls := uses_tools and not template.caps["supports_tool_calls"]:
+            turns = history.as_user_turns(turns, "tool", "<tool_response>\n{}\n</tool_response>")
+        if instructions := template.tool_instructions(tools):
+            turns = history.with_instructions(turns, instructions)
+
+        must_call = chat.tool_name is not None or chat.tool_choice == "required"
+        schema = None if must_call else _answer_schema(chat.json_schema)
+        return {
+            "adds_calls": adds_calls,
+            "messages": turns,
+            "tools": tools,
+            "tool_choice": "required" if must_call else "auto",
+            "parallel_tool_calls": chat.parallel_tool_calls and chat.tool_name is None,
+            # Where the content is constrained, it has no room for thoughts.
+            "reasoning_format": "auto" if must_call or schema else chat.reasoning_format,
+            "kwargs": escape(self._template_kwargs(chat)),
+            **({"json_schema": schema} if schema else {}),
+        }
+
+    def _render(self, syntax: str) -> Rendering:
+        request = json.loads(syntax)
+        return (self._template.with_calls if request.pop("adds_calls") else self._template).render(**request)
+
+    def _template_kwargs(self, chat: Chat) -> Json:
+        kwargs, caps = dict(chat.chat_template_kwargs), self._template.caps
+        if not isinstance(kwargs.get("enable_thinking", True), bool):
+            raise BadInput("`enable_thinking` must be true or false.", "chat_template_kwargs")
+        effort, levels = chat.reasoning_effort, caps["reasoning_effort_levels"]
+        if effort == "none":
+            kwargs["enable_thinking"] = False
+            kwargs.pop("reasoning_effort", None)
+        elif effort in caps["reasoning_effort_rejected"]:
+            message = f"This model has no reasoning effort {effort!r}: use one of {', '.join(levels)}."
+            raise BadInput(message, "reasoning_effort")
+        if effort and (effort != "none" or effort in levels):
+            kwargs["reasoning_effort"] = effort
+        return kwargs
+
+    def _sampling(self, options: Options) -> Json:
+        self._check_ids(list(options.logit_bias), "logit_bias")
+        sampling = {name: value for name, value in asdict(options).items() if value is not None}
+        sampling["logit_bias"] = list(options.logit_bias.items())
+        del sampling["stop"]
+        if options.seed == -1:  # llama.cpp's clients mean a random one
+            del sampling["seed"]
+        sampling = self.vocabulary.sampling_defaults | sampling
+        try:
+            self._try(sampling)
+        except NativeError as error:
+            raise BadInput(f"A sampling setting is out of range: {_brief(error)}") from None
+        return sampling
+
+    def _schema_grammar(self, schema: Json, param: str, owner: str = "the response") -> str:
+        try:
+            grammar = _with_less_space(bridge.call("schema_grammar", schema=schema))
+            self._try({"grammar": grammar})
+        except NativeError as error:
+            raise BadInput(f"The schema of {owner} cannot be used: {_brief(error)}", param) from None
+        return grammar
+
+    def _try(self, sampling: Json) -> None:
+        """What works here cannot fail in the engine, where a fault would cost every request."""
+        Sampler(self.vocabulary.model, sampling, []).close()
+
+    def _check_ids(self, tokens: list[int], param: str) -> None:
+        if (
+            bad := next((token for token in tokens if not 0 <= token < self.vocabulary.size), None)
+        ) is not None:
+            raise BadInput(f"There is no token {bad}: ids run from 0 to {self.vocabulary.size - 1}.", param)
+
+
+def _tools(chat: Chat) -> list[Json]:
+    """Only those that may be called: a model that is shown others writes their calls as content."""
+    functions = [tool.get("function") or {} for tool in chat.tools]
+    if not all(isinstance(function.get("name"), str) and function["name"] for function in functions):
+        raise BadInput("Each tool needs a `function` with a `name`.", "tools")
+    if chat.tool_name is not None:
+        if not (functions := [function for function in functions if function["name"] == chat.tool_name]):
+            raise BadInput(f"`tool_choice` names {chat.tool_name!r}, which is not in `tools`.", "tool_choice")
+    elif chat.tool_choice == "none":
+        return []
+    elif chat.tool_choice == "required" and not functions:
+        raise BadInput("`tool_choice` requires a call, but there are no `tools`.", "tool_choice")
+    return [
+        {
+            "type": "function",
+            "function": {
+                "name": function["name"],
+                "description": function.get("description") or "",
+                "parameters": schemas.relax_parameters(function.get("parameters")),
+            },
+        }
+        for function in functions
+    ]
+
+
+def _answer_schema(schema: Json | bool | None) -> Json | None:
+    if schema is False:
+        raise BadInput("No reply fits the schema `false`.", "response_format")
+    # llama-common takes an empty schema for none at all.
+    return None if schema is None else schemas.relax(schema) or {"description": "any JSON value"}
+
+
+def _with_less_space(grammar: str) -> str:
+    return _SPACE_RULE.sub(lambda _: _LESS_SPACE, grammar)
+
+
+def _brief(error: NativeError) -> str:
+    """One line. A template's error ends with its cause, after a trace."""
+    cause = str(error).rpartition("\nError: ")[2].removeprefix("Jinja Exception: ")
+    return cause.strip().replace("\n", " ")[:2000]

@@ -1,0 +1,55 @@
+"""Reads one reply's tokens as content, reasoning and tool calls. For the text helper."""
+
+import codecs
+from array import array
+
+from expertd.engine.text.prompts import Prompter
+from expertd.engine.text.stops import StopSplitter
+from expertd.engine.text.templates import Rendering
+from expertd.engine.text.types import Message, Reading
+
+# llama-common parses a reply from its start every time. Waiting until it has grown by this fraction keeps
+# the total linear in its length: text comes a token at a time at first, and 100 bytes at a time at 100 kB.
+_GROWTH_TO_PARSE = 1 / 1024
+
+
+class Reader:
+    def __init__(self, prompter: Prompter, syntax: str | None, stop: tuple[str, ...]) -> None:
+        self._prompter, self._syntax = prompter, syntax
+        self._rendering: Rendering | None = None  # made by the first read, which runs on a thread of its own
+        self._splitter = StopSplitter(stop)
+        self._starts = array("i")  # for each byte of the text: the token that starts there, or -1
+        self._counted = 0
+        self._parsed = 0  # bytes
+
+    def read(self, tokens: list[int], final: bool) -> Reading:
+        """The message is empty where too little is new to parse it again."""
+        if self._syntax and not self._rendering:
+            self._rendering = self._prompter.render(self._syntax)
+        splitter, vocabulary = self._splitter, self._prompter.vocabulary
+        markers = self._rendering.markers if self._rendering else {}
+        for token, piece in zip(tokens, vocabulary.pieces(tokens), strict=True):
+            if splitter.matched is not None:
+                break
+            self._counted += 1
+            if piece := markers.get(token, b"" if token in vocabulary.control else piece):
+                self._starts.extend([token] + [-1] * (len(piece) - 1))
+                splitter.add(piece)
+        if final:
+            splitter.finish()
+        due = final or splitter.safe - self._parsed > self._parsed * _GROWTH_TO_PARSE
+        message = self._parse(final) if due else Message()
+        return Reading(message, self._counted, splitter.matched, self._thought(message) if final else 0)
+
+    def _thought(self, message: Message) -> int:
+        """The tokens up to the end of its reasoning, which a reply starts with."""
+        reasoning = message.reasoning.encode()
+        end = max(self._splitter.text.find(reasoning), 0) + len(reasoning)
+        return sum(start != -1 for start in self._starts[:end])
+
+    def _parse(self, final: bool) -> Message:
+        self._parsed = self._splitter.safe
+        text = bytes(self._splitter.text[: self._parsed])
+        if self._rendering:
+            return self._rendering.parse(text, self._starts.tobytes(), final)
+        return Message(codecs.getincrementaldecoder("utf-8")("replace").decode(text))

@@ -1,0 +1,169 @@
+"""What goes into the text helper, and what comes out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+Json = dict[str, Any]
+
+
+class BadInput(Exception):
+    """A request that cannot be served as it stands. `param` is the field's name in OpenAI's API."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message, param)
+        self.message, self.param = message, param
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to sample and when to stop. None takes the GGUF's default, or else llama.cpp's."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # added to the logits
+    ignore_eos: bool = False
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Chat:
+    """`messages` and `tools` have OpenAI's shapes, with text as the only kind of content part."""
+
+    messages: Sequence[Json]
+    tools: Sequence[Json] = ()
+    tool_choice: Literal["auto", "required", "none"] = "auto"
+    tool_name: str | None = None  # the one function that must be called, whatever `tool_choice` says
+    parallel_tool_calls: bool = True
+    json_schema: Json | bool | None = None  # OpenAI's `json_object` is {"type": "object"}
+    reasoning_effort: str | None = None  # "none" turns thinking off
+    reasoning_budget: int | None = None  # tokens; None or -1 is no limit
+    reasoning_format: Literal["auto", "deepseek", "none"] = "auto"  # "none" leaves thoughts in the content
+    chat_template_kwargs: Json = field(default_factory=dict)
+    options: Options = field(default_factory=Options)
+
+
+@dataclass(frozen=True)
+class Raw:
+    """A prompt that takes no template. Special tokens written in its text are parsed."""
+
+    prompt: str | Sequence[int]
+    json_schema: Json | bool | None = None
+    options: Options = field(default_factory=Options)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    sampling: Json  # for `messages.Generate`
+    turn_starts: tuple[int, ...] = ()
+    stop: tuple[str, ...] = ()
+    syntax: str | None = None  # what the helper makes the reply's parser from; None is plain text
+
+    def sampling_for(self, choice: int) -> Json:
+        """The choices of one seeded request differ from each other, and each can be repeated."""
+        if "seed" not in self.sampling:
+            return self.sampling
+        return {**self.sampling, "seed": self.sampling["seed"] + choice}
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """The first delta of an index has both `id` and `name`; the later ones have neither."""
+
+    index: int
+    arguments: str
+    id: str | None = None
+    name: str | None = None
+
+
+Delta = Content | Reasoning | ToolCall
+
+
+@dataclass(frozen=True, slots=True)
+class Parsed:
+    deltas: list[Delta]
+    counted: int  # how many of the tokens just fed belong to the reply: all of them, unless it stopped
+    stop: str | None = None  # the stop string that matched; cancel the generation and call `finish`
+
+
+@dataclass(frozen=True)
+class TextInfo:
+    chat_template: str
+    chat_template_caps: dict[str, bool]
+    bos_token: str
+    eos_token: str
+    n_vocab: int
+    sampling_defaults: Json  # the GGUF's own, under the names of `Options`
+
+
+# The rest passes only between the front end and the helper process.
+
+
+@dataclass(frozen=True)
+class Load:
+    path: Path
+    chat_template: str | None
+
+
+@dataclass(frozen=True)
+class Pieces:
+    tokens: list[int]
+
+
+@dataclass(frozen=True)
+class Open:
+    """Has no answer. Nor has `Close`."""
+
+    reply: int
+    syntax: str | None
+    stop: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Read:
+    reply: int
+    tokens: list[int]
+    final: bool
+
+
+@dataclass(frozen=True)
+class Close:
+    reply: int
+
+
+@dataclass(frozen=True)
+class Message:
+    """A reply as far as it has been read."""
+
+    content: str = ""
+    reasoning: str = ""
+    calls: Sequence[dict[str, str]] = ()  # id, name and arguments
+
+
+@dataclass(frozen=True)
+class Reading:
+    message: Message
+    counted: int  # tokens, from the start of the reply
+    stop: str | None
+    reasoning_tokens: int = 0  # only in the final reading

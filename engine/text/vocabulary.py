@@ -1,0 +1,72 @@
+"""A model's tokenizer, with a way to keep what looks like a control token as text. For the text helper."""
+
+import re
+import secrets
+from pathlib import Path
+from typing import Any
+
+from expertd.engine import bridge
+from expertd.engine.errors import UserError
+
+# Stands in for a control token's text while a template renders. Plain letters and digits pass through
+# every filter; llama.cpp's own marking of input does not survive `tojson`, and covers role names too.
+_STAND_IN = f"q{secrets.token_hex(8)}q"
+_ESCAPED = re.compile(rf"{_STAND_IN}(\d+)q")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def well_formed(text: str) -> str:
+    """JavaScript clients cut emoji in half, and UTF-8 has no bytes for a half."""
+    return _SURROGATE.sub("\ufffd", text)
+
+
+class Vocabulary:
+    def __init__(self, path: Path) -> None:
+        try:
+            loaded = bridge.call("vocabulary_open", path=str(path))
+        except bridge.NativeError as error:
+            raise UserError(f"{path} does not load ({error}): give a whole GGUF model.") from None
+        self.model: int = loaded["model"]
+        self.size: int = loaded["size"]
+        self.sampling_defaults: dict[str, float] = loaded["sampling_defaults"]
+        self.control: dict[int, str] = dict(loaded["control"])
+        self.special_texts: list[str] = [*self.control.values(), *loaded["added"]]
+        self.bos, self.eos = (self._text_of(loaded[name]) for name in ("bos", "eos"))
+        self._opening = [loaded["bos"]] if loaded["add_bos"] and self.bos else []
+        self._control_ids = {text: token for token, text in self.control.items() if text.strip()}
+        longest_first = sorted(self._control_ids, key=len, reverse=True)
+        self._control_text = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def escape(self, value: Any) -> Any:
+        """`value`, such that nothing in its strings is tokenized as a control token."""
+        match value:
+            case str():
+                return self._control_text.sub(
+                    lambda m: f"{_STAND_IN}{self._control_ids[m[0]]}q", well_formed(value)
+                )
+            case dict():
+                return {self.escape(key): self.escape(item) for key, item in value.items()}
+            case list() | tuple():
+                return [self.escape(item) for item in value]
+        return value
+
+    def unescape(self, text: str) -> str:
+        return _ESCAPED.sub(lambda m: self.control[int(m[1])], text)
+
+    def tokenize(self, text: str) -> list[int]:
+        tokens: list[int] = []
+        for part in self._control_text.split(text) if _STAND_IN in text else [text]:
+            plain = self.unescape(part)
+            tokens += bridge.call("vocabulary_tokenize", self.model, text=plain, control=plain == part)
+        return tokens
+
+    def tokenize_prompt(self, text: str) -> list[int]:
+        """With the one beginning token that the model wants."""
+        tokens = self.tokenize(text)
+        return tokens if tokens[:1] == self._opening else self._opening + tokens
+
+    def pieces(self, tokens: list[int]) -> list[bytes]:
+        return [bytes(piece) for piece in bridge.call("vocabulary_pieces", self.model, tokens=tokens)]
+
+    def _text_of(self, token: int) -> str:
+        return self.pieces([token])[0].decode(errors="replace") if token >= 0 else ""
