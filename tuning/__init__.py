@@ -1,0 +1,1 @@
+"""Learns the best cache settings from logged routing."""
