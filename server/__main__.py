@@ -1,0 +1,5 @@
+import sys
+
+from expertd.server.cli import main
+
+sys.exit(main())

@@ -1,0 +1,179 @@
+"""The admin routes: the cache's settings, and tuning jobs. The app puts its key in front of them."""
+
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+from starlette.datastructures import MutableHeaders
+from starlette.types import Message
+
+from expertd.engine.config import GIB, POLICIES
+from expertd.engine.errors import EngineUnavailable
+from expertd.engine.supervisor import Engine
+from expertd.tuning.jobs import Job
+from expertd.tuning.tuner import QueueFull, Tuner
+
+MAX_BODY_BYTES = 64 << 10
+
+Mebibytes = Annotated[int, Field(ge=0, lt=1 << 40)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False)
+
+
+class CacheChange(_Strict):
+    """What is left out stays as it is. Size 0 is no cache."""
+
+    size_mib: Mebibytes | None = None
+    cpu_share: float | None = Field(None, ge=0, le=1)
+    policy: str | None = None
+
+    @field_validator("policy")
+    @classmethod
+    def _known(cls, policy: str | None) -> str | None:
+        if policy is not None and policy not in POLICIES:
+            raise ValueError(f"Input should be one of {', '.join(POLICIES)}")
+        return policy
+
+
+class TuneRequest(_Strict):
+    apply: bool = Field(False, description="Try the recommendation, and roll it back if it is slower.")
+    max_size_mib: Mebibytes | None = Field(None, description="By default, the largest cache that fits.")
+
+
+class CacheState(BaseModel):
+    """The settings in force. Counts and speeds are since the server started."""
+
+    size_mib: int
+    cpu_share: float
+    policy: str
+    largest_size_mib: int
+    on_trial: bool = Field(description="A job is trying these settings, and may put the old ones back.")
+    held: list[str] = Field(description="Set by a flag or a PATCH, so autotune leaves them alone.")
+    slots: int
+    slots_filled: int
+    hits: int
+    misses: int
+    cpu_misses: int
+    hit_rate: float | None
+    uploaded_bytes: int = Field(description="By cache lookups.")
+    upload_gibs: float | None
+    cpu_gibs: float | None
+
+
+class _JsonRoute(APIRoute):
+    """`curl -d` calls its JSON a form, and FastAPI would read a body of any size."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def as_json(request: Request) -> Response:
+            MutableHeaders(scope=request.scope)["content-type"] = "application/json"
+            received = 0
+
+            async def receive() -> Message:
+                nonlocal received
+                message = await request.receive()
+                if (received := received + len(message.get("body", b""))) > MAX_BODY_BYTES:
+                    raise HTTPException(413, "The body is too large: an admin route takes a few fields.")
+                return message
+
+            return await handle(Request(request.scope, receive))
+
+        return as_json
+
+
+async def _engine(request: Request) -> Engine:
+    engine: Engine = request.app.state.engine
+    return engine
+
+
+async def _tuner(request: Request) -> Tuner:
+    tuner: Tuner = request.app.state.tuner
+    if not tuner.started:
+        raise EngineUnavailable("The model is still loading.")
+    return tuner
+
+
+CurrentEngine = Annotated[Engine, Depends(_engine)]
+CurrentTuner = Annotated[Tuner, Depends(_tuner)]
+
+
+async def _job(id: str, tuner: CurrentTuner) -> Job:
+    if id not in tuner.history.jobs:
+        raise HTTPException(404, "No tuning job has this id: GET /admin/tune lists them.")
+    return tuner.history.jobs[id]
+
+
+NamedJob = Annotated[Job, Depends(_job)]
+
+router = APIRouter(prefix="/admin", tags=["admin"], route_class=_JsonRoute)
+
+
+@router.get("/cache")
+async def show_cache(engine: CurrentEngine, tuner: CurrentTuner) -> CacheState:
+    tally, totals = engine.counters.tally(), engine.counters.totals()
+    misses = tally.upload_misses + tally.cpu_misses
+    return CacheState(
+        size_mib=engine.cache.size_mib,
+        cpu_share=engine.cache.cpu_share,
+        policy=engine.cache.policy,
+        largest_size_mib=engine.largest_cache_mib,
+        on_trial=tuner.control.in_trial,
+        held=sorted(tuner.control.held),
+        slots=totals.slots,
+        slots_filled=totals.slots_filled,
+        hits=tally.hits,
+        misses=misses,
+        cpu_misses=tally.cpu_misses,
+        hit_rate=_ratio(tally.hits, tally.hits + misses),
+        uploaded_bytes=tally.decode_upload_bytes,
+        upload_gibs=_ratio(tally.timed_bytes / GIB, tally.timed_ns / 1e9),
+        cpu_gibs=_ratio(
+            (tally.share_bytes + tally.uncached_bytes) / GIB, (tally.share_ns + tally.uncached_ns) / 1e9
+        ),
+    )
+
+
+@router.patch("/cache")
+async def change_cache(change: CacheChange, engine: CurrentEngine, tuner: CurrentTuner) -> CacheState:
+    """Applies between two steps. Running requests go on."""
+    if changes := change.model_dump(exclude_none=True):
+        await tuner.change(changes)
+    return await show_cache(engine, tuner)
+
+
+@router.post("/tune", status_code=202)
+async def start_job(tuner: CurrentTuner, response: Response, asked: TuneRequest | None = None) -> Job:
+    job = Job(**(asked or TuneRequest()).model_dump())
+    try:
+        await tuner.submit(job)
+    except QueueFull as error:
+        raise HTTPException(429, str(error)) from None
+    response.headers["Location"] = f"{router.prefix}/tune/{job.id}"
+    return job
+
+
+@router.get("/tune", response_model_exclude={"__all__": {"report"}})
+async def list_jobs(tuner: CurrentTuner) -> list[Job]:
+    """Newest first, without their reports."""
+    return list(reversed(tuner.history.jobs.values()))
+
+
+@router.get("/tune/{id}")
+async def show_job(job: NamedJob) -> Job:
+    return job
+
+
+@router.delete("/tune/{id}")
+async def cancel_job(job: NamedJob, tuner: CurrentTuner) -> Job:
+    """Answers once the old settings are back. A job that has ended stays as it is."""
+    await tuner.cancel(job)
+    return job
+
+
+def _ratio(part: float, whole: float) -> float | None:
+    return part / whole if whole else None

@@ -1,0 +1,54 @@
+"""The HTTP application."""
+
+from importlib import metadata
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from expertd.server import admin, api, status
+from expertd.server.auth import Guard, Keys
+from expertd.server.origins import Origins
+from expertd.server.service import Service
+
+monitoring = APIRouter(tags=["monitoring"])
+
+
+@monitoring.get("/health", responses={503: {"description": "Loading or restarting."}})
+async def health(request: Request) -> JSONResponse:
+    service: Service = request.app.state.service
+    if service.ready:
+        return JSONResponse({"status": "sleeping" if service.engine.sleep.asleep else "ok"})
+    return JSONResponse({"status": "restarting" if service.engine.loaded else "loading"}, 503)
+
+
+@monitoring.get("/health/live")
+async def live() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@monitoring.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> Response:
+    return Response(generate_latest(request.app.state.service.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+def create_app(service: Service, keys: Keys, origins: Origins) -> FastAPI:
+    # FastAPI's documentation pages would fetch their scripts from outside.
+    app = FastAPI(title="expertd", version=metadata.version("expertd"), docs_url=None, redoc_url=None)
+    app.state.service = service
+    app.state.inference, app.state.engine, app.state.tuner = service.inference, service.engine, service.tuner
+    for router in (api.router, admin.router, monitoring, status.router):
+        app.include_router(router)
+    api.install_error_handlers(app)
+    app.add_middleware(Guard, keys=keys, origins=origins)
+    if origins.cors_origins:  # outermost: a preflight carries no key, and a page must be able to read a 401
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origin_regex=origins.cors_pattern,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After", "X-Request-Id"],
+        )
+    return app

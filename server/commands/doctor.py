@@ -1,0 +1,17 @@
+"""Show the build, the devices, the speeds of the link and the RAM, and how MODEL would be placed."""
+
+import argparse
+
+from expertd.server.configure import add_flags, load_settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from expertd.engine.models.files import resolve
+    from expertd.server import doctor
+
+    settings = load_settings(args)
+    return doctor.run(settings.engine_config(resolve(settings.model).paths if settings.model else ()))

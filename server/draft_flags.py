@@ -1,0 +1,43 @@
+"""From the --spec-* settings to what the engine drafts with."""
+
+from typing import TYPE_CHECKING
+
+from expertd.engine.config import DraftConfig
+from expertd.engine.errors import UserError
+from expertd.engine.models.files import resolve
+
+if TYPE_CHECKING:
+    from expertd.server.settings import Settings
+
+# llama-server has one for each kind of n-gram draft.
+NGRAM_SIZE_FLAGS = (
+    "--spec-ngram-simple-size-n",
+    "--spec-ngram-map-k-size-n",
+    "--spec-ngram-map-k4v-size-n",
+    "--spec-ngram-mod-n-match",
+)
+
+
+def draft_config(settings: "Settings") -> DraftConfig | None:
+    """Downloads the draft model if need be."""
+    types, model = set(settings.spec_type) - {"none"}, settings.spec_draft_model
+    if settings.spec_default:
+        types.add("ngram-mod")
+    if {"draft-simple", "draft-mtp"} <= types:
+        raise UserError("--spec-type takes draft-simple or draft-mtp, not both: keep one.")
+    if "draft-simple" in types and not model:
+        raise UserError("--spec-type draft-simple needs a draft model: name one with -md.")
+    if model and "draft-mtp" not in types:
+        types.add("draft-simple")
+    if not types:
+        return None
+    return DraftConfig(
+        types=tuple(sorted(types)),
+        paths=resolve(model).paths if model else (),
+        n_max=settings.spec_draft_n_max,
+        n_min=settings.spec_draft_n_min,
+        p_min=settings.spec_draft_p_min,
+        n_gpu_layers=settings.spec_draft_ngl,
+        ngram_size=settings.spec_ngram_size_n,
+        fixed=settings.spec_fixed,
+    )

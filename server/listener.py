@@ -1,0 +1,128 @@
+"""One run of the server: the socket, the signals, and the service behind them."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import uvicorn
+
+from expertd.engine.errors import UserError
+from expertd.engine.models.files import resolve
+from expertd.server import state
+from expertd.server.app import create_app
+from expertd.server.auth import Keys
+from expertd.server.connection import Connection
+from expertd.server.files import read_text
+from expertd.server.origins import Origins
+from expertd.server.service import Service
+from expertd.server.settings import Settings
+
+log = logging.getLogger(__name__)
+
+KEEP_ALIVE_SECONDS = 30  # uvicorn's 5 is also when clients drop an idle connection, so the two would race
+GOODBYE_SECONDS = 2  # for the last error events to reach their clients
+SEND_BUFFER_BYTES = 64 << 10
+GIL_SECONDS = 0.001  # while a thread parses a large body, the loop waits this long after each system call
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # uvicorn would raise the signal again after draining, and so not exit 0
+
+
+def serve(settings: Settings) -> int:
+    if not settings.model:
+        raise UserError(
+            "no model was named: run `expertd serve MODEL`, or `expertd demo` for the starter model"
+        )
+    sys.setswitchinterval(GIL_SECONDS)
+    api_keys = _api_keys(settings)
+    # Bound first, so that a port in use is found before a long download.
+    with _bind(settings.host, settings.port) as listener:
+        if not api_keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            log.warning("Anyone who can reach %s can use the model: set --api-key.", settings.host)
+        model = resolve(settings.model)
+        with state.claim_folder(settings.state_dir, model.fingerprint) as folder:
+            given = settings.admin_key
+            admin_key = given.get_secret_value() if given else state.admin_key(settings.state_dir)
+            if admin_key in api_keys:
+                raise UserError("the admin key is also an API key, so clients could use /admin: change one")
+            keys = Keys(admin_key, api_keys, settings.guard_metrics)
+            asyncio.run(_run(Service(settings, model, folder), keys, listener, settings))
+    return 0
+
+
+def _api_keys(settings: Settings) -> list[str]:
+    keys = [key.get_secret_value() for key in settings.api_key]
+    if path := settings.api_key_file:
+        lines = [line.strip() for line in read_text(path, "the key file").splitlines()]
+        if not (listed := [line for line in lines if line and not line.startswith("#")]):
+            raise UserError(f"the key file {path} holds no key: write one a line")
+        keys += listed
+    return keys
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    try:
+        family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0  # negative for a name that does not resolve
+        cause = os.strerror(number) if number > 0 else error
+        raise UserError(
+            f"cannot listen on {host}:{port} ({cause}): choose another --host or --port"
+        ) from None
+    # Accepted sockets inherit it. Without it, a small chunk of a stream can wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Left to grow, the kernel's buffer would hide a client that has stopped reading for 20,000 tokens.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
+    return listener
+
+
+async def _run(service: Service, keys: Keys, listener: socket.socket, settings: Settings) -> None:
+    grace_seconds = settings.shutdown_seconds
+    config = uvicorn.Config(
+        create_app(service, keys, settings.pick(Origins)),
+        http=partial(Connection, settings.client_seconds),  # type: ignore[arg-type]
+        ws="none",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        lifespan="off",
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=int(grace_seconds) + GOODBYE_SECONDS + 1,
+    )
+    server, stopping = _Server(config), asyncio.Event()
+    starting = asyncio.create_task(service.start())
+
+    def on_signal(number: int) -> None:
+        if stopping.is_set():
+            os._exit(128 + number)  # the children die with this process
+        stopping.set()
+        starting.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    host, port = listener.getsockname()[:2]
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        await asyncio.wait([starting])
+        if not stopping.is_set():
+            starting.result()
+            address = f"[{host}]" if ":" in host else host
+            log.info("Serving %s at http://%s:%d", service.inference.model_name, address, port)
+            await stopping.wait()
+            log.info("Stopping once the running requests end. A second signal stops at once.")
+    finally:
+        server.should_exit = True
+        await asyncio.wait([serving], timeout=grace_seconds)
+        await service.stop()
+        await serving

@@ -1,0 +1,86 @@
+"""The parts of one running server, and the order in which they start and stop."""
+
+import asyncio
+from pathlib import Path
+
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from expertd.engine.cache.hot_set import HotSetFile
+from expertd.engine.config import MIB
+from expertd.engine.models.files import ModelFiles
+from expertd.engine.supervisor import Engine
+from expertd.engine.text.helper import TextHelper
+from expertd.server.api.inference import Defaults, Inference
+from expertd.server.files import read_text
+from expertd.server.limits import Limits
+from expertd.server.metrics import EngineCollector
+from expertd.server.request_metrics import RequestMetrics
+from expertd.server.settings import Settings
+from expertd.server.tuning_metrics import TuningCollector
+from expertd.tuning.lengths import logged_lengths
+from expertd.tuning.log import RoutingLog, name_machine
+from expertd.tuning.tuner import Tuner
+
+
+class Service:
+    def __init__(self, settings: Settings, model: ModelFiles, folder: Path) -> None:
+        hot_set = HotSetFile(folder / "hot-set", model.fingerprint)
+        config = settings.engine_config(model.paths, hot_set, logged_lengths(folder / "routing"))
+        template_file = settings.chat_template_file
+        template = read_text(template_file, "the chat template") if template_file else None
+        log_bytes = settings.routing_log_mib * MIB
+        machine = name_machine(config)
+        self.log = (
+            RoutingLog(folder / "routing", model.fingerprint, log_bytes, machine) if log_bytes else None
+        )
+        self.engine = Engine(config, self.log.append if self.log else None)
+        self.text = TextHelper(model.paths, template, settings.template_seconds)
+        self.tuner = Tuner(
+            self.engine,
+            self.text,
+            config,
+            folder,
+            model.fingerprint,
+            self.log,
+            settings.autotune,
+            settings.autotune_interval,
+        )
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        self.registry.register(EngineCollector(self.engine))
+        self.registry.register(TuningCollector(self.tuner))
+        self.inference = Inference(
+            self.engine,
+            self.text,
+            settings.alias or model.name,
+            settings.pick(Defaults),
+            RequestMetrics(self.registry),
+            settings.pick(Limits),
+            settings.log_prompts,
+        )
+        self._started = False
+
+    @property
+    def ready(self) -> bool:
+        return self._started and (self.engine.ready or self.engine.sleep.asleep)
+
+    async def start(self) -> None:
+        """Raises UserError. The engine's comes first: it knows more about a model that will not load."""
+        text = asyncio.create_task(self.text.start())
+        try:
+            await self.engine.start()
+            await text
+        finally:
+            text.cancel()
+            await asyncio.gather(text, return_exceptions=True)
+        await self.tuner.start()
+        self._started = True
+
+    async def stop(self) -> None:
+        """Ends the requests that still run with an error. Safe after a failed start, and more than once."""
+        self._started = False
+        await self.tuner.stop()
+        await self.engine.stop()
+        await self.text.stop()
+        if self.log:
+            await asyncio.to_thread(self.log.close)

@@ -1,0 +1,86 @@
+// What tuning has found: the latest job's size-by-share map, and the history.
+
+import { $, element, listItem, onChange, setText } from "./dom.js";
+import { VALUE, number, percent, sameSettings, sentence, settingsText, when } from "./words.js";
+
+const TRIGGERS = { request: "on request", schedule: "on schedule", drift: "after a drift" };
+const OUTCOMES = { unchanged: "Not applied", kept: "Applied", rolled_back: "Rolled back" };
+
+export function showTuning({ tuned, cache, jobs }) {
+  drawMap(tuned, cache && settingsText(cache));
+  drawJobs(jobs);
+}
+
+const drawMap = onChange((job, inForce) => {
+  const advice = job?.report.advice ?? [];
+  $("advice").replaceChildren(...advice.map((text) => listItem(`Needs a restart: ${text}`)));
+  $("map").replaceChildren(...(job ? mapRows(job, inForce) : []));
+  setText($("map-note"), noteOn(job));
+});
+
+function noteOn(job) {
+  if (!job) return "A tuning job draws this map, by replaying the logged traffic under each setting.";
+  return (
+    `From the job of ${when(job.created_at)}: ± ${percent(job.recommendation.uncertainty)}, prefill included. ` +
+    "The framed cell is in force. ★ is recommended: it moves only for a clear gain."
+  );
+}
+
+function mapRows({ report: { table }, recommendation }, inForce) {
+  const columnOf = ({ policy, cpu_share }) => (policy === VALUE ? VALUE : String(cpu_share));
+  const cached = table.filter((each) => each.settings.size_mib);
+  const columns = [...new Set(cached.map((each) => columnOf(each.settings)))].sort();
+  const sizes = [...new Set(table.map((each) => each.settings.size_mib))].sort((a, b) => b - a);
+  const speeds = table.map((each) => each.tokens_per_second);
+  const [slowest, fastest] = [Math.min(...speeds), Math.max(...speeds)];
+
+  function cell(prediction, colSpan = 1) {
+    if (!prediction) return element("td", "");
+    const { settings, tokens_per_second: speed, uncertainty, hit_rate } = prediction;
+    const best = sameSettings(settings, recommendation);
+    const made = element("td", best ? "best" : "", `${best ? "★ " : ""}${number(speed)}`);
+    made.classList.toggle("now", settingsText(settings) === inForce);
+    made.style.setProperty("--strength", `${(60 * (speed - slowest)) / (fastest - slowest || 1)}%`);
+    const title = `${sentence(settingsText(settings))}: ± ${percent(uncertainty)}, ${percent(hit_rate)} hits`;
+    return Object.assign(made, { colSpan, title });
+  }
+
+  function row(size) {
+    const here = table.filter((each) => each.settings.size_mib === size);
+    if (!size) return element("tr", "", header("No cache", "row"), cell(here[0], columns.length || 1));
+    const cells = columns.map((column) => cell(here.find((each) => columnOf(each.settings) === column)));
+    return element("tr", "", header(`${size} MiB`, "row"), ...cells);
+  }
+
+  return [element("tr", "", ...["Share", ...columns].map((text) => header(text, "col"))), ...sizes.map(row)];
+}
+
+const header = (text, scope) => Object.assign(element("th", "", text), { scope });
+
+const drawJobs = onChange((jobs) => {
+  const items = jobs.map((job) => {
+    const outcome = element("strong", job.status === "failed" ? "failed" : "", outcomeOf(job));
+    const started = element("span", "quiet", `${when(job.created_at)}, ${TRIGGERS[job.trigger]}`);
+    return element("li", "", element("p", "heading", outcome, started), element("p", "", detailsOf(job)));
+  });
+  $("jobs").replaceChildren(...(items.length ? items : [element("li", "quiet", "None yet.")]));
+});
+
+function outcomeOf({ status, change }) {
+  if (change) return OUTCOMES[change.outcome];
+  return status === "succeeded" ? "Recommended" : sentence(status);
+}
+
+function detailsOf({ error, recommendation: best, change, stage, finished_at }) {
+  if (error) return error;
+  if (!finished_at || !best) return `${sentence(stage)}.`;
+  const what = sentence(settingsText(best));
+  if (!change && !best.gain) return `Stay at ${settingsText(best)}: nothing is clearly faster.`;
+  if (!change)
+    return `${what}: predicted ${number(best.tokens_per_second)} tokens/s, a gain of ${percent(best.gain)}.`;
+  if (change.measured_tokens_per_second === null) return `${what}. ${change.reason}`;
+  const [old, predicted, measured] = ["old", "predicted", "measured"].map((kind) =>
+    number(change[`${kind}_tokens_per_second`]),
+  );
+  return `${what}: ${old} tokens/s before, ${predicted} predicted and ${measured} measured. ${change.reason}`;
+}
