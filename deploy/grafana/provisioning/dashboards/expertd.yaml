@@ -1,0 +1,7 @@
+apiVersion: 1
+providers:
+  - name: expertd
+    type: file
+    folder: expertd
+    options:
+      path: /etc/grafana/dashboards

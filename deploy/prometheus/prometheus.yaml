@@ -1,0 +1,11 @@
+global:
+  scrape_interval: 5s
+  evaluation_interval: 15s
+
+rule_files:
+  - alerts.yaml
+
+scrape_configs:
+  - job_name: expertd # the alerts know it by this name
+    static_configs:
+      - targets: ["expertd:8080"]
