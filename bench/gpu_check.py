@@ -1,0 +1,142 @@
+"""Checks expertd on a machine with a GPU and no network. With no stage named, it runs all but `pack`.
+
+  pack     beforehand, with a network: write the source and the wheels to carry
+  install  build and install expertd from the pack
+  peer     build stock llama-server from the pack
+  model    generate a model with a real one's shapes, unless --model gives one
+  agree    check log-probabilities and counters, into agreement.md
+  sweep    time sizes and shares beside stock llama-server, into sweep.md
+  race     time expertd's own choices against llama-server's best, into compare_cache.md
+  rest     time prefill, a warm start and drafts, into prefill.md, warm_start.md and drafts.md
+
+A compile that is interrupted goes on where it stopped.
+"""
+
+import argparse
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from bench import offline
+from bench.offline import ROOT, run
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "expertd"
+STAGES = ("install", "peer", "model", "agree", "sweep", "race", "rest")
+
+
+class Stages:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
+        self._python: Path = args.installed or args.work / "venv" / "bin" / "python"
+        self._peer = CACHE / "build" / "stock-cpu" / "build" / "bin" / "llama-server"
+        self._shape = args.shape or ("tiny" if args.device == "emulated" else "qwen3-30b-a3b")
+        self._model: Path = args.model or args.work / f"synthetic-{self._shape}.gguf"
+        # The build finds the environment's ninja there.
+        os.environ["PATH"] = f"{self._python.parent}{os.pathsep}{os.environ['PATH']}"
+
+    def pack(self) -> None:
+        offline.write_pack(self._args.pack, self._args.python_version)
+
+    def install(self) -> None:
+        if not self._args.installed:
+            offline.install(self._args.pack, self._args.work)
+
+    def peer(self) -> None:
+        """For the CPU alone: it loads our build of the GPU's backend, whose code no patch touches."""
+        if not self._args.no_peer:
+            sdist = [] if self._args.installed else ["--sdist", self._args.work / offline.SOURCE]
+            run(made(self._python, "install"), offline.BUILD, "--backend=cpu", "--stock", "--server", *sdist)
+
+    def model(self) -> None:
+        if not self._args.model and not self._model.exists():
+            self._args.work.mkdir(parents=True, exist_ok=True)
+            partial = self._model.with_suffix(".partial")
+            run(made(self._python, "install"), "-m", "bench.synthetic", self._shape, partial)
+            partial.replace(self._model)
+
+    def agree(self) -> None:
+        self._report("agreement", *shlex.split(self._args.agree))
+
+    def sweep(self) -> None:
+        peer = [] if self._args.no_peer else ["--peer", made(self._peer, "peer")]
+        self._report("sweep", *peer, *shlex.split(self._args.sweep))
+
+    def race(self) -> None:
+        if not self._args.no_peer:
+            self._report("compare_cache", "--peer", made(self._peer, "peer"), "--targets", 0, 0)
+
+    def rest(self) -> None:
+        if not self._args.no_peer:
+            # A generated model has a token for each byte.
+            length = ["--characters", 4000] * (not self._args.model)
+            self._report("prefill", "--peer", made(self._peer, "peer"), "--target", 0, *length)
+        self._report("warm_start")
+        self._report("drafts", "--no-targets")
+
+    def _report(self, name: str, *options: object) -> None:
+        """Keeps each line as it comes, so that a run which is cut short leaves its rows."""
+        python, model = made(self._python, "install"), self._args.model or made(self._model, "model")
+        command = [python, "-u", "-m", f"bench.{name}", model, "--device", self._args.device, *options]
+        self._args.out.mkdir(parents=True, exist_ok=True)
+        with (
+            (self._args.out / f"{name}.md").open("w", buffering=1) as report,
+            subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process,
+        ):
+            for line in process.stdout or ():
+                report.write(line)
+                print(line, end="", flush=True)
+        if process.returncode:
+            raise subprocess.CalledProcessError(process.returncode, process.args)
+
+
+def made(path: Path, stage: str) -> Path:
+    return path if path.exists() else sys.exit(f"There is no {path}: run the {stage} stage first.")
+
+
+def parse() -> argparse.Namespace:
+    def path(text: str) -> Path:
+        return Path(text).absolute()
+
+    parser = argparse.ArgumentParser(
+        "bench/gpu-check", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("stages", nargs="*", default=STAGES, metavar="STAGE")
+    add("--device", default="auto", help="as for expertd serve; emulated needs no card")
+    add("--model", type=path, help="a GGUF file of a MoE model")
+    add("--shape", help="of the generated model: qwen3-30b-a3b by default, or tiny when emulated")
+    add("--out", type=path, default=ROOT / "dist" / "gpu-results", help="the reports' folder")
+    add("--pack", type=path, default=ROOT / "dist" / "gpu-pack", help="the folder to carry")
+    add("--work", type=path, default=CACHE / "gpu-check", help="for the environment, source and model")
+    add("--python-version", default=offline.PYTHON_VERSION, help="the target machine's, for pack")
+    add("--installed", type=path, metavar="PYTHON", help="use this Python's expertd, and no pack")
+    add("--no-peer", action="store_true", help="leave stock llama-server out")
+    add("--agree", default="", metavar="OPTIONS", help="for bench.agreement, as --agree='--tolerance 0.5'")
+    add("--sweep", default="", metavar="OPTIONS", help="for bench.sweep, as --sweep='--sizes 2000 4000'")
+    args = parser.parse_intermixed_args()
+    if unknown := set(args.stages) - {"pack", *STAGES}:
+        parser.error(f"there is no stage {unknown.pop()}: choose from pack, {', '.join(STAGES)}")
+    if args.model and not args.model.is_file():
+        parser.error(f"there is no file {args.model}: give --model a GGUF file")
+    return args
+
+
+def main() -> None:
+    args = parse()
+    stages, failed = Stages(args), []
+    for name in args.stages:
+        print(f"== {name}", file=sys.stderr, flush=True)
+        try:
+            getattr(stages, name)()
+        except subprocess.CalledProcessError:
+            failed.append(name)
+            if name in STAGES[:3]:  # the others do not need each other, and time on a GPU is scarce
+                break
+    if failed:
+        sys.exit(f"Failed: {', '.join(failed)}. The cause is in the lines above.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,211 @@
+"""GGUF models with seeded random weights: tiny ones for tests, and real shapes for benchmarks.
+
+    python -m bench.synthetic SHAPE OUT.gguf
+
+Every shape has the same tokenizer: one token per byte, whose id is the byte's value, then ChatML's
+special tokens. Under greedy sampling a tiny model writes printable ASCII and never ends by itself.
+"""
+
+import argparse
+import functools
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from bench.shapes import CONV_KERNEL, SHAPES, Shape, Tensor, tensors
+
+__all__ = ["CHATML", "END_OF_TEXT", "IM_END", "IM_START", "SHAPES", "Shape", "write_model"]
+
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+END_OF_TEXT, IM_START, IM_END = 256, 257, 258
+
+_PRINTABLE = range(0x20, 0x7F)
+_POOL_BYTES = 4 << 20
+# Where a block keeps its float16 scales, and their ratio. Q4_K's second one centres its values on zero.
+_SCALES = {Type.Q4_0: {0: 1.0}, Type.Q8_0: {0: 1.0}, Type.Q4_K: {0: 1.0, 2: 7.5}, Type.Q6_K: {208: 1.0}}
+
+
+def write_model(
+    path: Path | str,
+    shape: Shape | str,
+    *,
+    seed: int = 0,
+    split: int = 1,
+    chat_template: str | None = None,
+    sparse: bool = False,
+) -> Path:
+    """Write a model in `split` files and return the first.
+
+    `chat_template` defaults to ChatML, and "" leaves it out. With `sparse` the weights are a hole in the
+    file: they read as zeros and take no disk space.
+    """
+    shape = SHAPES[shape] if isinstance(shape, str) else shape
+    writer = gguf.GGUFWriter(path, shape.arch)
+    _add_dimensions(writer, shape)
+    _add_tokenizer(writer, shape.vocabulary)
+    writer.add_string(gguf.Keys.Tokenizer.CHAT_TEMPLATE, CHATML if chat_template is None else chat_template)
+
+    every = list(tensors(shape))
+    shards = [every[len(every) * i // split : len(every) * (i + 1) // split] for i in range(split)]
+    for shard in shards:
+        if shard is not shards[0]:
+            writer.tensors.append({})
+        for tensor in shard:
+            writer.add_tensor_info(tensor.name, tensor.dims, np.dtype(np.float32), tensor.nbytes, tensor.type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+
+    paths = writer.format_shard_names(Path(path))
+    for shard_path, shard in zip(paths, shards, strict=True):
+        with shard_path.open("r+b") as file:
+            file.seek(0, os.SEEK_END)
+            for tensor in shard:
+                file.seek(_aligned(file.tell()))
+                if sparse:
+                    file.seek(tensor.nbytes, os.SEEK_CUR)
+                else:
+                    file.writelines(chunk.data for chunk in _chunks(tensor, seed))
+            file.truncate(_aligned(file.tell()))
+    return paths[0]
+
+
+def _aligned(offset: int) -> int:
+    return gguf.GGUFWriter.ggml_pad(offset, gguf.GGUF_DEFAULT_ALIGNMENT)
+
+
+def _add_dimensions(writer: gguf.GGUFWriter, shape: Shape) -> None:
+    writer.add_name(f"synthetic {shape.arch}")
+    writer.add_block_count(shape.layers + shape.mtp_heads)
+    writer.add_context_length(shape.context)
+    writer.add_embedding_length(shape.embedding)
+    writer.add_feed_forward_length(shape.feed_forward)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.kv_heads)
+    writer.add_key_length(shape.head_size)
+    writer.add_value_length(shape.head_size)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_rope_freq_base(10_000.0)
+    if shape.experts:
+        writer.add_expert_count(shape.experts)
+        writer.add_expert_used_count(shape.experts_used)
+        writer.add_expert_feed_forward_length(shape.feed_forward)
+    if shape.mtp_heads:
+        writer.add_nextn_predict_layers(shape.mtp_heads)
+    if shape.window:
+        writer.add_sliding_window(shape.window)
+    if shape.arch == "qwen35moe":
+        eighth = shape.head_size // 8
+        writer.add_rope_dimension_sections([2 * eighth, eighth, eighth, 0])
+        writer.add_full_attention_interval(shape.attention_interval)
+        writer.add_expert_shared_feed_forward_length(shape.feed_forward)
+        writer.add_ssm_conv_kernel(CONV_KERNEL)
+        writer.add_ssm_state_size(shape.head_size)
+        writer.add_ssm_inner_size(shape.heads * shape.head_size)
+        writer.add_ssm_time_step_rank(shape.heads)
+        writer.add_ssm_group_count(shape.kv_heads)
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:
+    # Byte-level BPE spells a byte as itself where it is visible, and as U+0100 onwards where it is not.
+    hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+    tokens = [chr(0x100 + hidden.index(byte) if byte in hidden else byte) for byte in range(256)]
+    tokens += ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    # llama.cpp insists on a merge. Joining two NULs leaves ordinary text at one token per byte.
+    nul, space = tokens[0], tokens[0x20]
+    tokens.append(nul + nul)
+    tokens += [f"{space}w{index}" for index in range(len(tokens), size)]
+    types = [gguf.TokenType.NORMAL] * len(tokens)
+    types[END_OF_TEXT : IM_END + 1] = [gguf.TokenType.CONTROL] * 3
+
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    writer.add_token_merges([f"{nul} {nul}"])
+    writer.add_bos_token_id(END_OF_TEXT)
+    writer.add_eos_token_id(IM_END)
+    writer.add_add_bos_token(False)
+
+
+def _rng(seed: int, name: str) -> np.random.Generator:
+    return np.random.default_rng([seed, *name.encode()])
+
+
+def _chunks(tensor: Tensor, seed: int) -> Iterator[NDArray[np.generic]]:
+    if tensor.type in (Type.F32, Type.F16):
+        yield gguf.quantize(_floats(tensor, seed), tensor.type)
+        return
+    # Drawing 60 GB afresh takes minutes; random stretches of one pool go at the disk's speed.
+    pool, rng = _block_pool(tensor.type, tensor.std), _rng(seed, tensor.name)
+    left = tensor.nbytes // pool.shape[1]
+    while left:
+        start = int(rng.integers(len(pool)))
+        chunk = pool[start : start + left]
+        left -= len(chunk)
+        yield chunk
+
+
+def _floats(tensor: Tensor, seed: int) -> NDArray[np.float32]:
+    rng = _rng(seed, tensor.name)
+    values = rng.standard_normal(tensor.dims, np.float32)
+    if tensor.name.endswith("ffn_gate_inp.weight"):
+        # An expert with a longer router row wins more often, which skews the routing as training does.
+        values *= rng.lognormal(sigma=0.4, size=(len(values), 1))
+    elif tensor.name == "output.weight":
+        # Leaning away from its own embedding keeps a token from predicting itself for ever.
+        values -= 0.3 * _rng(seed, "token_embd.weight").standard_normal(tensor.dims, np.float32)
+        values[: _PRINTABLE.start] = values[_PRINTABLE.stop :] = 0
+    values *= tensor.std
+    values += tensor.mean
+    return values
+
+
+@functools.cache
+def _block_pool(type: Type, std: float) -> NDArray[np.uint8]:
+    """Quantized blocks, one a row: random bits, under scales that give their values about this spread."""
+    block_bytes = gguf.GGML_QUANT_SIZES[type][1]
+    blocks = np.random.default_rng(0).integers(
+        256, size=(_POOL_BYTES // block_bytes, block_bytes), dtype=np.uint8
+    )
+
+    def set_scale(scale: float) -> None:
+        if type == Type.MXFP4:
+            blocks[:, 0] = 127 + round(math.log2(scale))
+        else:
+            for offset, ratio in _SCALES[type].items():
+                blocks[:, offset : offset + 2] = np.array([scale * ratio], np.float16).view(np.uint8)
+
+    set_scale(1.0)
+    set_scale(std / float(gguf.dequantize(blocks[:256], type).std()))
+    return blocks
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Write a GGUF model with seeded random weights.")
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--layers", type=int, help="keep only this many layers")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--split", type=int, default=1, help="number of files")
+    parser.add_argument("--sparse", action="store_true", help="leave the weights as a hole in the file")
+    args = parser.parse_args()
+    shape = replace(SHAPES[args.shape], layers=args.layers or SHAPES[args.shape].layers)
+    print(write_model(args.out, shape, seed=args.seed, split=args.split, sparse=args.sparse))
+
+
+if __name__ == "__main__":
+    main()
