@@ -1,0 +1,37 @@
+import os
+import subprocess
+import sys
+
+from bench.agreement import differences
+from bench.servers import ROOT
+
+
+def gpu_check(folder, *arguments):
+    command = [ROOT / "bench" / "gpu-check", "--work", folder, "--out", folder, *arguments]
+    env = {**os.environ, "PYTHON": sys.executable}
+    return subprocess.run(command, env=env, capture_output=True, text=True)
+
+
+def test_it_runs_on_the_emulated_gpu(tmp_path):
+    result = gpu_check(
+        tmp_path,
+        *("model", "agree", "sweep", "--installed", sys.executable, "--no-peer", "--device", "emulated"),
+        "--agree=--sizes 3 --shares 0.5 --requests 10 --threads 1",
+        "--sweep=--sizes 4 --shares 0.5 --tokens 16 --threads 1",
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    agreement, sweep = ((tmp_path / name).read_text() for name in ("agreement.md", "sweep.md"))
+    assert "Emulated0" in agreement and "| equal |" in agreement
+    assert "no real GPU" in sweep and "| 4 | 0.5 |" in sweep
+
+
+def test_a_stage_run_too_early_names_the_one_before(tmp_path):
+    result = gpu_check(tmp_path, "agree")
+    assert result.returncode == 1
+    assert result.stderr.endswith("run the install stage first.\n")
+
+
+def test_differences_count_unlisted_tokens_and_stop_at_a_fork():
+    expected = [[("a", {"a": -1.0, "b": -2.0}), ("x", {"x": -1.0})]]
+    found = [[("c", {"c": -0.5, "a": -1.5, "d": -5.0}), ("x", {"x": -9.0})]]
+    assert sorted(differences(expected, found)) == [0.5, 3.0]

@@ -1,0 +1,82 @@
+"""Drives the real engine process with token ids."""
+
+import random
+from contextlib import asynccontextmanager
+from typing import NamedTuple
+
+from expertd.engine.config import EngineConfig
+from expertd.engine.messages import Failed, Finished, Generate, Started, Token
+from expertd.engine.supervisor import Engine
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+TOLERANCE = 0.001  # nats; ten tokens missing from the context move them by a hundred times that
+DEFAULTS = {"device": "cpu", "threads": 1, "threads_batch": 1, "ctx_size": 1024, "cache_ram": 64}
+# Rounding to 16 bits depends on a batch's shape, and now and then tips a near tie between two experts.
+DEFAULTS |= {"cache_type_k": "f32", "cache_type_v": "f32", "flash_attn": "off"}
+
+
+@asynccontextmanager
+async def running(model, on_routing=None, **settings):
+    engine = Engine(EngineConfig(paths=(model,), **DEFAULTS | settings), on_routing)
+    await engine.start()
+    try:
+        yield engine
+    finally:
+        await engine.stop()
+
+
+def text(seed, length):
+    """Texts of different seeds differ from their first token."""
+    return [seed, *random.Random(seed).choices(range(256), k=length - 1)]
+
+
+class Reply(NamedTuple):
+    events: list
+
+    @property
+    def tokens(self):
+        return [event.token for event in self.events if isinstance(event, Token)]
+
+    @property
+    def end(self):
+        return self.events[-1]
+
+    @property
+    def timings(self):
+        return self.end.timings
+
+
+def submit(engine, prompt, max_tokens=8, sampling=GREEDY, **fields):
+    return engine.submit(Generate(prompt, max_tokens, sampling, **{"top_logprobs": 5} | fields))
+
+
+async def until(generation, kind):
+    """The events up to the first of `kind`, and any that came with it."""
+    events = []
+    while not any(isinstance(event, kind) for event in events):
+        events += await generation.receive()
+    return events
+
+
+async def finish(generation):
+    *body, end = await until(generation, Finished | Failed)
+    assert all(isinstance(event, Started | Token) for event in body)
+    return Reply([*body, end])
+
+
+async def ask(engine, prompt, max_tokens=8, **fields):
+    return await finish(submit(engine, prompt, max_tokens, **fields))
+
+
+def assert_same(reply, expected):
+    """The same log-probabilities, as far as the same tokens. Only a near tie may part the two."""
+    assert len(reply.tokens) == len(expected.tokens) > 0
+    pairs = zip(
+        *([e for e in each.events if isinstance(e, Token)] for each in (reply, expected)), strict=True
+    )
+    for ours, theirs in pairs:
+        assert max(abs(a[1] - b[1]) for a, b in zip(ours.top, theirs.top, strict=True)) < TOLERANCE
+        assert abs(ours.logprob - dict(theirs.top)[ours.token]) < TOLERANCE
+        if ours.token != theirs.token:
+            assert abs(ours.logprob - theirs.logprob) < TOLERANCE
+            return

@@ -1,0 +1,228 @@
+"""Models named by a repo, fetched by the real child process from a stand-in hub."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import gguf
+import ml_dtypes
+import numpy as np
+import psutil
+import pytest
+import safetensors.numpy
+
+from bench.synthetic import write_model
+from expertd.engine.errors import UserError
+from expertd.engine.models.files import STARTER, STARTER_REVISION, resolve, starter_path
+from expertd.engine.models.storage import require_space
+from tests.engine.stand_in_hub import StandInHub
+
+RESOLVE = (
+    "import sys; from expertd.engine.models.files import resolve; resolve(sys.argv[1]); print(*sys.modules)"
+)
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("weights") / "m.gguf", "tiny-dense").read_bytes()
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path, weights):
+    hub = StandInHub()
+    hub.repos["acme/m"] = {"m-Q4_K_M.gguf": weights, "m-Q8_0.gguf": b"", "mmproj-F16.gguf": b""}
+    for name in [name for name in os.environ if name.startswith(("HF_", "HUGGING"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield hub
+    hub.close()
+
+
+def refusal(spec):
+    with pytest.raises(UserError) as caught:
+        resolve(spec)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+def test_a_repo_is_downloaded_once_and_then_works_offline(hub, weights, monkeypatch, capfd):
+    found = resolve("acme/m")
+    assert found.name == "acme/m"
+    assert found.paths[0].read_bytes() == weights
+    assert "m-Q4_K_M.gguf: 100%" in capfd.readouterr().err
+
+    assert resolve("acme/m:q4_k_m").paths == found.paths
+    assert hub.sent == len(weights)
+    hub.close()
+    assert resolve("acme/m") == found
+    assert "cannot download acme/m" in refusal("acme/m:Q8_0")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert resolve("acme/m") == found
+    assert "unset HF_HUB_OFFLINE" in refusal("acme/m:Q8_0")
+
+
+def test_splits_in_a_subfolder(hub, tmp_path):
+    write_model(tmp_path / "m-Q6_K.gguf", "tiny-dense", split=3)
+    splits = sorted(tmp_path.glob("*.gguf"))
+    hub.repos["acme/m"] |= {f"Q6_K/{split.name}": split.read_bytes() for split in reversed(splits)}
+    found = resolve("acme/m:Q6_K")
+    assert [path.read_bytes() for path in found.paths] == [split.read_bytes() for split in splits]
+
+
+def test_dropped_connections_cost_no_bytes(hub, weights):
+    hub.per_response = len(weights) // 10
+    assert resolve("acme/m").paths[0].read_bytes() == weights
+    assert hub.sent == len(weights)
+
+
+@pytest.mark.parametrize("knows_ranges", [True, False])
+def test_a_killed_download_resumes(hub, weights, tmp_path, knows_ranges):
+    half_sent, killed = threading.Event(), threading.Event()
+    hub.budget, hub.before_drop = len(weights) // 2, lambda: (half_sent.set(), killed.wait())
+    with subprocess.Popen([sys.executable, "-c", RESOLVE, "acme/m"]) as parent:
+        assert half_sent.wait(60)
+        (child,) = psutil.Process(parent.pid).children()
+        (partial,) = tmp_path.rglob("*.incomplete")
+        while not partial.stat().st_size:
+            killed.wait(0.01)
+        parent.kill()
+    while child.is_running() and child.status() != psutil.STATUS_ZOMBIE:  # it follows its parent
+        killed.wait(0.01)
+    killed.set()
+
+    kept = partial.stat().st_size
+    hub.budget, hub.sent, hub.knows_ranges = None, 0, knows_ranges
+    assert resolve("acme/m").paths[0].read_bytes() == weights
+    assert hub.sent == (len(weights) - kept if knows_ranges else len(weights))
+
+
+def test_a_corrupt_download_is_never_cached(hub, weights):
+    hub.corrupts = True
+    assert "wrong SHA-256" in refusal("acme/m")
+    hub.corrupts = False
+    assert resolve("acme/m").paths[0].read_bytes() == weights
+
+
+def test_two_servers_share_one_download(hub, weights):
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(resolve, ["acme/m"] * 2)
+    assert first == second
+    assert hub.sent == len(weights)
+
+
+def test_a_gated_repo_opens_with_a_token(hub, weights, monkeypatch):
+    hub.gated["acme/m"] = "letmein"
+    assert "accept its terms" in refusal("acme/m")
+    monkeypatch.setenv("HF_TOKEN", "letmein")
+    assert resolve("acme/m").paths[0].read_bytes() == weights
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("acme/m:F16", "put one of Q4_K_M, Q8_0"),
+        ("acme/typo", "check the spelling"),
+        ("acme/raw", "convert_hf_to_gguf.py"),
+        (f"{STARTER}:Q8_0", "Q4_K_M only"),
+    ],
+)
+def test_refusals_say_what_to_do(hub, spec, message):
+    hub.repos["acme/raw"] = {"model.safetensors": b"", "mmproj-F16.gguf": b""}
+    assert message in refusal(spec)
+    assert hub.sent == 0
+
+
+def test_a_cache_that_cannot_be_written(hub, tmp_path):
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    assert "make the cache writable" in refusal("acme/m")
+
+
+def test_too_little_disk_space_is_reported_before_writing(tmp_path):
+    with pytest.raises(UserError, match=r"not enough disk space .* set HF_HOME"):
+        require_space(tmp_path, 1 << 60, "HF_HOME")
+
+
+@pytest.fixture
+def checkpoint(hub):
+    """Publishes a one-layer Granite under the starter's name, and returns its tensors."""
+    dims = {
+        "embed_tokens": (4, 256),
+        "norm": (256,),
+        "layers.0.input_layernorm": (256,),
+        "layers.0.post_attention_layernorm": (256,),
+        **{f"layers.0.self_attn.{name}_proj": (256, 256) for name in "qo"},
+        **{f"layers.0.self_attn.{name}_proj": (128, 256) for name in "kv"},
+        "layers.0.block_sparse_moe.router.layer": (4, 256),
+        "layers.0.block_sparse_moe.input_linear": (4, 512, 256),
+        "layers.0.block_sparse_moe.output_linear": (4, 256, 256),
+    }
+    rng = np.random.default_rng(0)
+    tensors = {name: rng.standard_normal(size).astype(ml_dtypes.bfloat16) for name, size in dims.items()}
+    documents = {
+        "config.json": {
+            "num_hidden_layers": 1,
+            "hidden_size": 256,
+            "intermediate_size": 256,
+            "vocab_size": 4,
+            "num_attention_heads": 4,
+            "num_key_value_heads": 2,
+            "max_position_embeddings": 512,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "rope_theta": 1e4,
+            "rms_norm_eps": 1e-6,
+            **{f"{name}_multiplier": 0.5 for name in ("attention", "embedding", "residual")},
+            **{f"{name}_token_id": 3 for name in ("bos", "eos", "pad")},
+            "logits_scaling": 6.0,
+        },
+        "tokenizer.json": {
+            "added_tokens": [{"id": 3, "content": "<|end_of_text|>"}],
+            "model": {"vocab": {"ab": 2, "a": 0, "b": 1}, "merges": [["a", "b"]]},
+        },
+        "tokenizer_config.json": {"add_bos_token": False, "chat_template": "{{ messages }}"},
+    }
+    hub.commit = STARTER_REVISION
+    hub.repos[STARTER] = {name: json.dumps(document).encode() for name, document in documents.items()}
+    named = {f"model.{name}.weight": values for name, values in tensors.items()}
+    hub.repos[STARTER]["model.safetensors"] = safetensors.numpy.save(named)
+    return {name.split(".", 2)[-1]: values.astype(np.float32) for name, values in tensors.items()}
+
+
+def test_the_starter_is_converted_in_a_child_and_cached(hub, checkpoint):
+    loaded = subprocess.check_output([sys.executable, "-c", RESOLVE, STARTER], text=True).split()
+    assert {"numpy", "huggingface_hub", "llama_cpp"}.isdisjoint(loaded)
+    hub.requests.clear()
+    assert resolve(STARTER).paths == (starter_path(),)
+    assert hub.requests == []
+
+    reader = gguf.GGUFReader(starter_path())
+    assert reader.fields["general.file_type"].contents() == gguf.LlamaFileType.MOSTLY_Q4_K_M
+    assert reader.fields["tokenizer.ggml.tokens"].contents() == ["a", "b", "ab", "<|end_of_text|>"]
+    converted = {tensor.name: gguf.dequantize(tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    fused, keys = checkpoint["block_sparse_moe.input_linear"], checkpoint["self_attn.k_proj"]
+    for ours, original in [
+        (converted["blk.0.ffn_gate_exps.weight"], fused[:, :256]),
+        (converted["blk.0.ffn_up_exps.weight"], fused[:, 256:]),
+        (converted["blk.0.attn_v.weight"], checkpoint["self_attn.v_proj"]),
+        (converted["blk.0.attn_k.weight"][[0, 1, 2, 3, 64, 65]], keys[[0, 32, 1, 33, 64, 96]]),
+    ]:
+        assert np.std(ours - original) < 0.1  # quantization noise; unrelated rows give 1.4
+
+
+def test_a_failed_conversion_leaves_no_model_and_the_next_one_works(hub, checkpoint):
+    limited = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20)); {RESOLVE}"
+    resolve(STARTER)
+    whole = starter_path().read_bytes()
+    starter_path().rename(starter_path().with_suffix(".partial"))  # as a killed conversion leaves it
+
+    failed = subprocess.run([sys.executable, "-c", limited, STARTER], capture_output=True, text=True)
+    assert "UserError: cannot store" in failed.stderr.splitlines()[-1]
+    assert "free some space" in failed.stderr.splitlines()[-1]
+    assert [path.suffix for path in starter_path().parent.iterdir()] == [".lock"]
+    assert resolve(STARTER).paths[0].read_bytes() == whole

@@ -1,0 +1,219 @@
+"""Placement as a pure function, on the sizes of real models."""
+
+import pickle
+import re
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from expertd.engine.config import GIB, MIB, EngineConfig
+from expertd.engine.errors import UserError
+from expertd.engine.placement.choices import choose_share, place, with_pinning, with_share
+from expertd.engine.placement.needs import Device, Machine, Speeds, cache_fractions
+from tests.engine.paper_models import PaperModel
+
+GPT, QWEN, DENSE = PaperModel("gpt-oss-120b"), PaperModel("qwen3-30b-a3b"), PaperModel("tiny-dense")
+
+
+def machine(*cards_gb, ram_gb=64, **device):
+    """The driver takes a little of each card, and the system some of the RAM."""
+    sizes = [int(gb * GIB) for gb in cards_gb]
+    cards = (Device(f"GPU{n}", "a card", size * 24 // 25, size, **device) for n, size in enumerate(sizes))
+    return Machine(tuple(cards), int((ram_gb - 3) * GIB), cores=8)
+
+
+def placed(paper, where, **flags):
+    return place(EngineConfig((), **flags), where, paper.model, paper.measure)
+
+
+def left_on_cards(paper, where, placement):
+    needs = paper.measure(placement.plan)
+    parts = cache_fractions(placement.plan, needs)
+    return [
+        card.free - used - parts.get(n, 0) * placement.cache.size_mib * MIB
+        for n, (card, used) in enumerate(zip(where.devices, needs.devices, strict=True))
+    ]
+
+
+def says(placement, words):
+    return any(words in reason for reason in placement.reasons)
+
+
+@pytest.mark.parametrize("ram_gb", [32, 64])
+@pytest.mark.parametrize(("card_gb", "n_ctx"), [(8, 16384), (12, 32768)])
+def test_qwen_gets_pinned_experts_and_the_rest_of_the_card_as_its_cache(card_gb, n_ctx, ram_gb):
+    where = machine(card_gb, ram_gb=ram_gb)
+    placement = placed(QWEN, where)
+    assert placement.plan.host_layers == set(range(48))
+    assert (placement.n_ctx, placement.load_mode, placement.pinned) == (n_ctx, "none", True)
+    assert (placement.cache_ram_mib, placement.repack) == (8192, False)
+    assert 1024 * MIB <= left_on_cards(QWEN, where, placement)[0] < 1025 * MIB
+    assert says(placement, "instead of 32768") == (n_ctx < 32768)
+
+
+@pytest.mark.parametrize("ram_gb", [32, 64])
+def test_qwen_fits_a_24_gb_card_and_needs_no_cache(ram_gb):
+    placement = placed(QWEN, machine(24, ram_gb=ram_gb))
+    assert (placement.cache.size_mib, placement.plan.host_layers, placement.n_ctx) == (0, set(), 32768)
+    assert says(placement, "no cache is needed")
+
+
+@pytest.mark.parametrize("card_gb", [8, 12, 24])
+def test_gpt_oss_keeps_on_the_card_just_what_64_gb_cannot_hold(card_gb):
+    where = machine(card_gb)
+    placement = placed(GPT, where)
+    assert len(placement.plan.host_layers) == 35
+    assert (placement.load_mode, placement.pinned) == ("mmap", False)
+    assert GPT.measure(placement.plan).host + placement.cache_ram_mib * MIB < where.ram - 3 * GIB
+    assert 1024 * MIB <= left_on_cards(GPT, where, placement)[0] < 1025 * MIB
+    assert says(placement, "RAM cannot hold them all")
+    assert not says(placement, "read from disk")
+
+
+@pytest.mark.parametrize("card_gb", [8, 12, 24])
+def test_gpt_oss_overflows_32_gb_so_it_is_mapped_and_the_cache_keeps_a_quarter_of_the_room(card_gb):
+    placement = placed(GPT, machine(card_gb, ram_gb=32))
+    resident, cache = 36 - len(placement.plan.host_layers), placement.cache.size_mib * MIB
+    layer = GPT.model.experts[0].size
+    assert resident > 0
+    assert 0 <= cache - (cache + resident * layer) / 4 < layer
+    assert (placement.load_mode, placement.pinned, placement.cache_ram_mib) == ("mmap", False, 0)
+    assert says(placement, "read from disk")
+
+
+def test_gpt_oss_is_pinned_where_ram_is_ample():
+    placement = placed(GPT, machine(12, ram_gb=128))
+    assert (len(placement.plan.host_layers), placement.pinned) == (36, True)
+
+
+@pytest.mark.parametrize(("device", "flags"), [({"can_pin": False}, {}), ({}, {"no_host": True})])
+def test_experts_that_cannot_be_pinned_are_mapped(device, flags):
+    placement = placed(QWEN, machine(8, **device), **flags)
+    assert (placement.load_mode, placement.pinned) == ("mmap", False)
+
+
+def test_two_cards_share_the_resident_layers_and_the_cache():
+    where = machine(12, 24, ram_gb=48)
+    placement = placed(GPT, where)
+    homes = GPT.measure(replace(placement.plan, host_layers=frozenset(range(36)))).cacheable
+    assert {homes[layer] for layer in homes.keys() - placement.plan.host_layers} == {0, 1}
+    assert 1024 * MIB <= min(left_on_cards(GPT, where, placement)) < 1025 * MIB
+
+
+def test_explicit_flags_win():
+    flags = {"ctx_size": 50_000, "fit_target": 100, "load_mode": "mmap", "cache_ram": 5, "threads": 3}
+    cache = {"moe_cache_mib": 2000, "moe_cache_cpu_share": 0.3}
+    got = placed(QWEN, machine(24, 24), ubatch_size=4096, tensor_split=(3, 1), **flags, **cache)
+    assert (got.n_ctx, got.margin_mib, got.load_mode, got.cache_ram_mib, got.threads) == tuple(flags.values())
+    assert (got.cache.size_mib, got.cache.cpu_share, got.plan.tensor_split) == (2000, 0.3, (3, 1))
+    assert (got.n_batch, got.n_ubatch, got.threads_batch) == (4096, 4096, 3)
+    assert len(got.plan.host_layers) == 48  # although the model would fit
+    assert pickle.loads(pickle.dumps(got)) == got
+
+
+def test_a_partial_ncmoe_caches_its_layers_and_no_more_than_they_hold():
+    placement = placed(QWEN, machine(48), n_cpu_moe=10)
+    assert placement.plan.host_layers == set(range(10))
+    experts = sum(QWEN.model.experts[layer].size for layer in range(10))
+    assert experts < placement.cache.size_mib * MIB < experts * 1.05
+
+
+def test_with_the_cache_off_the_card_is_filled_with_layers_unless_cmoe_forbids():
+    where = machine(12)
+    placement = placed(QWEN, where, moe_cache_mib=0)
+    assert (placement.cache.size_mib, placement.repack) == (0, False)
+    assert 0 <= left_on_cards(QWEN, where, placement)[0] - GIB < QWEN.model.experts[0].size
+    assert len(placed(QWEN, where, moe_cache_mib=0, cpu_moe=True).plan.host_layers) == 48
+
+
+def test_a_card_too_small_for_the_rest_of_the_model_takes_the_layers_that_fit():
+    where = machine(1)
+    placement = placed(QWEN, where)
+    assert 0 < placement.plan.n_gpu_layers < 49
+    one_more = replace(placement.plan, n_gpu_layers=placement.plan.n_gpu_layers + 1)
+    assert placement.margin_mib == 128
+    assert QWEN.measure(one_more).devices[0] > where.devices[0].free - 128 * MIB
+
+
+def test_the_cpu_alone_repacks_only_what_ram_holds():
+    roomy, short = placed(QWEN, machine()), placed(GPT, machine(ram_gb=32))
+    assert (roomy.devices, roomy.repack, roomy.n_ctx, roomy.threads) == ((), True, 32768, 8)
+    assert (short.repack, short.n_ctx) == (False, 4096)
+
+
+def test_the_emulated_gpu_is_left_a_core():
+    assert placed(DENSE, machine(4, emulated=True)).threads == 7
+
+
+@pytest.mark.parametrize(("asked", "bound", "step"), [(10, "at least", -1), (9000, "at most", 1)])
+def test_a_cache_of_the_wrong_size_is_refused_with_the_nearest_that_works(asked, bound, step):
+    with pytest.raises(UserError) as refusal:
+        placed(QWEN, machine(8), moe_cache_mib=asked)
+    nearest = int(re.search(rf"{bound} (\d+)", str(refusal.value))[1])
+    assert placed(QWEN, machine(8), moe_cache_mib=nearest).cache.size_mib == nearest
+    with pytest.raises(UserError, match=bound):
+        placed(QWEN, machine(8), moe_cache_mib=nearest + step)
+
+
+@pytest.mark.parametrize(
+    ("paper", "where", "flags", "fix"),
+    [
+        (QWEN, machine(), {"moe_cache_mib": 100}, "needs a GPU"),
+        (DENSE, machine(8), {"moe_cache_mib": 100}, "dense"),
+        (QWEN, machine(24), {"moe_cache_mib": 100, "n_cpu_moe": 0}, "nothing to cache"),
+        (QWEN, machine(24), {"moe_cache_mib": 100, "n_gpu_layers": 0}, "nothing to cache"),
+        (QWEN, machine(1), {"moe_cache_mib": 100}, "the smallest cache takes"),
+        (QWEN, machine(8), {"n_gpu_layers": 99, "n_cpu_moe": 0}, "leave out -ncmoe"),
+        (QWEN, machine(8), {"n_gpu_layers": 99, "ctx_size": 200_000}, "lower -c"),
+        (QWEN, machine(ram_gb=8), {"ctx_size": 200_000}, "lower -c"),
+        (QWEN, machine(8), {"tensor_split": (1, 1)}, "one for each device"),
+        (GPT, machine(8, ram_gb=32), {"load_mode": "mlock"}, "use --load-mode mmap"),
+    ],
+)
+def test_what_cannot_work_is_refused_with_its_fix(paper, where, flags, fix):
+    with pytest.raises(UserError, match=fix):
+        placed(paper, where, **flags)
+
+
+@settings(max_examples=150)
+@given(
+    paper=st.sampled_from([GPT, QWEN]),
+    cards_gb=st.lists(st.floats(0.5, 48), min_size=1, max_size=3),
+    ram_gb=st.integers(8, 128),
+    moe_cache_mib=st.none() | st.just(0) | st.integers(1, 8000),
+    n_cpu_moe=st.none() | st.integers(0, 50),
+)
+def test_no_placement_overdraws_a_card_or_pins_too_much(paper, cards_gb, ram_gb, moe_cache_mib, n_cpu_moe):
+    where = machine(*cards_gb, ram_gb=ram_gb)
+    try:
+        placement = placed(paper, where, moe_cache_mib=moe_cache_mib, n_cpu_moe=n_cpu_moe)
+    except UserError:
+        assert moe_cache_mib  # nothing else here can be refused
+        return
+    for card, left in zip(where.devices, left_on_cards(paper, where, placement), strict=True):
+        assert left >= min(card.free, placement.margin_mib * MIB) - 1
+    assert moe_cache_mib in (None, placement.cache.size_mib)
+    assert not placement.pinned or paper.measure(placement.plan).host <= 0.8 * where.ram
+
+
+@pytest.mark.parametrize(
+    ("upload_gibs", "cpu_gibs", "share"), [(4.1, 25.3, 0.85), (23, 52.5, 0.7), (25, 20, 0), (0.1, 50, 0.95)]
+)
+def test_the_share_follows_the_speeds(upload_gibs, cpu_gibs, share):
+    speeds = Speeds(upload_gibs, cpu_gibs)
+    assert (
+        choose_share(speeds)
+        == with_share(placed(QWEN, machine(8)), speeds, "classlru").cache.cpu_share
+        == share
+    )
+    chosen = with_share(placed(QWEN, machine(8)), speeds, None).cache
+    assert chosen.policy == ("value" if share else "classlru")
+    assert chosen.terms.upload_cost == cpu_gibs / upload_gibs
+
+
+def test_pinning_that_failed_is_reported():
+    placement = with_pinning(placed(QWEN, machine(8)), pinned=False)
+    assert not placement.pinned
+    assert says(placement, "the driver refused")

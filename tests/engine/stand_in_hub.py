@@ -1,0 +1,81 @@
+"""Enough of the Hugging Face Hub's HTTP interface to list and download files, on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+class StandInHub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos = {}  # repo -> file name -> bytes
+        self.gated = {}  # repo -> the token that opens it
+        self.commit = "c" * 40
+        self.requests = []
+        self.sent = 0  # bytes of files
+        self.budget = None  # bytes of files that it sends before every connection drops
+        self.per_response = None  # bytes that it sends before one connection drops
+        self.knows_ranges = True
+        self.corrupts = False
+        self.before_drop = lambda: None
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def close(self):
+        self.shutdown()
+        self.server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *args):
+        pass
+
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append(path)
+        match = re.fullmatch(r"(/api/models|/cdn)?/([^/]+/[^/]+)(?:/resolve/[^/]+/(.+))?", path)
+        area, repo, name = match.groups() if match else (None, None, None)
+        if repo not in hub.repos:
+            return self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        if area == "/api/models":
+            siblings = [{"rfilename": name} for name in hub.repos[repo]]
+            return self.reply(
+                200, {}, json.dumps({"id": repo, "sha": hub.commit, "siblings": siblings}).encode()
+            )
+        if repo in hub.gated and self.headers["Authorization"] != f"Bearer {hub.gated[repo]}":
+            return self.reply(403, {"X-Error-Code": "GatedRepo"})
+        data = hub.repos[repo][name]
+        about = {
+            "X-Repo-Commit": hub.commit,
+            "X-Linked-Etag": f'"{hashlib.sha256(data).hexdigest()}"',
+            "X-Linked-Size": len(data),
+        }
+        if self.command == "HEAD":
+            return self.reply(200, about)
+        if area != "/cdn":
+            return self.reply(302, about | {"Location": f"{hub.url}/cdn{self.path}"})
+        return self.send_file(data[:-1] + bytes([data[-1] ^ 1]) if hub.corrupts else data)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for key, value in ({"Content-Length": len(body)} | headers).items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        with suppress(ConnectionError):
+            self.wfile.write(body)
+
+    def send_file(self, data):
+        hub, status = self.server, 200
+        if hub.knows_ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
+            status, data = 206, data[int(wanted[1]) : int(wanted[2]) + 1]
+        body = data[: hub.per_response][: None if hub.budget is None else hub.budget - hub.sent]
+        hub.sent += len(body)
+        self.reply(status, {"Content-Length": len(data)}, body)
+        if len(body) < len(data):
+            hub.before_drop()

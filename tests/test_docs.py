@@ -1,0 +1,40 @@
+"""The manual keeps up with the product. tests/deploy has the same check for metrics."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from bench.servers import ROOT, serve
+from docs import settings_page
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_the_settings_page_is_what_the_class_generates():
+    assert settings_page.PAGE.read_text() == settings_page.page(), "run `make docs`"
+
+
+def test_every_route_is_in_the_api_page(synthetic):
+    with serve(synthetic("tiny"), "--device", "cpu", "-c", 256) as server:
+        paths = server.http.get("/openapi.json").json()["paths"]
+    text = (ROOT / "docs" / "api.md").read_text()
+    routes = [
+        f"`{method.upper()} {re.sub(r'{.*}', '{id}', path)}`" for path in paths for method in paths[path]
+    ]
+    assert len(routes) > 10
+    assert [route for route in routes if route not in text] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = Path(page.parent, target) if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]

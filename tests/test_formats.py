@@ -1,0 +1,49 @@
+"""What version 1 of each format stored. The files never change: every later release must open them."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from expertd.engine.cache.hot_set import HotSetFile
+from expertd.engine.cache.routing import Checkpoint
+from expertd.engine.config import CacheSettings
+from expertd.tuning.replay import replay, total
+from expertd.tuning.report import Report
+from expertd.tuning.store import Key, Store
+from expertd.tuning.trace import read_trace
+
+FINGERPRINT = "92dab58f32679792"  # of the tiny model that they were written for
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(Path(__file__).with_name("formats") / "1", tmp_path / "state")
+
+
+def test_the_routing_log_replays_to_the_counts_that_it_holds(folder):
+    records = list(read_trace(folder / "routing"))
+    tallies = [record.tally for record in records if not isinstance(record, Checkpoint)]
+    assert {record.settings.policy for record in records if isinstance(record, Checkpoint)} == {
+        "value",
+        "classlru",
+    }
+    replayed = total(records)
+    assert replayed.tokens == 71
+    assert replayed.hits == sum(tally.hits for tally in tallies) > 0
+    assert replayed.cpu_misses == sum(tally.cpu_misses for tally in tallies) > 0
+
+
+def test_the_hot_set_fills_a_cache(folder):
+    start, *steps = (record for record in read_trace(folder / "routing"))
+    snapshot = HotSetFile(folder / "hot-set", FINGERPRINT).read()
+    warm = replay(Checkpoint(start.layout, CacheSettings(3, 0.5), snapshot), steps[:4])
+    assert not warm.outcomes["filling"].any()
+
+
+def test_the_history_and_the_saved_result_open(folder):
+    key = Key(FINGERPRINT, "Emulated0 (emulated GPU, computing on the CPU)", "none")
+    (job,), result = Store(folder / "tuning.sqlite").load(key)
+    assert (job.status, job.change.outcome) == ("succeeded", "kept")
+    assert Report.from_json(job.report).recommendation.settings == job.recommendation.settings
+    assert (result.size_mib, result.policy) == (job.change.new.size_mib, job.change.new.policy)

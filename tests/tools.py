@@ -1,0 +1,35 @@
+"""Other people's programs that tests run. .ci/run installs them."""
+
+import os
+import shutil
+import subprocess
+from contextlib import contextmanager
+
+import pytest
+
+from expertd.engine.paths import cache_dir
+
+
+def tool(name):
+    """Its path. Without it the test is skipped, or in CI fails."""
+    folders = [str(cache_dir() / "tools" / "bin"), *os.get_exec_path(), "/usr/sbin"]
+    if path := shutil.which(name, path=os.pathsep.join(folders)):
+        return path
+    give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+    return give_up(f"{name} is not installed: .ci/run installs it")
+
+
+def run(name, *arguments, **options):
+    """The output of a tool that must succeed."""
+    done = subprocess.run([tool(name), *map(str, arguments)], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@contextmanager
+def background(*command, **options):
+    with subprocess.Popen(list(map(str, command)), **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
