@@ -1,3 +1,4 @@
+import signal
 from functools import cache
 
 import pytest
@@ -8,6 +9,9 @@ from expertd.engine.models.files import STARTER, resolve
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell starts a background job with SIGINT ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
