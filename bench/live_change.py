@@ -16,7 +16,8 @@ from expertd.engine.config import MIB, CacheSettings, EngineConfig
 from expertd.engine.messages import Generate
 from expertd.engine.models.files import STARTER, resolve
 from expertd.engine.supervisor import Engine
-from expertd.engine.text.helper import Chat, Options, TextHelper
+from expertd.engine.text.helper import TextHelper
+from expertd.engine.text.types import Chat, Options
 
 TARGET_MS = 100.0
 SETTLING_STEPS = 12

@@ -12,8 +12,9 @@ from statistics import median
 from bench.synthetic import write_model
 from expertd.engine.cache.routing import Checkpoint, Step
 from expertd.engine.config import EngineConfig
+from expertd.engine.generations import Generation
 from expertd.engine.messages import Failed, Finished, Generate
-from expertd.engine.supervisor import Engine, Generation
+from expertd.engine.supervisor import Engine
 
 TARGET_MS = 0.3
 ROUNDS = 5

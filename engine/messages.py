@@ -1,14 +1,12 @@
 """What the front end and the engine process say to each other."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from expertd.engine.cache.counters import Tally
 from expertd.engine.cache.routing import Checkpoint, Layout, Step
 from expertd.engine.config import CacheSettings, EngineConfig
-
-if TYPE_CHECKING:
-    from expertd.engine.placement.choices import Placement
+from expertd.engine.placement.needs import Placement
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,7 +116,7 @@ class Snapshot(NamedTuple):
 
 
 class Ready(NamedTuple):
-    placement: "Placement"
+    placement: Placement
     layout: Layout | None
     cache: CacheState
 

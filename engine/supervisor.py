@@ -1,7 +1,6 @@
-"""The front end's handle on the engine process. It owns each request until its terminal event."""
+"""The front end's handle on the engine process: it starts it, talks to it, and starts it again."""
 
 import asyncio
-import itertools
 import logging
 import signal
 import time
@@ -14,11 +13,11 @@ from expertd.engine.cache.routing import Checkpoint, Layout, Step
 from expertd.engine.child import Child
 from expertd.engine.config import CacheSettings, EngineConfig
 from expertd.engine.errors import EngineUnavailable, UserError
+from expertd.engine.generations import Generation, Generations
 from expertd.engine.messages import (
     CacheState,
     Cancel,
     Drafting,
-    Event,
     Failed,
     Finished,
     Generate,
@@ -28,11 +27,10 @@ from expertd.engine.messages import (
     Report,
     Setup,
     Snapshot,
-    Started,
     Submit,
     Timings,
 )
-from expertd.engine.placement.choices import Placement
+from expertd.engine.placement.needs import Placement
 from expertd.engine.recovery import Recovery
 from expertd.engine.sleep import Sleep
 
@@ -42,35 +40,6 @@ EXIT_GRACE_SECONDS = 2.0
 WATCHDOG_TICKS = 10  # in `hang_seconds`. Counting them, not time, forgives a stall of the front end itself.
 DOZE_RETRY_SECONDS = 0.05
 RELOAD_PATIENCE = 10  # times the first load's duration, on top of `hang_seconds`
-
-
-class Generation:
-    """One request's events."""
-
-    def __init__(self, submit: Submit, on_cancel: Callable[[int], None]) -> None:
-        self.submit = submit
-        self.started = self.cancelled = False
-        self._on_cancel = on_cancel
-        self._events: list[Event] = []
-        self._arrived = asyncio.Event()
-
-    def cancel(self) -> None:
-        """A terminal event still follows. Does nothing to a request that has ended."""
-        if not self.cancelled:
-            self.cancelled = True
-            self._on_cancel(self.submit.id)
-
-    async def receive(self) -> list[Event]:
-        """All the events that have piled up, at least one. Cancelling the wait loses none."""
-        await self._arrived.wait()
-        self._arrived.clear()
-        events, self._events = self._events, []
-        return events
-
-    def put(self, event: Event) -> None:
-        self.started = self.started or isinstance(event, Started)
-        self._events.append(event)
-        self._arrived.set()
 
 
 class Engine:
@@ -93,8 +62,7 @@ class Engine:
         self.routing_listeners = [on_routing] if on_routing else []  # with none, the engine sends no routing
         self._child: Child | None = None
         self._supervising: asyncio.Task[None] | None = None
-        self._ids = itertools.count()
-        self._generations: dict[int, Generation] = {}
+        self._generations = Generations(self.sleep, self._cancel)
         self._changes: deque[asyncio.Future[CacheState | None]] = deque()
         self._load = Load()
         self._quiet_ticks = 0
@@ -112,7 +80,7 @@ class Engine:
     @property
     def load(self) -> Load:
         # The engine has not heard of requests that came during its current step.
-        return self._load._replace(waiting=len(self._generations) - self._load.running)
+        return self._load._replace(waiting=len(self._generations.open) - self._load.running)
 
     async def start(self) -> None:
         """Loads the model. Raises UserError if it cannot be served."""
@@ -130,7 +98,7 @@ class Engine:
     async def stop(self) -> None:
         supervising, self._supervising = self._supervising, None
         self._go_down()
-        self._fail("The server is shutting down.", queued_too=True)
+        self._generations.fail("The server is shutting down.", queued_too=True)
         if supervising:
             supervising.cancel()
             await asyncio.wait([supervising])
@@ -139,13 +107,11 @@ class Engine:
 
     def submit(self, generate: Generate) -> Generation:
         """Queues a request, during a restart too. It wakes a sleeping engine."""
-        submit = Submit(next(self._ids), generate, time.monotonic())
-        generation = self._generations[submit.id] = Generation(submit, self._cancel)
-        self.sleep.hold()
+        generation = self._generations.add(generate)
         if self._supervising:
-            self._send(submit)
+            self._send(generation.submit)
         else:
-            self._emit(submit.id, Failed("The engine is not running."))
+            self._generations.emit(generation.submit.id, Failed("The engine is not running."))
         return generation
 
     async def set_cache(self, settings: CacheSettings) -> None:
@@ -192,7 +158,7 @@ class Engine:
             log.warning("The cache is back at its start-up settings: %s", reply.cache.refusal)
         self.placement, self.layout, self.ready = reply.placement, reply.layout, True
         self._note_cache(reply.cache)
-        for generation in self._generations.values():
+        for generation in self._generations.open.values():
             child.send(generation.submit)
         return child
 
@@ -204,7 +170,8 @@ class Engine:
                 child = await self._wake(patience) or await self._restart(patience)
                 continue
             self._go_down()
-            self._fail("The engine stopped while it ran this request, and is restarting.", queued_too=False)
+            message = "The engine stopped while it ran this request, and is restarting."
+            self._generations.fail(message, queued_too=False)
             log.error("The engine stopped (%s): restarting it", _cause(await self._reap(EXIT_GRACE_SECONDS)))
             self._note_death(time.monotonic() - began)
             child = await self._restart(patience)
@@ -256,7 +223,7 @@ class Engine:
         if self._recovery.settings != tried:
             log.warning("The engine keeps dying with %s: going back to %s", tried, self._recovery.settings)
         if self._recovery.hopeless:
-            self._fail("The engine cannot be restarted: see the server's log.", queued_too=True)
+            self._generations.fail("The engine cannot be restarted: see the server's log.", queued_too=True)
 
     async def _listen(self, child: Child) -> None:
         """Until the engine dies, is killed or goes to sleep."""
@@ -277,7 +244,7 @@ class Engine:
         self._quiet_ticks = 0
         while self._quiet_ticks <= WATCHDOG_TICKS:
             await asyncio.sleep(self.config.hang_seconds / WATCHDOG_TICKS)
-            self._quiet_ticks = self._quiet_ticks + 1 if self._generations or self._changes else 0
+            self._quiet_ticks = self._quiet_ticks + 1 if self._generations.open or self._changes else 0
         log.error("The engine has made no progress for %g seconds", self.config.hang_seconds)
         await child.stop()
 
@@ -296,7 +263,7 @@ class Engine:
         for record in message.routing:
             self._route(record)
         for id, event in message.events:
-            self._emit(id, event)
+            self._generations.emit(id, event)
             if isinstance(event, Finished) and event.timings.generated_tokens:
                 self._recovery.served()
 
@@ -316,31 +283,18 @@ class Engine:
         if self.ready and self._child:
             self._child.send(message)
 
-    def _emit(self, id: int, event: Event) -> None:
-        self._generations[id].put(event)
-        if isinstance(event, Finished | Failed):
-            del self._generations[id]
-            self.sleep.release()
-
     def _cancel(self, id: int) -> None:
-        if id not in self._generations:
+        if id not in self._generations.open:
             return
         if self.ready:
             self._send(Cancel(id))
         else:
-            self._emit(id, Finished("cancelled", Timings()))
+            self._generations.emit(id, Finished("cancelled", Timings()))
 
     def _go_down(self) -> None:
         self.ready, self._load, self._peeking = False, Load(), False
         while self._changes:
             self._changes.popleft().set_result(None)
-
-    def _fail(self, message: str, *, queued_too: bool) -> None:
-        for id, generation in list(self._generations.items()):
-            if generation.cancelled:
-                self._emit(id, Finished("cancelled", Timings()))
-            elif generation.started or queued_too:
-                self._emit(id, Failed(message))
 
     async def _reap(self, grace: float) -> int:
         status = await self._child.stop(grace) if self._child else 0

@@ -10,7 +10,9 @@ from expertd.engine.config import MIB
 from expertd.engine.models.files import ModelFiles
 from expertd.engine.supervisor import Engine
 from expertd.engine.text.helper import TextHelper
-from expertd.server.api.inference import Defaults, Inference
+from expertd.engine.text.types import Sampling
+from expertd.server.api.defaults import Defaults
+from expertd.server.api.inference import Inference
 from expertd.server.files import read_text
 from expertd.server.limits import Limits
 from expertd.server.metrics import EngineCollector
@@ -53,7 +55,7 @@ class Service:
             self.engine,
             self.text,
             settings.alias or model.name,
-            settings.pick(Defaults),
+            settings.pick(Defaults, sampling=settings.pick(Sampling, temperature=settings.temp)),
             RequestMetrics(self.registry),
             settings.pick(Limits),
             settings.log_prompts,

@@ -1,22 +1,41 @@
 """Every setting of the server. Flags win over EXPERTD_* variables, which win over the TOML file."""
 
 import json
-import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationInfo, field_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from expertd.engine.cache.hot_set import HotSetFile
-from expertd.engine.config import POLICIES, Emulation, EngineConfig, Lengths
+from expertd.engine.config import Emulation, EngineConfig, Lengths
 from expertd.engine.paths import state_dir
 from expertd.server.draft_flags import NGRAM_SIZE_FLAGS, draft_config
 from expertd.server.limits import Limits
-from expertd.server.origins import host_name
+from expertd.server.setting_types import (
+    Amount,
+    Auto,
+    AutoCount,
+    Count,
+    File,
+    Fraction,
+    Host,
+    Items,
+    Key,
+    KvType,
+    Layers,
+    Origin,
+    Parts,
+    Penalty,
+    Policy,
+    Positive,
+    SpecType,
+    Switch,
+    auto_when,
+    spelled,
+)
 
 T = TypeVar("T")
 
@@ -29,66 +48,6 @@ class Also:
 
     def __init__(self, *flags: str) -> None:
         object.__setattr__(self, "flags", flags)
-
-
-def _items(value: Any) -> Any:
-    """A list may be one text with commas, or several."""
-    parts = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(part, str) for part in parts):
-        return parts
-    return [item.strip() for part in parts for item in part.split(",") if item.strip()]
-
-
-def _auto_when(*words: str) -> BeforeValidator:
-    return BeforeValidator(lambda value: None if str(value).strip().lower() in ("auto", *words) else value)
-
-
-def _spelled(**spellings: object) -> BeforeValidator:
-    return BeforeValidator(lambda value: spellings.get(str(value).strip().lower(), value))
-
-
-def _key(key: SecretStr) -> SecretStr:
-    if not re.fullmatch(r"[!-~]+", text := key.get_secret_value().strip()):
-        raise ValueError("a key is made of visible ASCII characters, with no spaces")
-    return SecretStr(text)
-
-
-def _origin(text: str) -> str:
-    """As a browser sends it: in lower case, with no path and no default port."""
-    if (origin := text.lower().rstrip("/")) in ("*", "localhost"):
-        return origin
-    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/*\s]+", origin):
-        raise ValueError("an origin looks like https://chat.example.com, or is localhost or *")
-    return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
-
-
-def _host(text: str) -> str:
-    return host_name(text.rpartition("://")[2].rstrip("/"))
-
-
-def _policy(name: str) -> str:
-    if name.lower() not in POLICIES:
-        raise ValueError(f"the policies are {', '.join(POLICIES)}")
-    return name.lower()
-
-
-Items = Annotated[tuple[T, ...], BeforeValidator(_items)]
-Auto = Annotated[T | None, _auto_when()]
-Count = Annotated[int, Field(ge=1, lt=1 << 31)]
-Amount = Annotated[int, Field(ge=0, lt=1 << 31)]
-AutoCount = Annotated[Count | None, _auto_when("0", "-1")]  # llama-server's ways of saying auto
-Layers = Annotated[Annotated[Amount | None, _auto_when("-1")], _spelled(all=999)]
-Positive = Annotated[float, Field(gt=0)]
-Fraction = Annotated[float, Field(ge=0, le=1)]
-File = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
-Key = Annotated[SecretStr, AfterValidator(_key)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-Switch = Annotated[Literal["on", "off", "auto"], _spelled(true="on", false="off", **{"1": "on", "0": "off"})]
-SpecType = Annotated[
-    Literal["none", "draft-simple", "draft-mtp", "ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod"],
-    BeforeValidator(lambda name: str(name).lower()),
-]
-KvType = Literal["f32", "f16", "bf16", "q8_0", "q4_0", "q4_1", "iq4_nl", "q5_0", "q5_1"]
 
 
 class Settings(BaseSettings):
@@ -123,9 +82,9 @@ class Settings(BaseSettings):
     """The key for /admin. By default it is generated into the state folder, as admin.key."""
     guard_metrics: bool = False
     """Ask for an API key or the admin key on /metrics and /status too."""
-    allowed_hosts: Items[Annotated[str, AfterValidator(_host)]] = ()
+    allowed_hosts: Items[Host] = ()
     """Public names that the server answers to, such as llm.example.com or *.example.com."""
-    cors_origins: Items[Annotated[str, AfterValidator(_origin)]] = ()
+    cors_origins: Items[Origin] = ()
     """Web pages that may call the API: origins, localhost for any local one, or *."""
 
     max_body_mib: Count = Limits.max_body_mib
@@ -155,7 +114,7 @@ class Settings(BaseSettings):
     client_seconds: Positive = 60
     """How long a client may take to send a request, or go without reading its reply."""
 
-    device: Annotated[str, Also("-dev"), _spelled(none="cpu")] = "auto"
+    device: Annotated[str, Also("-dev"), spelled(none="cpu")] = "auto"
     """auto, cpu, emulated, or ggml's device names with commas."""
     rpc: Items[str] = ()
     """llama.cpp RPC servers to use as devices, as HOST:PORT."""
@@ -163,7 +122,7 @@ class Settings(BaseSettings):
     """The size of the expert cache. Above 0 it puts the experts on the host; 0 is no cache."""
     moe_cache_cpu_share: Auto[Fraction] = None
     """The fraction of misses that the CPU computes, from 0 to 1."""
-    moe_cache_policy: Auto[Annotated[str, AfterValidator(_policy)]] = None
+    moe_cache_policy: Auto[Policy] = None
     """classlru gives the CPU a fixed share; value decides for each miss, and needs the share left at auto."""
     n_gpu_layers: Annotated[Layers, Also("-ngl", "--gpu-layers")] = None
     """How many layers go on the GPU: a number, all or auto."""
@@ -173,13 +132,7 @@ class Settings(BaseSettings):
     """Keep the experts of the first N layers on the host."""
     override_tensor: Annotated[Items[str], Also("-ot")] = ()
     """Put the tensors whose names match on a buffer type, as PATTERN=TYPE."""
-    tensor_split: Annotated[
-        Items[Annotated[float, Field(ge=0)]],
-        BeforeValidator(
-            lambda value: [v.replace("/", ",") if isinstance(v, str) else v for v in _items(value)]
-        ),
-        Also("-ts"),
-    ] = ()
+    tensor_split: Annotated[Parts, Also("-ts")] = ()
     """Each GPU's part of the layers, such as 3,1."""
     fit_target: Annotated[Auto[Amount], Also("-fitt")] = None
     """MiB to leave free on each GPU."""
@@ -190,9 +143,9 @@ class Settings(BaseSettings):
 
     ctx_size: Annotated[AutoCount, Also("-c")] = None
     """Tokens of context, shared by all requests. By default the trained context, at most 32,768."""
-    parallel: Annotated[Annotated[int, Field(ge=1, le=128)], _spelled(auto=4, **{"-1": 4}), Also("-np")] = 4
+    parallel: Annotated[Annotated[int, Field(ge=1, le=128)], spelled(auto=4, **{"-1": 4}), Also("-np")] = 4
     """How many requests are generated at once."""
-    cache_ram: Annotated[Annotated[Amount | None, _auto_when("-1")], Also("-cram")] = None
+    cache_ram: Annotated[Annotated[Amount | None, auto_when("-1")], Also("-cram")] = None
     """MiB of host RAM for conversations that have left the KV pool."""
     threads: Annotated[AutoCount, Also("-t")] = None
     """CPU threads for decoding, the CPU share included. Beside a GPU, the default is measured."""
@@ -230,7 +183,7 @@ class Settings(BaseSettings):
 
     temp: Annotated[Annotated[float, Field(ge=0)] | None, Also("--temperature")] = None
     """The temperature where a request gives none. This and the next four default to the model's own."""
-    top_k: Annotated[Amount | None, _spelled(**{"-1": 0})] = None
+    top_k: Annotated[Amount | None, spelled(**{"-1": 0})] = None
     """top_k where a request gives none; 0 turns it off."""
     top_p: Fraction | None = None
     """top_p where a request gives none."""
@@ -242,13 +195,13 @@ class Settings(BaseSettings):
     """presence_penalty where a request gives none."""
     frequency_penalty: Penalty | None = None
     """frequency_penalty where a request gives none."""
-    n_predict: Annotated[Annotated[Count | None, _auto_when("-1")], Also("-n", "--predict")] = None
+    n_predict: Annotated[Annotated[Count | None, auto_when("-1")], Also("-n", "--predict")] = None
     """The most tokens in a reply where a request gives no limit."""
     reasoning: Annotated[Switch, Also("-rea")] = "auto"
     """Whether the model thinks, where a request does not say. auto leaves it to the chat template."""
     reasoning_effort: str | None = None
     """reasoning_effort where a request gives none."""
-    reasoning_budget: Annotated[Amount | None, _auto_when("-1")] = None
+    reasoning_budget: Annotated[Amount | None, auto_when("-1")] = None
     """The most tokens of reasoning in a reply."""
     reasoning_format: Auto[Literal["none", "deepseek"]] = None
     """none leaves reasoning in the content; deepseek and auto keep it apart."""
@@ -260,7 +213,7 @@ class Settings(BaseSettings):
     chat_template_file: File | None = None
     """A Jinja template to use in place of the model's own."""
 
-    autotune: Annotated[Literal["off", "recommend", "apply"], _spelled(false="off")] = "recommend"
+    autotune: Annotated[Literal["off", "recommend", "apply"], spelled(false="off")] = "recommend"
     """Whether tuning jobs run by themselves, and whether their results are applied."""
     autotune_interval: Positive = 3600
     """Seconds between scheduled tuning jobs."""
@@ -271,7 +224,7 @@ class Settings(BaseSettings):
     """How long one step may take before the engine counts as hung and is restarted."""
     shutdown_seconds: Annotated[float, Field(ge=0)] = 30
     """How long running requests may go on after SIGTERM."""
-    sleep_idle_seconds: Annotated[Positive | None, _auto_when("0", "-1")] = None
+    sleep_idle_seconds: Annotated[Positive | None, auto_when("0", "-1")] = None
     """Free the GPU after this long without a request. The next one loads the model again."""
     log_json: Annotated[bool, Also("--log-jsonl")] = False
     """Log one JSON object a line."""

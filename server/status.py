@@ -10,7 +10,7 @@ from fastapi.responses import FileResponse, JSONResponse
 from expertd.engine.cache.routing import Layout
 from expertd.engine.cache.snapshot import read_use
 from expertd.engine.config import POLICIES
-from expertd.engine.text.helper import Json
+from expertd.engine.text.types import Json
 from expertd.server.admin import show_cache
 from expertd.server.service import Service
 

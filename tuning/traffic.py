@@ -8,7 +8,8 @@ from collections.abc import Callable
 from expertd.engine.errors import UserError
 from expertd.engine.messages import Failed, Finished, Generate
 from expertd.engine.supervisor import Engine
-from expertd.engine.text.helper import BadInput, Chat, Options, Raw, TextHelper
+from expertd.engine.text.helper import TextHelper
+from expertd.engine.text.types import BadInput, Chat, Options, Raw
 from expertd.tuning.prompts import PROMPTS
 from expertd.tuning.pulse import Pulse
 

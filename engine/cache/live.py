@@ -12,7 +12,7 @@ from expertd.engine.cache.routing import Checkpoint, Layout
 from expertd.engine.cache.timers import Timers
 from expertd.engine.config import CLASSLRU, VALUE, CacheSettings
 from expertd.engine.errors import UserError
-from expertd.engine.placement.choices import Placement
+from expertd.engine.placement.needs import Placement
 
 COST_DRIFT = 1.1  # `value` gets a new upload cost once the measured one is off by this factor
 

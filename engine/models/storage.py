@@ -11,9 +11,8 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
+from expertd.engine.config import MIB
 from expertd.engine.errors import UserError
-
-MIB = 1 << 20
 
 
 @contextmanager

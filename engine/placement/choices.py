@@ -1,8 +1,8 @@
-"""Where a model's weights go, how large its cache is, and why. Pure: no I/O and no native code."""
+"""Where a model's weights go, and how large its cache is. Pure: no I/O and no native code."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
 from expertd.engine.config import (
     CLASSLRU,
@@ -14,38 +14,17 @@ from expertd.engine.config import (
     ValueTerms,
 )
 from expertd.engine.errors import UserError
-from expertd.engine.placement.needs import Machine, Model, Needs, Plan, Speeds, cache_size_for
-from expertd.engine.placement.planner import Planner
+from expertd.engine.placement.needs import Machine, Model, Needs, Placement, Plan, Speeds, cache_size_for
+from expertd.engine.placement.planner import DEFAULT_CACHE_RAM_MIB, Planner
+from expertd.engine.placement.reasons import explain
 
 DEFAULT_BATCH = 2048
 DEFAULT_UBATCH = 512
-DEFAULT_CACHE_RAM_MIB = 8192
 PINNABLE = 0.8  # of the RAM: the system cannot take pinned memory back when it runs short
 AS_FAST = 0.95  # of the best speed, with fewer threads
 PINNED_OVERLAP = 0.75  # of pinned uploads with the CPU's work
 MAX_AUTO_SHARE = 0.95  # only uploaded misses enter the cache, so at 1 it would never change
 PINNING_MODES = ("none", "mlock", "dio")
-
-
-@dataclass(frozen=True)
-class Placement:
-    plan: Plan
-    cacheable: tuple[int, ...]  # the layers that run on a GPU with their experts in RAM
-    cache: CacheSettings
-    cache_room_mib: int  # the largest cache that leaves the compute buffers room to grow
-    n_ctx: int
-    n_batch: int
-    n_ubatch: int
-    threads: int
-    threads_batch: int
-    cache_ram_mib: int
-    margin_mib: int
-    load_mode: str
-    repack: bool  # rearranged weights are faster on the CPU, but no cache can read them
-    devices: tuple[str, ...]  # empty on the CPU alone
-    pinned: bool  # `place` says what it intends; the loader, what the buffers are
-    speeds: Speeds | None  # measured only to choose the share
-    reasons: tuple[str, ...]
 
 
 def place(
@@ -88,11 +67,11 @@ def place(
         # Repacked weights are a copy, which cannot be paged in from the file.
         repack=not (machine.devices and model.experts) and needs.host <= planner.usable_ram,
         devices=tuple(map(str, machine.devices)),
-        pinned=bool(needs.cacheable) and load_mode in PINNING_MODES and _may_pin(planner),
+        pinned=bool(needs.cacheable) and load_mode in PINNING_MODES and planner.may_pin,
         speeds=None,
         reasons=(),
     )
-    return replace(placement, reasons=tuple(_reasons(planner, placement)))
+    return replace(placement, reasons=tuple(explain(planner, placement)))
 
 
 def batch_sizes(config: EngineConfig) -> tuple[int, int]:
@@ -186,10 +165,6 @@ def _cache_mib(planner: Planner, plan: Plan) -> int:
     return asked
 
 
-def _may_pin(planner: Planner) -> bool:
-    return not planner.config.no_host and any(device.can_pin for device in planner.machine.devices)
-
-
 def _load_mode(planner: Planner, needs: Needs) -> str:
     asked, ram = planner.config.load_mode, planner.machine.ram
     if needs.host_buffers > ram:
@@ -206,63 +181,4 @@ def _load_mode(planner: Planner, needs: Needs) -> str:
         return asked
     if not needs.cacheable:
         return "auto"
-    return "none" if _may_pin(planner) and needs.host <= min(PINNABLE * ram, planner.usable_ram) else "mmap"
-
-
-def _reasons(planner: Planner, placement: Placement) -> Iterator[str]:
-    config, plan, needs = planner.config, placement.plan, planner.measure(placement.plan)
-    yield from _weight_reasons(planner, placement)
-    if needs.cacheable:
-        yield _cache_reason(planner, placement)
-        if placement.load_mode == "mmap" and config.load_mode in (None, "auto") and _may_pin(planner):
-            yield "The model file is mapped, because pinning the experts would leave too little RAM."
-    if config.moe_cache_cpu_share and not placement.cache.size_mib:
-        yield "The CPU share has no effect while there is no cache."
-    if plan.n_ctx < (usual := planner.contexts()[0]):
-        gain = "leave room for the cache" if placement.cache.size_mib else "fit in memory"
-        yield f"The context is {plan.n_ctx} tokens instead of {usual}, to {gain}; -c sets it."
-    else:
-        yield f"The context is {plan.n_ctx} tokens."
-    if needs.host > planner.usable_ram:
-        yield (
-            f"RAM is {(needs.host - planner.usable_ram) // MIB} MiB short, so some weights will be read from "
-            "disk again and again, which is slow. A smaller quantization or more RAM would help."
-        )
-    if config.cache_ram is None and placement.cache_ram_mib < DEFAULT_CACHE_RAM_MIB:
-        yield f"Idle conversations get the RAM that is left, {placement.cache_ram_mib} MiB."
-
-
-def _weight_reasons(planner: Planner, placement: Placement) -> Iterator[str]:
-    config, model, plan = planner.config, planner.model, placement.plan
-    cacheable, devices = planner.measure(plan).cacheable, ", ".join(placement.devices)
-    if not devices:
-        yield "No GPU is in use, so the model runs on the CPU with no cache."
-        return
-    if plan.n_gpu_layers < planner.all_layers:
-        why = "no more fit" if config.n_gpu_layers is None else "-ngl says so"
-        yield f"Only {plan.n_gpu_layers} of {planner.all_layers} layers are on {devices}: {why}."
-    elif not cacheable:
-        what = "The model, less what -ot moves," if config.override_tensor else "The whole model"
-        yield f"{what} fits on {devices}, so no cache is needed."
-    if not cacheable:
-        return
-    asked = config.cpu_moe or config.n_cpu_moe is not None or not plan.host_layers
-    why = "as asked" if asked else "for the cache" if config.moe_cache_mib else "as the model does not fit"
-    yield (
-        f"The experts of {len(cacheable)} layers ({planner.cacheable_bytes(plan) // MIB} MiB) stay in RAM, "
-        f"{why}. The rest of those layers is on {devices}."
-    )
-    if not asked and (resident := len(model.experts) - len(plan.host_layers)):
-        why = "with no cache there is room" if config.moe_cache_mib == 0 else "RAM cannot hold them all"
-        yield f"The experts of {resident} layers stay on the GPU, because {why}."
-
-
-def _cache_reason(planner: Planner, placement: Placement) -> str:
-    size_mib, asked = placement.cache.size_mib, planner.config.moe_cache_mib
-    if not size_mib:
-        why = "the device has no room for one" if asked is None else "--moe-cache-mib is 0"
-        return f"There is no cache, because {why}: the CPU computes the experts in RAM."
-    part = min(1, size_mib * MIB / planner.cacheable_bytes(placement.plan))
-    left = f"what is left after the KV cache, the compute buffers and a margin of {placement.margin_mib} MiB"
-    why = "as asked" if asked else left if part < 1 else "all that it can use"
-    return f"The cache has {size_mib} MiB, {part:.0%} of those experts: {why}."
+    return "none" if planner.may_pin and needs.host <= min(PINNABLE * ram, planner.usable_ram) else "mmap"

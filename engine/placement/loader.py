@@ -13,14 +13,14 @@ from typing import Any
 from expertd.engine import bridge
 from expertd.engine.batching.sequences import is_recurrent
 from expertd.engine.config import MIB, EngineConfig
-from expertd.engine.drafts import source as draft_source
-from expertd.engine.drafts.source import Draft
+from expertd.engine.drafts import draft_model
+from expertd.engine.drafts.draft_model import Draft
 from expertd.engine.errors import UserError
 from expertd.engine.library import llama, quiet, recent_errors
 from expertd.engine.placement import probe
-from expertd.engine.placement.choices import Placement, place, with_pinning, with_share, with_threads
+from expertd.engine.placement.choices import place, with_pinning, with_share, with_threads
 from expertd.engine.placement.devices import find_machine
-from expertd.engine.placement.needs import Experts, Machine, Model, Needs, Plan
+from expertd.engine.placement.needs import Experts, Machine, Model, Needs, Placement, Plan
 from expertd.engine.placement.params import allow_drafts, context_params, model_params
 from expertd.engine.placement.prefill import enlarge_chunk
 
@@ -81,7 +81,7 @@ def propose(config: EngineConfig, machine: Machine) -> Placement:
         link = probe.upload_gibs(machine.devices[0], pinned=placement.pinned)
         placement = enlarge_chunk(placement, model, config.lengths, link, place_with)
     reason = (
-        f"Prompts go in chunks of {placement.n_ubatch} tokens, for a link of {link:.1f} GiB/s; -ub sets it."
+        f"Prompts go in chunks of {placement.n_ubatch} tokens, for a link of {link:.3g} GiB/s; -ub sets it."
     )
     return replace(placement, reasons=(*placement.reasons, reason))
 
@@ -125,12 +125,12 @@ def _load_draft(
     source, params = model, None
     if drafts.paths:
         config = replace(config, paths=drafts.paths, override_tensor=())
-        params = draft_source.model_params_for(drafts, config, machine, plan, no_alloc)
+        params = draft_model.model_params_for(drafts, config, machine, plan, no_alloc)
         source = _load_model(config, params)
-    draft_source.check(drafts, config.paths[0].name, source, model)
+    draft_model.check(drafts, config.paths[0].name, source, model)
     if drafts.uses_head:
         config = replace(config, drafts=None)  # a head has no recurrent state to roll back
-    context = _new_context(config, source, draft_source.context_params_for(drafts, config, plan))
+    context = _new_context(config, source, draft_model.context_params_for(drafts, config, plan))
     return Draft(source, context, params)
 
 

@@ -1,7 +1,9 @@
-"""What a machine has and what a model takes of it: placement's plain data. Sizes are in bytes."""
+"""Placement's plain data: what a machine has, what a model takes of it, and what was chosen. In bytes."""
 
 from collections import Counter
 from dataclasses import dataclass
+
+from expertd.engine.config import CacheSettings
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,27 @@ class Needs:
     @property
     def host(self) -> int:
         return self.host_weights + self.host_buffers
+
+
+@dataclass(frozen=True)
+class Placement:
+    plan: Plan
+    cacheable: tuple[int, ...]  # the layers that run on a GPU with their experts in RAM
+    cache: CacheSettings
+    cache_room_mib: int  # the largest cache that leaves the compute buffers room to grow
+    n_ctx: int
+    n_batch: int
+    n_ubatch: int
+    threads: int
+    threads_batch: int
+    cache_ram_mib: int
+    margin_mib: int
+    load_mode: str
+    repack: bool  # rearranged weights are faster on the CPU, but no cache can read them
+    devices: tuple[str, ...]  # empty on the CPU alone
+    pinned: bool  # `place` says what it intends; the loader, what the buffers are
+    speeds: Speeds | None  # measured only to choose the share
+    reasons: tuple[str, ...]
 
 
 def cache_fractions(plan: Plan, needs: Needs) -> dict[int, float]:

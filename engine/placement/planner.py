@@ -13,6 +13,7 @@ MAX_DEFAULT_CTX = 32_768
 MIN_DEFAULT_CTX = 4_096
 MIN_CTX_FOR_CACHE = 2_048  # a cache is worth a shorter context than a few more layers are
 MAX_DEFAULT_MARGIN_MIB = 1024
+DEFAULT_CACHE_RAM_MIB = 8192
 CACHE_KEEPS = 0.25  # of a device's room, however much RAM is short
 
 
@@ -29,6 +30,7 @@ class Planner:
         # The rest of the RAM is for expertd's own processes and for the system.
         self.usable_ram = machine.ram - min(max(machine.ram // 16, GIB // 2), 4 * GIB)
         self.all_layers = model.n_layer + 1
+        self.may_pin = not config.no_host and any(device.can_pin for device in machine.devices)
 
     def choose(self) -> Plan:
         """The first plan that leaves room for everything. Failing that, the leanest that fits at all."""

@@ -144,8 +144,6 @@ class Prompter:
         sampling = {name: value for name, value in asdict(options).items() if value is not None}
         sampling["logit_bias"] = list(options.logit_bias.items())
         del sampling["stop"]
-        if options.seed == -1:  # llama.cpp's clients mean a random one
-            del sampling["seed"]
         sampling = self.vocabulary.sampling_defaults | sampling
         try:
             self._try(sampling)
@@ -166,10 +164,10 @@ class Prompter:
         Sampler(self.vocabulary.model, sampling, []).close()
 
     def _check_ids(self, tokens: list[int], param: str) -> None:
-        if (
-            bad := next((token for token in tokens if not 0 <= token < self.vocabulary.size), None)
-        ) is not None:
-            raise BadInput(f"There is no token {bad}: ids run from 0 to {self.vocabulary.size - 1}.", param)
+        size = self.vocabulary.size
+        for token in tokens:
+            if not 0 <= token < size:
+                raise BadInput(f"There is no token {token}: ids run from 0 to {size - 1}.", param)
 
 
 def _tools(chat: Chat) -> list[Json]:

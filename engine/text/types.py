@@ -20,8 +20,8 @@ class BadInput(Exception):
 
 
 @dataclass(frozen=True)
-class Options:
-    """How to sample and when to stop. None takes the GGUF's default, or else llama.cpp's."""
+class Sampling:
+    """None takes the server's default, or else the GGUF's, or else llama.cpp's."""
 
     temperature: float | None = None
     top_k: int | None = None
@@ -30,6 +30,12 @@ class Options:
     repeat_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+
+
+@dataclass(frozen=True)
+class Options(Sampling):
+    """How to sample and when to stop."""
+
     seed: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)  # added to the logits
     ignore_eos: bool = False
@@ -114,7 +120,7 @@ class TextInfo:
     bos_token: str
     eos_token: str
     n_vocab: int
-    sampling_defaults: Json  # the GGUF's own, under the names of `Options`
+    sampling_defaults: Json  # the GGUF's own, under the names of `Sampling`
 
 
 # The rest passes only between the front end and the helper process.

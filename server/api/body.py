@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import BaseModel, Discriminator, Field, model_validator
 
-from expertd.engine.text.helper import BadInput
+from expertd.engine.text.types import BadInput
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from fastapi import APIRouter, Response
 
-from expertd.engine.text.helper import Content, Delta, Json, Reasoning, ToolCall
+from expertd.engine.text.types import Content, Delta, Json, Reasoning, ToolCall
 from expertd.server.api.chat_request import ChatRequest
 from expertd.server.api.choice import Logprob, Update
 from expertd.server.api.delivery import REPLY_RESPONSES

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 
-from expertd.engine.text.helper import BadInput, Chat, Json
+from expertd.engine.text.types import BadInput, Chat, Json
 from expertd.server.api.body import Fields, Items, Refusal
 from expertd.server.api.generation_request import INT32_MAX, TemplateRequest
 from expertd.server.api.sampling_request import MAX_TOP_LOGPROBS, SamplingRequest

@@ -5,9 +5,11 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Literal
 
+from expertd.engine.generations import Generation
 from expertd.engine.messages import Failed, Finished, Generate, Started, Timings, Token
-from expertd.engine.supervisor import Generation
-from expertd.engine.text.helper import Delta, Parser, Prompt, TextHelper, ToolCall
+from expertd.engine.text.helper import TextHelper
+from expertd.engine.text.parser import Parser
+from expertd.engine.text.types import Delta, Prompt, ToolCall
 from expertd.server.api.faults import GenerationFailed
 from expertd.server.request_metrics import Meter
 

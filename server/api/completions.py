@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, cast
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from expertd.engine.text.helper import Content, Json, Raw
+from expertd.engine.text.types import Content, Json, Raw
 from expertd.server.api.body import Items, Refusal
 from expertd.server.api.choice import Logprob, Update
 from expertd.server.api.delivery import REPLY_RESPONSES

@@ -11,7 +11,7 @@ from typing import Any
 from fastapi.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from expertd.engine.text.helper import Json
+from expertd.engine.text.types import Json
 from expertd.server.api.faults import Fault, fault_of
 from expertd.server.api.job import Answer, Job
 

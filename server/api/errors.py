@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from expertd.engine.errors import EngineUnavailable, UserError
-from expertd.engine.text.helper import BadInput, Json
+from expertd.engine.text.types import BadInput, Json
 from expertd.server.api.faults import ContextExceeded, Fault, GenerationFailed, Overloaded, fault_of
 
 _CODES = {

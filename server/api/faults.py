@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from expertd.engine.errors import EngineUnavailable, UserError
-from expertd.engine.text.helper import BadInput
+from expertd.engine.text.types import BadInput
 from expertd.server.request_metrics import ErrorKind
 
 RETRY_SECONDS = 5

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 
 from pydantic import AliasChoices, Field
 
-from expertd.engine.text.helper import Json, Options
+from expertd.engine.text.types import Json, Options
 from expertd.server.api.body import Body, Refusal
 
 INT32_MAX = 2**31 - 1

@@ -5,14 +5,14 @@ import json
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, TypeVar
 
 from expertd.engine.errors import EngineUnavailable
 from expertd.engine.messages import Generate
 from expertd.engine.supervisor import Engine
-from expertd.engine.text.helper import Chat, Json, Options, Raw, TextHelper
+from expertd.engine.text.helper import TextHelper
+from expertd.engine.text.types import Chat, Raw
 from expertd.server.api.choice import Choice
+from expertd.server.api.defaults import Defaults
 from expertd.server.api.faults import ContextExceeded
 from expertd.server.api.intake import Intake
 from expertd.server.api.job import Job
@@ -21,68 +21,8 @@ from expertd.server.request_metrics import Meter, RequestMetrics
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 # To a token. A prompt with more than the most is not worth the seconds that tokenizing it would take.
 _USUAL_CHARS, _MOST_CHARS = 4, 32
-
-# Template arguments that say the same thing as a reasoning effort.
-_EFFORT_KWARGS = frozenset({"reasoning_effort", "enable_thinking"})
-
-
-@dataclass(frozen=True)
-class Defaults:
-    """Server-wide settings, named after llama-server's flags. They beat the GGUF's; a request beats them."""
-
-    temp: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repeat_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    n_predict: int | None = None  # -1 is no limit
-    reasoning: Literal["on", "off", "auto"] = "auto"
-    reasoning_effort: str | None = None
-    reasoning_budget: int | None = None
-    reasoning_format: Literal["auto", "deepseek", "none"] | None = None
-    chat_template_kwargs: Json | None = None
-
-    def fill_options(self, options: Options) -> Options:
-        return replace(
-            options,
-            temperature=_either(options.temperature, self.temp),
-            top_k=_either(options.top_k, self.top_k),
-            top_p=_either(options.top_p, self.top_p),
-            min_p=_either(options.min_p, self.min_p),
-            repeat_penalty=_either(options.repeat_penalty, self.repeat_penalty),
-            presence_penalty=_either(options.presence_penalty, self.presence_penalty),
-            frequency_penalty=_either(options.frequency_penalty, self.frequency_penalty),
-        )
-
-    def fill(self, request: Chat | Raw) -> Chat | Raw:
-        options = self.fill_options(request.options)
-        if isinstance(request, Raw):
-            return replace(request, options=options)
-        effort, kwargs = self.reasoning_effort, self.chat_template_kwargs or {}
-        if self.reasoning != "auto":
-            kwargs = kwargs | {"enable_thinking": self.reasoning == "on"}
-        if request.reasoning_effort or _EFFORT_KWARGS & request.chat_template_kwargs.keys():
-            effort = request.reasoning_effort
-            kwargs = {name: value for name, value in kwargs.items() if name not in _EFFORT_KWARGS}
-        style = request.reasoning_format
-        return replace(
-            request,
-            options=options,
-            reasoning_effort=effort,
-            reasoning_budget=_either(request.reasoning_budget, self.reasoning_budget),
-            reasoning_format=(self.reasoning_format or style) if style == "auto" else style,
-            chat_template_kwargs=kwargs | request.chat_template_kwargs,
-        )
-
-
-def _either(given: T | None, default: T | None) -> T | None:
-    return default if given is None else given
 
 
 class Inference:

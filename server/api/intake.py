@@ -14,7 +14,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 
 from expertd.engine.config import MIB
-from expertd.engine.text.helper import BadInput
+from expertd.engine.text.types import BadInput
 from expertd.server.api.faults import Location, Overloaded, field_name
 from expertd.server.limits import Limits
 

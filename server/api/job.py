@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, aclosing, contextmanager
 from dataclasses import dataclass, field
 
-from expertd.engine.supervisor import Engine, Generation
-from expertd.engine.text.helper import Content, Reasoning, ToolCall
+from expertd.engine.generations import Generation
+from expertd.engine.supervisor import Engine
+from expertd.engine.text.types import Content, Reasoning, ToolCall
 from expertd.server.api.choice import Choice, Logprob, Reason, Update
 from expertd.server.api.faults import fault_of
 from expertd.server.request_metrics import ErrorKind, Meter

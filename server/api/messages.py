@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fastapi import APIRouter, Response
 
-from expertd.engine.text.helper import BadInput, Content, Json, Reasoning, ToolCall
+from expertd.engine.text.types import BadInput, Content, Json, Reasoning, ToolCall
 from expertd.server.api.delivery import REPLY_RESPONSES
 from expertd.server.api.errors import ANTHROPIC_ERROR_RESPONSES, anthropic_envelope
 from expertd.server.api.faults import Fault

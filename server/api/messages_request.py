@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, Tag, field_validator, model_validator
 
-from expertd.engine.text.helper import Chat, Json
+from expertd.engine.text.types import Chat, Json
 from expertd.server.api import turns
 from expertd.server.api.body import Fields, Items, Refusal, T, by_type
 from expertd.server.api.generation_request import INT32_MAX, INT64_MAX, TemplateRequest

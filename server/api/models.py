@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 from fastapi import APIRouter
 
-from expertd.engine.text.helper import Json, Options
+from expertd.engine.text.types import Json, Options
 from expertd.server.api.inference import Inference
 from expertd.server.api.route import CurrentInference
 

@@ -9,7 +9,7 @@ from typing import Literal
 from fastapi import Response
 from pydantic_core import from_json
 
-from expertd.engine.text.helper import Content, Delta, Json, Reasoning, ToolCall
+from expertd.engine.text.types import Content, Delta, Json, Reasoning, ToolCall
 from expertd.server.api.choice import Reason
 from expertd.server.api.delivery import EventStream, WholeReply, event
 from expertd.server.api.faults import Fault

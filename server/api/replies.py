@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from fastapi import Response
 
-from expertd.engine.text.helper import Json
+from expertd.engine.text.types import Json
 from expertd.server.api.choice import Update
 from expertd.server.api.delivery import EventStream, WholeReply, event
 from expertd.server.api.errors import openai_envelope

@@ -5,7 +5,7 @@ from itertools import count
 
 from fastapi import APIRouter, Response
 
-from expertd.engine.text.helper import Content, Json, Reasoning, ToolCall
+from expertd.engine.text.types import Content, Json, Reasoning, ToolCall
 from expertd.server.api.delivery import REPLY_RESPONSES
 from expertd.server.api.faults import Fault
 from expertd.server.api.job import Job

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from expertd.engine.text.helper import Chat, Json
+from expertd.engine.text.types import Chat, Json
 from expertd.server.api import turns
 from expertd.server.api.body import Fields, Items, Refusal
 from expertd.server.api.generation_request import INT64_MAX, TemplateRequest

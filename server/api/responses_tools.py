@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, Tag
 
-from expertd.engine.text.helper import BadInput, Json
+from expertd.engine.text.types import BadInput, Json
 from expertd.server.api import turns
 from expertd.server.api.body import Fields, Items, by_type
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from expertd.engine.text.helper import Json
+from expertd.engine.text.types import Json
 from expertd.server.api.body import Fields, Items
 from expertd.server.api.generation_request import INT32_MAX, INT64_MAX, GenerationRequest
 

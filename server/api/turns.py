@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
-from expertd.engine.text.helper import BadInput, Json
+from expertd.engine.text.types import BadInput, Json
 from expertd.server.api.body import Fields, Items
 
 TEXT_ONLY = "This server reads and writes text only."

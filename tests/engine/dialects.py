@@ -11,7 +11,8 @@ import gguf
 
 from expertd.engine.library import llama
 from expertd.engine.paths import cache_dir, library_dir
-from expertd.engine.text.helper import Content, Raw, Reasoning, TextHelper
+from expertd.engine.text.helper import TextHelper
+from expertd.engine.text.types import Content, Raw, Reasoning
 
 END = "<|endoftext|>"
 CONTROL = [END, "<|im_start|>", "<|im_end|>", "<|assistant|>", "<|user|>", "<|tool_call|>"]

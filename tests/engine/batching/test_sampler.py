@@ -7,7 +7,7 @@ from bench.synthetic import IM_END
 from expertd.engine.config import EngineConfig
 from expertd.engine.messages import Failed, Finished, Generate, Token
 from expertd.engine.supervisor import Engine
-from expertd.engine.text.helper import Chat, Options, Raw
+from expertd.engine.text.types import Chat, Options, Raw
 from tests.engine.dialects import USER, joined, running, template, tool
 
 pytestmark = pytest.mark.anyio

@@ -11,8 +11,7 @@ import pytest
 
 from bench.synthetic import write_model
 from expertd.engine.errors import UserError
-from expertd.engine.models import files as models
-from expertd.engine.models import gguf_names
+from expertd.engine.models import files, gguf_names
 from expertd.engine.models.files import resolve
 from expertd.engine.models.gguf_header import BLOCK_SIZES, read_header
 
@@ -20,7 +19,7 @@ from expertd.engine.models.gguf_header import BLOCK_SIZES, read_header
 @pytest.fixture(autouse=True)
 def no_hub(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(models, "_run_fetcher", lambda *asked: pytest.fail(f"{asked} went to the hub"))
+    monkeypatch.setattr(files, "_run_fetcher", lambda *asked: pytest.fail(f"{asked} went to the hub"))
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from expertd.engine.errors import EngineUnavailable
-from expertd.engine.text.helper import BadInput, Chat, Content, Options, Raw
+from expertd.engine.text.types import BadInput, Chat, Content, Options, Raw
 from tests.engine.dialects import (
     DIALECTS,
     END,

@@ -20,7 +20,8 @@ from expertd.engine.config import EngineConfig
 from expertd.engine.supervisor import Engine
 from expertd.engine.text.helper import TextHelper
 from expertd.server.api import install_error_handlers, router
-from expertd.server.api.inference import Defaults, Inference
+from expertd.server.api.defaults import Defaults
+from expertd.server.api.inference import Inference
 from expertd.server.limits import Limits
 from expertd.server.request_metrics import RequestMetrics
 from tests.chats import both_ways, chat, refusal, user

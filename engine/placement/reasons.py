@@ -1,0 +1,66 @@
+"""A placement in the words that start-up and `expertd doctor` print."""
+
+from collections.abc import Iterator
+
+from expertd.engine.config import MIB
+from expertd.engine.placement.needs import Placement
+from expertd.engine.placement.planner import DEFAULT_CACHE_RAM_MIB, Planner
+
+
+def explain(planner: Planner, placement: Placement) -> Iterator[str]:
+    config, plan, needs = planner.config, placement.plan, planner.measure(placement.plan)
+    yield from _weight_reasons(planner, placement)
+    if needs.cacheable:
+        yield _cache_reason(planner, placement)
+        if placement.load_mode == "mmap" and config.load_mode in (None, "auto") and planner.may_pin:
+            yield "The model file is mapped, because pinning the experts would leave too little RAM."
+    if config.moe_cache_cpu_share and not placement.cache.size_mib:
+        yield "The CPU share has no effect while there is no cache."
+    if plan.n_ctx < (usual := planner.contexts()[0]):
+        gain = "leave room for the cache" if placement.cache.size_mib else "fit in memory"
+        yield f"The context is {plan.n_ctx} tokens instead of {usual}, to {gain}; -c sets it."
+    else:
+        yield f"The context is {plan.n_ctx} tokens."
+    if needs.host > planner.usable_ram:
+        yield (
+            f"RAM is {(needs.host - planner.usable_ram) // MIB} MiB short, so some weights will be read from "
+            "disk again and again, which is slow. A smaller quantization or more RAM would help."
+        )
+    if config.cache_ram is None and placement.cache_ram_mib < DEFAULT_CACHE_RAM_MIB:
+        yield f"Idle conversations get the RAM that is left, {placement.cache_ram_mib} MiB."
+
+
+def _weight_reasons(planner: Planner, placement: Placement) -> Iterator[str]:
+    config, model, plan = planner.config, planner.model, placement.plan
+    cacheable, devices = planner.measure(plan).cacheable, ", ".join(placement.devices)
+    if not devices:
+        yield "No GPU is in use, so the model runs on the CPU with no cache."
+        return
+    if plan.n_gpu_layers < planner.all_layers:
+        why = "no more fit" if config.n_gpu_layers is None else "-ngl says so"
+        yield f"Only {plan.n_gpu_layers} of {planner.all_layers} layers are on {devices}: {why}."
+    elif not cacheable:
+        what = "The model, less what -ot moves," if config.override_tensor else "The whole model"
+        yield f"{what} fits on {devices}, so no cache is needed."
+    if not cacheable:
+        return
+    asked = config.cpu_moe or config.n_cpu_moe is not None or not plan.host_layers
+    why = "as asked" if asked else "for the cache" if config.moe_cache_mib else "as the model does not fit"
+    yield (
+        f"The experts of {len(cacheable)} layers ({planner.cacheable_bytes(plan) // MIB} MiB) stay in RAM, "
+        f"{why}. The rest of those layers is on {devices}."
+    )
+    if not asked and (resident := len(model.experts) - len(plan.host_layers)):
+        why = "with no cache there is room" if config.moe_cache_mib == 0 else "RAM cannot hold them all"
+        yield f"The experts of {resident} layers stay on the GPU, because {why}."
+
+
+def _cache_reason(planner: Planner, placement: Placement) -> str:
+    size_mib, asked = placement.cache.size_mib, planner.config.moe_cache_mib
+    if not size_mib:
+        why = "the device has no room for one" if asked is None else "--moe-cache-mib is 0"
+        return f"There is no cache, because {why}: the CPU computes the experts in RAM."
+    part = min(1, size_mib * MIB / planner.cacheable_bytes(placement.plan))
+    left = f"what is left after the KV cache, the compute buffers and a margin of {placement.margin_mib} MiB"
+    why = "as asked" if asked else left if part < 1 else "all that it can use"
+    return f"The cache has {size_mib} MiB, {part:.0%} of those experts: {why}."
