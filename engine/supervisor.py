@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import signal
 import time
 from collections import deque
@@ -142,7 +143,9 @@ class Engine:
         return self._snapshot
 
     async def _launch(self, cache: CacheSettings | None) -> Child:
-        child = self._child = await Child.spawn("expertd.engine.worker", fds=(self.counters.fd,))
+        child = self._child = await Child.spawn(
+            "expertd.engine.worker", fds=(self.counters.fd,), env=_huge_pages()
+        )
         child.send(Setup(self.config, self.counters.fd, bool(self.routing_listeners), cache))
         try:
             reply: Ready | UserError = await child.receive()
@@ -300,6 +303,12 @@ class Engine:
         status = await self._child.stop(grace) if self._child else 0
         self._child = None
         return status
+
+
+def _huge_pages() -> dict[str, str]:
+    """The CPU reads weights faster from them. An operator's own tunables come later, so they win."""
+    tunables = filter(None, ["glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")])
+    return {"GLIBC_TUNABLES": ":".join(tunables)}
 
 
 def _cause(status: int) -> str:

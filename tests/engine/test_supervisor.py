@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import os
+import re
 import shutil
 import signal
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -159,3 +161,12 @@ async def test_start_says_why_and_stop_ends_every_request_and_the_process(synthe
     with pytest.raises(EngineUnavailable):
         await engine.set_cache(CacheSettings(0, 0.0))
     assert not psutil.pid_exists(pid)
+
+
+@pytest.mark.parametrize("own", [None, "glibc.malloc.hugetlb=0"])
+async def test_the_engine_asks_for_huge_pages_and_the_operator_has_the_last_word(synthetic, monkeypatch, own):
+    monkeypatch.setenv("GLIBC_TUNABLES", own or "")
+    async with running(synthetic("tiny")) as engine:
+        # Raw, because glibc splits the variable where it lies.
+        environment = await asyncio.to_thread(Path(f"/proc/{engine.pid}/environ").read_bytes)
+    assert re.findall(rb"glibc\.malloc\.hugetlb=(\d)", environment) == ([b"1", b"0"] if own else [b"1"])
