@@ -56,6 +56,7 @@ class Prompter:
         return prompt
 
     def _raw(self, raw: Raw, sampling: Json) -> Prompt:
+        self._check_ranges(sampling)
         if isinstance(raw.prompt, str):
             tokens = self.vocabulary.tokenize_prompt(well_formed(raw.prompt))
         else:
@@ -64,12 +65,12 @@ class Prompter:
             sampling["grammar"] = self._schema_grammar(schema, "response_format")
         return Prompt(tokens, sampling, stop=tuple(map(well_formed, raw.options.stop)))
 
-    def _chat(self, chat: Chat, sampling: Json) -> Prompt:
+    def _chat(self, chat: Chat, asked: Json) -> Prompt:
         request = self._request(chat)
         syntax = json.dumps(request)
         try:
             rendering = self.render(syntax)
-            sampling |= rendering.sampling
+            sampling = asked | rendering.sampling
             grammar = _with_less_space(self.vocabulary.unescape(sampling["grammar"]))
             calls = "(tool-call space)+" if request["parallel_tool_calls"] else "tool-call space"
             sampling["grammar"] = _REPEATED_CALLS.sub(f"tool-calls ::= {calls}", grammar)
@@ -77,7 +78,8 @@ class Prompter:
                 sampling["reasoning_budget"] = min(chat.reasoning_budget, 2**31 - 1)
             self._try(sampling)
         except NativeError as error:
-            # Each of these raises if that schema is the cause.
+            # Each of these raises if it is the cause.
+            self._check_ranges(asked)
             if "json_schema" in request:
                 self._schema_grammar(request["json_schema"], "response_format")
             for tool in request["tools"]:
@@ -144,12 +146,13 @@ class Prompter:
         sampling = {name: value for name, value in asdict(options).items() if value is not None}
         sampling["logit_bias"] = list(options.logit_bias.items())
         del sampling["stop"]
-        sampling = self.vocabulary.sampling_defaults | sampling
+        return self.vocabulary.sampling_defaults | sampling
+
+    def _check_ranges(self, sampling: Json) -> None:
         try:
             self._try(sampling)
         except NativeError as error:
             raise BadInput(f"A sampling setting is out of range: {_brief(error)}") from None
-        return sampling
 
     def _schema_grammar(self, schema: Json, param: str, owner: str = "the response") -> str:
         try:

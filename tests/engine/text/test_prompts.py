@@ -155,3 +155,10 @@ async def test_a_bad_model_or_template_stops_the_start(path, tmp_path):
             async with running(*arguments):
                 pass
         assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize("kind, prompt", [(Chat, USER), (Raw, "Hello")])
+async def test_a_sampling_setting_that_llama_cpp_refuses_is_not_blamed_on_the_prompt(path, kind, prompt):
+    async with running(path, template(QWEN)) as text:
+        with pytest.raises(BadInput, match="sampling setting is out of range"):
+            await text.prepare(kind(prompt, options=Options(repeat_penalty=0)))
