@@ -29,7 +29,7 @@ class Reply(NamedTuple):
 def stream(server: Server, prompt: str, tokens: int, seed: int = 0) -> Reply:
     request = {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens, "seed": seed}
     request |= SAMPLING | {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-    sent, events = time.perf_counter(), []
+    sent = time.perf_counter()
     with server.http.stream("POST", "/v1/chat/completions", json=request) as response:
         # Parsed afterwards, to leave the cores to the server.
         events = [(time.perf_counter(), line) for line in response.raise_for_status().iter_lines()]
@@ -81,6 +81,13 @@ def spread(values: Sequence[float], digits: int = 1) -> str:
     """The median, and the quartiles."""
     low, _, high = quantiles(values, method="inclusive") if len(values) > 1 else [values[0]] * 3
     return f"{median(values):.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def confidence(values: Sequence[float]) -> str:
+    """The median, and the ranks between which the true median lies 19 times in 20."""
+    ordered, count = sorted(values), len(values)
+    outside = max(0, round(count / 2 - 0.98 * count**0.5) - 1)
+    return f"{median(values):.3f} ({ordered[outside]:.3f} to {ordered[-1 - outside]:.3f})"
 
 
 def ratios(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
