@@ -51,7 +51,7 @@ def _report(config: EngineConfig) -> Iterator[str]:
     for device in machine.devices:
         for pinned in (False, True) if device.can_pin else (False,):
             upload_gibs = probe.upload_gibs(device, pinned=pinned, seconds=probe.THOROUGH)
-            links[device, pinned] = Speeds(upload_gibs, cpu_gibs)
+            links[device, pinned] = Speeds(upload_gibs, cpu_gibs, pinned)
             yield f"  Link to {device.name}, {_memory(pinned)}: {upload_gibs:.2f} GiB/s"
 
     yield "CPU share"

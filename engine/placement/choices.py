@@ -23,6 +23,7 @@ DEFAULT_UBATCH = 512
 PINNABLE = 0.8  # of the RAM: the system cannot take pinned memory back when it runs short
 AS_FAST = 0.95  # of the best speed, with fewer threads
 PINNED_OVERLAP = 0.75  # of pinned uploads with the CPU's work
+SLOWEST_HELPER = 1 / 3  # of the link's speed: a CPU that works beside it then takes a quarter of the misses
 MAX_AUTO_SHARE = 0.95  # only uploaded misses enter the cache, so at 1 it would never change
 PINNING_MODES = ("none", "mlock", "dio")
 
@@ -59,6 +60,7 @@ def place(
         n_ubatch=n_ubatch,
         threads=threads,
         threads_batch=config.threads_batch or threads,
+        device_threads=_device_threads(machine),
         cache_ram_mib=min(DEFAULT_CACHE_RAM_MIB, spare_ram_mib)
         if config.cache_ram is None
         else config.cache_ram,
@@ -80,8 +82,12 @@ def batch_sizes(config: EngineConfig) -> tuple[int, int]:
 
 
 def default_threads(machine: Machine) -> int:
+    return max(1, machine.cores - _device_threads(machine))
+
+
+def _device_threads(machine: Machine) -> int:
     """The emulated GPU's worker needs a core too."""
-    return max(1, machine.cores - any(device.emulated for device in machine.devices))
+    return int(any(device.emulated for device in machine.devices))
 
 
 def with_threads(placement: Placement, cpu_gibs: Callable[[int], float]) -> Placement:
@@ -98,9 +104,9 @@ def with_threads(placement: Placement, cpu_gibs: Callable[[int], float]) -> Plac
 def choose_share(speeds: Speeds) -> float:
     """The share at which the CPU and the link finish a layer's misses together, in steps of 0.05.
 
-    It is 0 where the CPU is the slower one: there a share saves little, and an upload also fills the cache.
+    It is 0 where the CPU is too slow to save much, since an upload also fills the cache.
     """
-    if speeds.cpu_gibs < speeds.upload_gibs:
+    if speeds.cpu_gibs < speeds.upload_gibs * (SLOWEST_HELPER if speeds.pinned else 1):
         return 0.0
     return min(MAX_AUTO_SHARE, round(20 * speeds.cpu_gibs / (speeds.cpu_gibs + speeds.upload_gibs)) / 20)
 
@@ -121,7 +127,11 @@ def with_share(placement: Placement, speeds: Speeds, policy: str | None) -> Plac
         f"{choice}: the CPU computes experts at {speeds.cpu_gibs:.1f} GiB/s "
         f"and the link uploads them at {speeds.upload_gibs:.1f}."
     )
-    terms = replace(placement.cache.terms, upload_cost=speeds.cpu_gibs / speeds.upload_gibs)
+    terms = replace(
+        placement.cache.terms,
+        upload_cost=speeds.cpu_gibs / speeds.upload_gibs,
+        device_cost=speeds.cpu_gibs / (speeds.device_gibs or math.inf),
+    )
     cache = replace(placement.cache, cpu_share=share, policy=policy, terms=terms)
     return replace(placement, cache=cache, speeds=speeds, reasons=(*placement.reasons, reason))
 

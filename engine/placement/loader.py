@@ -151,7 +151,10 @@ def _settle(config: EngineConfig, machine: Machine, placement: Placement, model:
         )
     if not placement.cache.size_mib or config.moe_cache_cpu_share is not None:
         return placement
-    speeds = probe.speeds(device, pinned=placement.pinned, threads=placement.threads, weight_type=weight_type)
+    room = placement.cache.size_mib * MIB // len(machine.devices)  # the cache has yet to take it
+    speeds = probe.speeds(
+        device, pinned=placement.pinned, threads=placement.threads, weight_type=weight_type, room=room
+    )
     return with_share(placement, speeds, config.moe_cache_policy)
 
 

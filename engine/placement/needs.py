@@ -31,6 +31,8 @@ class Machine:
 class Speeds:
     upload_gibs: float
     cpu_gibs: float  # of expert weights, while computing with them
+    pinned: bool = False  # so that uploads run beside the CPU's work
+    device_gibs: float | None = None  # as `cpu_gibs`, for the device
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class Placement:
     n_ubatch: int
     threads: int
     threads_batch: int
+    device_threads: int  # that the emulated GPU computes with
     cache_ram_mib: int
     margin_mib: int
     load_mode: str

@@ -1,22 +1,24 @@
-"""Measures how fast experts reach a device and how fast the CPU computes them. For child processes alone."""
+"""Measures how fast experts reach a device, and how fast they are computed. For child processes alone."""
 
+import logging
 from statistics import median
 
 from expertd.engine import bridge
 from expertd.engine.config import GIB, MIB
 from expertd.engine.errors import UserError
+from expertd.engine.library import quiet
 from expertd.engine.placement import host
 from expertd.engine.placement.needs import Device, Speeds
 
 QUICK = 0.1  # seconds for each figure
 THOROUGH = 1.0
+DEVICE_BYTES = 128 * MIB  # more than a card's L2 cache holds
 
 
-def speeds(device: Device, *, pinned: bool, threads: int, weight_type: str) -> Speeds:
-    """The quick form, for start-up."""
-    return Speeds(
-        upload_gibs(device, pinned=pinned), cpu_gibs(device, threads=threads, weight_type=weight_type)
-    )
+def speeds(device: Device, *, pinned: bool, threads: int, weight_type: str, room: int) -> Speeds:
+    """The quick form, for start-up. It takes no more than `room` bytes of the device."""
+    cpu = cpu_gibs(device, threads=threads, weight_type=weight_type)
+    return Speeds(upload_gibs(device, pinned=pinned), cpu, pinned, _device_gibs(device, weight_type, room))
 
 
 def upload_gibs(device: Device, *, pinned: bool, seconds: float = QUICK) -> float:
@@ -29,7 +31,18 @@ def cpu_gibs(
     """One token at a time, over more weights than L3 holds. An emulated `device` sets the pace."""
     size = min(max(host.last_level_cache() * 3 // 2, 64 * MIB), GIB, host.available_ram() // 2)
     name = device.name if device else "CPU"
-    return _gibs("time_experts", device=name, threads=threads, type=weight_type, size=size, seconds=seconds)
+    request = {"device": name, "threads": threads, "type": weight_type, "size": size, "seconds": seconds}
+    return _gibs("time_experts", on_cpu=True, **request)
+
+
+def _device_gibs(device: Device, weight_type: str, room: int) -> float | None:
+    """None where it cannot be measured: the policy then does without."""
+    request = {"device": device.name, "type": weight_type, "size": min(DEVICE_BYTES, room), "seconds": QUICK}
+    try:
+        with quiet(logging.ERROR):
+            return _gibs("time_experts", on_cpu=False, **request)
+    except UserError:
+        return None
 
 
 def _gibs(probe: str, **request: object) -> float:

@@ -163,7 +163,7 @@ async def test_start_says_why_and_stop_ends_every_request_and_the_process(synthe
     assert not psutil.pid_exists(pid)
 
 
-@pytest.mark.parametrize("own", [None, "glibc.malloc.hugetlb=0"])
+@pytest.mark.parametrize("own", [None, "glibc.malloc.hugetlb=0"], ids=["unset", "set"])
 async def test_the_engine_asks_for_huge_pages_and_the_operator_has_the_last_word(synthetic, monkeypatch, own):
     monkeypatch.setenv("GLIBC_TUNABLES", own or "")
     async with running(synthetic("tiny")) as engine:

@@ -1,4 +1,4 @@
-// Times the two ways to serve a cache miss. Each probe returns bytes per second for every round that it ran.
+// Times the link, and the CPU's and a device's work on experts. Each probe returns bytes per second for every round that it ran.
 #include <algorithm>
 #include <chrono>
 #include <stdexcept>
@@ -99,7 +99,7 @@ EXPERTD_API const char * expertd_time_uploads(const char * request) {
     });
 }
 
-// Computes as the CPU share does: one token through a few experts, different ones in each round.
+// One token through a few experts, different ones in each round: on the device, or as the CPU share does.
 EXPERTD_API const char * expertd_time_experts(const char * request) {
     return reply(request, [](const common_json & args) {
         constexpr int64_t WIDTH = 2048;
@@ -116,20 +116,26 @@ EXPERTD_API const char * expertd_time_experts(const char * request) {
         ggml_cgraph * graph = ggml_new_graph(context.get());
         ggml_build_forward_expand(graph, ggml_mul_mat_id(context.get(), experts, token, ids));
 
-        ggml_backend_dev_t cpu = need(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU), "CPU backend");
-        const ggml_backend_ptr backend(need(ggml_backend_dev_init(cpu, nullptr), "CPU backend"));
-        const auto set_threads = find<void(ggml_backend_t, int)>(cpu, "ggml_backend_set_n_threads");
-        set_threads(backend.get(), args.at("threads").get<int>());
+        const bool on_cpu = args.at("on_cpu").get<bool>();
+        ggml_backend_dev_t worker = on_cpu ? ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU) : named_device(args);
+        const ggml_backend_ptr backend(need(ggml_backend_dev_init(need(worker, "CPU"), nullptr), "backend"));
+        if (on_cpu) {
+            find<void(ggml_backend_t, int)>(worker, "ggml_backend_set_n_threads")(backend.get(), args.at("threads").get<int>());
+        } else if (!ggml_backend_supports_op(backend.get(), ggml_graph_node(graph, -1))) {
+            throw std::runtime_error("no kernel for these experts");
+        }
         const auto buffer = filled(ggml_backend_alloc_ctx_tensors(context.get(), backend.get()));
-        const auto pace = find<void(size_t, int64_t)>(named_device(args), "expertd_pace_host_read");
+        const auto pace = on_cpu ? find<void(size_t, int64_t)>(named_device(args), "expertd_pace_host_read") : nullptr;
 
         return rates(args, USED * each, [&](size_t round) {
+            int32_t chosen[USED];
             for (int64_t i = 0; i < USED; i++) {
-                static_cast<int32_t *>(ids->data)[i] = static_cast<int32_t>((round * USED + i) % count);
+                chosen[i] = static_cast<int32_t>((round * USED + i) % count);
             }
+            ggml_backend_tensor_set(ids, chosen, 0, sizeof(chosen));
             const auto start = Clock::now();
             if (ggml_backend_graph_compute(backend.get(), graph) != GGML_STATUS_SUCCESS) {
-                throw std::runtime_error("the CPU backend failed");
+                throw std::runtime_error("the backend failed");
             }
             if (pace != nullptr) {
                 pace(USED * each, std::chrono::nanoseconds(Clock::now() - start).count());

@@ -19,6 +19,7 @@ struct value_terms {
     float half_life      = 1;
     float margin         = 0;
     float margin_per_use = 0;
+    float device_cost    = 0;
 };
 
 struct cache_settings {

@@ -11,10 +11,11 @@ constexpr int32_t none = -1;
 
 // What it adds to a layer's time to upload one more of its misses, in the CPU's time for one expert.
 // Below 0 where the upload is the cheaper way, or hides behind the CPU's work.
-float extra_time(const value_terms & terms, size_t n_uploads, size_t n_misses) {
+float extra_time(const value_terms & terms, size_t n_uploads, size_t n_misses, size_t n_experts) {
     const auto time = [&](size_t uploads) {
-        const float link = terms.upload_cost * uploads, cpu = n_misses - uploads;
-        return link + cpu - terms.overlap * std::min(link, cpu);
+        // The device computes a slot of zeros for each expert that the CPU takes.
+        const float device = terms.upload_cost * uploads + terms.device_cost * n_experts, cpu = n_misses - uploads;
+        return device + cpu - terms.overlap * std::min(device, cpu);
     };
     return time(n_uploads + 1) - time(n_uploads);
 }
@@ -42,10 +43,10 @@ class value_policy final : public group_policy {
 
         zero_tokens_.assign(group_.n_zero, 0);
         for (const int32_t expert : misses_) {
-            const bool full = n_filled_ == group_.n_slots;
-            const bool pays = !full || !asked.cpu_part ||
-                              pays_back(asked.layer, expert, settings.terms, extra_time(settings.terms, out.uploads.size(), misses_.size()));
-            int32_t &  slot = group_.of[asked.layer][expert];
+            const float extra = extra_time(settings.terms, out.uploads.size(), misses_.size(), selected_.size());
+            const bool  full  = n_filled_ == group_.n_slots;
+            const bool  pays  = !full || !asked.cpu_part || pays_back(asked.layer, expert, settings.terms, extra);
+            int32_t &   slot  = group_.of[asked.layer][expert];
             if (!pays && (slot = take_zero_slot(expert)) != none) {
                 out.cpu.push_back({ expert, slot });
             } else {

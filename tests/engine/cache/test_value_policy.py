@@ -54,6 +54,13 @@ def test_an_upload_that_hides_behind_the_cpus_work_is_free(overlap, uploads):
     assert (last["uploads"], last["cpu"]) == (uploads, 4 - uploads)
 
 
+@pytest.mark.parametrize(("device_cost", "on_cpu"), [(0, 1), (0.25, 2), (1, 4)])
+def test_the_cpu_takes_the_misses_that_hide_behind_the_devices_work(device_cost, on_cpu):
+    steps = [step([0, 1, 2, 3]), step([4, 5, 6, 7], layer=1), step([8, 9, 10, 11])]
+    cold = start(8, n_used=4, upload_cost=0.5, overlap=1, device_cost=device_cost)
+    assert replay(cold, steps).outcomes[-1]["cpu"] == on_cpu
+
+
 tokens = st.lists(st.integers(0, 15), min_size=2, max_size=2, unique=True)
 steps = st.builds(
     lambda batch, layer: step(*batch, layer=layer),

@@ -161,3 +161,11 @@ def test_the_paper_models_match_what_llama_cpp_measures(tmp_path, name):
         ours.host_weights,
     )
     assert real.devices == pytest.approx(ours.devices, abs=150 * MIB)
+
+
+async def test_an_automatic_share_weighs_the_devices_own_speed(synthetic):
+    machine = Emulation(link_gibs=0.1, cpu_gibs=0.05)
+    flags = {"device": "emulated", "emulation": machine, "moe_cache_mib": 16}
+    async with running(synthetic("tiny"), **flags) as engine:
+        assert engine.cache.policy == "value"
+        assert 0 < engine.cache.terms.device_cost < 1  # only the CPU is held back

@@ -199,10 +199,18 @@ def test_no_placement_overdraws_a_card_or_pins_too_much(paper, cards_gb, ram_gb,
 
 
 @pytest.mark.parametrize(
-    ("upload_gibs", "cpu_gibs", "share"), [(4.1, 25.3, 0.85), (23, 52.5, 0.7), (25, 20, 0), (0.1, 50, 0.95)]
+    ("upload_gibs", "cpu_gibs", "pinned", "share"),
+    [
+        (4.1, 25.3, False, 0.85),
+        (23, 52.5, True, 0.7),
+        (25, 20, False, 0),
+        (25, 20, True, 0.45),
+        (25, 8, True, 0),
+        (0.1, 50, False, 0.95),
+    ],
 )
-def test_the_share_follows_the_speeds(upload_gibs, cpu_gibs, share):
-    speeds = Speeds(upload_gibs, cpu_gibs)
+def test_the_share_follows_the_speeds(upload_gibs, cpu_gibs, pinned, share):
+    speeds = Speeds(upload_gibs, cpu_gibs, pinned, device_gibs=400)
     assert (
         choose_share(speeds)
         == with_share(placed(QWEN, machine(8)), speeds, "classlru").cache.cpu_share
@@ -210,7 +218,7 @@ def test_the_share_follows_the_speeds(upload_gibs, cpu_gibs, share):
     )
     chosen = with_share(placed(QWEN, machine(8)), speeds, None).cache
     assert chosen.policy == ("value" if share else "classlru")
-    assert chosen.terms.upload_cost == cpu_gibs / upload_gibs
+    assert (chosen.terms.upload_cost, chosen.terms.device_cost) == (cpu_gibs / upload_gibs, cpu_gibs / 400)
 
 
 def test_pinning_that_failed_is_reported():
