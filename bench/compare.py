@@ -65,7 +65,7 @@ def main() -> None:
     launch = launchers(resolve(args.model).paths[0], args.threads)
 
     print(
-        f"CPU, {args.threads} threads, {args.rounds} rounds: medians, with quartiles; ratios with a 95% interval.\n"
+        f"CPU, {args.threads} threads, {args.rounds} rounds: medians, quartiles, and ratios' 95% intervals.\n"
     )
     print_columns("", *launch, f"{OURS} over {PEER}")
 

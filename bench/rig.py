@@ -49,10 +49,10 @@ class Rig:
     def flags(self, size_mib: int, share: float) -> list[object]:
         return [*self.common_flags(), "-cmoe", "--moe-cache-mib", size_mib, "--moe-cache-cpu-share", share]
 
-    def start_peer(self, peer: Path, *flags: object) -> AbstractContextManager[Server]:
+    def start_peer(self, peer: Path, *flags: object, **env: str) -> AbstractContextManager[Server]:
         """llama-server, with our build of the backend. A GPU cannot take repacked experts."""
         command = [peer, "-m", self.model, *self.common_flags(), "--no-repack", *flags]
-        return start(*command, env={"GGML_BACKEND_PATH": str(self.backend_library)})
+        return start(*command, env={"GGML_BACKEND_PATH": str(self.backend_library), **env})
 
     def print_head(self, title: str, module: str) -> None:
         print(f"# {title}\n")
