@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from bench.race import decode_speed, interleave, ratios, spread
+from bench.race import confidence, decode_speed, interleave, ratios, spread
 from bench.rig import Rig, add_arguments, add_peer, find_rig, print_columns, print_row
 from bench.servers import Server, serve
 from expertd.engine.config import MIB
@@ -51,7 +51,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, help="MiB for experts on the device: by default 37.5%% of them")
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--targets", type=float, nargs=2, default=(1, 0.97), metavar=("AS_IT_COMES", "BEST"))
+    parser.add_argument("--targets", type=float, nargs=2, default=(1, 1), metavar=("AS_IT_COMES", "BEST"))
     args = parser.parse_args()
     rig = find_rig(args)
     size_mib = args.size or rig.cache_mib(0.375)
@@ -59,7 +59,7 @@ def main() -> None:
 
     rig.print_head(f"Decode with {size_mib} MiB for experts", "bench.compare_cache")
     best = sweep(rig, args.peer, settings, args.tokens)
-    print(f"\n{args.rounds} rounds: medians, with quartiles. Its best is {best}.\n")
+    print(f"\n{args.rounds} rounds: medians, quartiles, and ratios' 95% intervals. Its best is {best}.\n")
     print_columns("Tokens/s", OURS, DEFAULT, BEST, "Over the first", "Over the second")
     with ExitStack() as stack:
         servers = {
@@ -71,9 +71,7 @@ def main() -> None:
         for streams, rounds, tokens in [(1, args.rounds, args.tokens), (4, 2, args.tokens // 2)]:
             found = interleave(servers, rounds, partial(decode_speed, tokens=tokens, streams=streams))
             gains[streams] = [ratios(found[OURS], found[name]) for name in (DEFAULT, BEST)]
-            print_row(
-                f"Streams: {streams}", *map(spread, found.values()), *(spread(g, 2) for g in gains[streams])
-            )
+            print_row(f"Streams: {streams}", *map(spread, found.values()), *map(confidence, gains[streams]))
     sys.exit(any(median(gain) < target for gain, target in zip(gains[1], args.targets, strict=True)))
 
 
