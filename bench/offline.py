@@ -20,7 +20,8 @@ SOURCE = "llama-cpp-python"
 LIMIT_MIB = 64
 BENCH_NEEDS = ["httpx"]
 # Most of the archive is history, test vocabularies, documents and a web app, which no build reads.
-UNUSED = [".git/*", "vendor/llama.cpp/benches/*", "vendor/llama.cpp/models/*", "*/tests/*", "*docs/*"]
+# The chat templates stay: the tests read them from the build folder that an install from the pack refreshes.
+UNUSED = [".git/*", "vendor/llama.cpp/benches/*", "*/models/*.gguf*", "*/tests/*", "*docs/*"]
 GLIBC_MINORS = range(17, 29)  # pip takes a manylinux tag only when it is named
 
 
@@ -82,10 +83,14 @@ def _fetch_wheels(sdist: Path, python_version: str, wheels: Path) -> None:
     run(*pip, "download", *target, "--find-links", wheels, "--dest", wheels, *requirements())
 
 
+def is_needed(name: str) -> bool:
+    return not any(fnmatch(name, pattern) for pattern in UNUSED)
+
+
 def _trim(sdist: Path, target: Path) -> None:
     with tarfile.open(sdist) as whole, tarfile.open(target, "w:gz") as trimmed:
         for member in whole:
             member.name = member.name.partition("/")[2]
             member.pax_headers = {}  # they would bring the old name back
-            if member.isfile() and not any(fnmatch(member.name, pattern) for pattern in UNUSED):
+            if member.isfile() and is_needed(member.name):
                 trimmed.addfile(member, whole.extractfile(member))

@@ -2,7 +2,10 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from bench.agreement import differences
+from bench.offline import is_needed
 from bench.servers import ROOT
 
 
@@ -35,3 +38,15 @@ def test_differences_count_unlisted_tokens_and_stop_at_a_fork():
     expected = [[("a", {"a": -1.0, "b": -2.0}), ("x", {"x": -1.0})]]
     found = [[("c", {"c": -0.5, "a": -1.5, "d": -5.0}), ("x", {"x": -9.0})]]
     assert sorted(differences(expected, found)) == [0.5, 3.0]
+
+
+@pytest.mark.parametrize(
+    ("name", "kept"),
+    [
+        ("models/templates/Qwen3.5-4B.jinja", True),
+        ("scripts/moe-cache-tune.py", True),
+        ("models/ggml-vocab-phi-3.gguf", False),
+    ],
+)
+def test_the_trimmed_source_keeps_what_the_tests_read(name, kept):
+    assert is_needed(f"vendor/llama.cpp/{name}") == kept
