@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import logging
+import os
 import pkgutil
 import re
 import sys
@@ -56,7 +57,9 @@ def main() -> int:
     logs.configure(logging.INFO)
     try:
         args = parse(sys.argv[1:])
-        return int(args.run(args))
+        status = int(args.run(args))
+        sys.stdout.flush()
+        return status
     except UserError as error:
         if logs.is_json():
             logging.critical("%s", error)
@@ -65,3 +68,6 @@ def main() -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as in `expertd doctor | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit
+        return 141
