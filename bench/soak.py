@@ -21,7 +21,7 @@ from bench.servers import ADMIN_KEY, Server, serve, wait_until
 from bench.synthetic import write_model
 
 FLAGS = ("--device", "emulated", "--moe-cache-mib", 2, "-t", 1, "-c", 4096, "--cache-ram", 16, "--log-json")
-PROCESSES = {"front end": "serve", "text helper": "text_process", "engine": "worker"}
+PROCESSES = {"front end": "serve", "text helper": "text.process", "engine": "worker"}
 HANG_SECONDS = 120
 RETUNE_SECONDS = 3
 JOB_SECONDS = 15  # a job gets this long before the next change interrupts it
