@@ -124,5 +124,6 @@ class EngineConfig:
     flash_attn: str = "auto"
     drafts: DraftConfig | None = None
 
+    batch_reports: bool = False  # as `Outbox` says; otherwise each step is reported as it ends
     hang_seconds: float = 300.0  # a step that takes longer counts as a hang, and the engine is restarted
     sleep_idle_seconds: float | None = None  # None: never

@@ -37,7 +37,8 @@ class Worker:
     def __init__(self, parent: Parent, setup: Setup) -> None:
         self._loaded = loaded = loader.load(setup.config)
         model, context, placement = loaded.model, loaded.context, loaded.placement
-        self._parent, self._outbox = parent, Outbox(placement.threads + placement.device_threads)
+        busy_threads = placement.threads + placement.device_threads
+        self._parent, self._outbox = parent, Outbox(busy_threads if setup.config.batch_reports else 0)
         self._counters = Counters(setup.counters_fd)
         self._cache = ExpertCache(context, placement, self._counters)
         self._runner = runner = Runner(model, context)

@@ -258,7 +258,14 @@ class Settings(BaseSettings):
     ) -> EngineConfig:
         emulation = Emulation(self.emulated_link_gibs, self.emulated_cpu_gibs, self.emulated_vram_mib)
         learned = {"hot_set": hot_set, "lengths": lengths or Lengths()}
-        return self.pick(EngineConfig, paths=paths, emulation=emulation, drafts=draft_config(self), **learned)
+        return self.pick(
+            EngineConfig,
+            paths=paths,
+            emulation=emulation,
+            drafts=draft_config(self),
+            batch_reports=True,
+            **learned,
+        )
 
 
 def _types_in(annotation: Any) -> Iterator[Any]:
