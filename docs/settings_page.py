@@ -102,7 +102,8 @@ def page() -> str:
         if name in SECTIONS:
             lines += ["", f"## {SECTIONS[name]}", "", "| Flags | Default | |", "|---|---|---|"]
         flags = "; undone by ".join(filter(None, (listed(flags_of(name)), listed(opposites_of(name)))))
-        lines.append(f"| {flags} | {default_of(name)} | {(field.description or '').replace('*', '&ast;')} |")
+        meaning = " ".join((field.description or "").split()).replace("*", "&ast;")
+        lines.append(f"| {flags} | {default_of(name)} | {meaning} |")
     renamed = (name for name, flag in llama_variables.RENAMED.items() if flag not in llama_unsupported.FLAGS)
     lines.append(
         TAIL.format(

@@ -58,333 +58,390 @@ NGRAM_SIZE_FLAGS = (
 
 class Settings(SettingsBase):
     model: Annotated[str | None, Also("-m", "-hf", "-hfr", "--hf-repo")] = None
-    """A .gguf file, or a Hugging Face repo as owner/name[:quant]."""
+    """The model to serve: a .gguf file, or a Hugging Face repo written as owner/name[:quant]."""
     hf_file: Annotated[str | None, Also("-hff")] = None
-    """The file to take from the repo, in place of the one that its quantization picks."""
+    """Take this file from the repo, instead of the one that matches the quantization."""
     offline: bool = False
-    """Use only models that are already downloaded."""
+    """Download nothing, and use only the models that are already on this machine."""
     alias: Annotated[Names, Also("-a")] = None
-    """The model's name in the API. Of several with commas, replies carry the first."""
+    """The model's name in the API. You can give several names, and replies then carry the first."""
     override_kv: KvOverrides = ()
-    """Replace the model's metadata, as KEY=TYPE:VALUE. The types are int, float, bool and str."""
+    """Replace a value in the model's metadata. The type is int, float, bool or str."""
     config: File | None = None
-    """A TOML file of settings."""
+    """Read settings from this TOML file. Flags and variables win over it."""
     state_dir: File = Field(default_factory=state_dir)
-    """Holds the admin key, routing logs and tuning history. By default ~/.local/state/expertd."""
+    """The folder that holds the admin key, the routing logs and the tuning history. The default is
+    ~/.local/state/expertd."""
 
     models_dir: File | None = None
-    """With no MODEL, serve each GGUF in this folder, or in a folder directly inside it."""
+    """When no model is named, serve every GGUF file in this folder and in the folders directly inside it."""
     models_preset: File | None = None
-    """With no MODEL, serve the models of this INI file, each with its own settings."""
+    """When no model is named, serve the models in this INI file, each with its own settings."""
     models_max: Amount = 4
-    """The most models that are loaded at once; 0 is as many as fit."""
+    """The most models that may be loaded at once. With 0, as many are loaded as fit."""
     no_models_autoload: Annotated[bool, Also(opposites=("--models-autoload",))] = False
-    """Load a model only at POST /models/load, and not for a request."""
+    """Do not load a model when a request names it. Only POST /models/load loads one."""
 
     host: str = "127.0.0.1"
     """The address to listen on."""
     port: Annotated[int, Field(ge=0, le=65535)] = 8080
     """The port to listen on."""
     api_key: Keys = ()
-    """Keys for the inference routes. With none, those routes are open."""
+    """A key that clients must send to use the model. If you set no key, the inference routes are open to
+    everyone who can reach them."""
     api_key_file: File | None = None
-    """A file of more keys, one a line."""
+    """Read more API keys from this file, one key on each line."""
     admin_key: Key | None = None
-    """The key for /admin. By default it is generated into the state folder, as admin.key."""
+    """The key for the /admin routes. By default expertd makes one and saves it as admin.key in the state
+    folder."""
     guard_metrics: bool = False
-    """Ask for an API key or the admin key on /metrics and /status too."""
+    """Require an API key or the admin key for /metrics and /status too."""
     allowed_hosts: Items[Host] = ()
-    """Public names that the server answers to, such as llm.example.com or *.example.com."""
+    """The public host names that the server answers to, such as llm.example.com or *.example.com."""
     cors_origins: Items[Origin] = ()
-    """Web pages that may call the API: origins, localhost for any local one, or *."""
+    """The web pages that may call the API, such as https://chat.example.com. Write localhost to allow any
+    local page, or * to allow every page."""
 
     max_body_mib: Count = Limits.max_body_mib
-    """The largest request body."""
+    """The largest request body that the server accepts."""
     max_json_depth: Annotated[int, Field(ge=8, le=256)] = Limits.max_json_depth
-    """How deeply a body's JSON may nest."""
+    """How deeply the JSON in a request may be nested."""
     max_json_values: Count = Limits.max_json_values
-    """The most values in a body's JSON. Each token id is one."""
+    """The most values that the JSON in a request may hold. Each token id counts as one value."""
     max_messages: Count = Limits.max_messages
-    """The most messages in a request."""
+    """The most messages that one request may hold."""
     max_tools: Amount = Limits.max_tools
-    """The most tools in a request."""
+    """The most tools that one request may offer."""
     max_stops: Amount = Limits.max_stops
-    """The most stop strings in a request, and the most stop tokens."""
+    """The most stop strings that one request may hold. The same limit applies to stop tokens."""
     max_stop_chars: Count = Limits.max_stop_chars
-    """The longest stop string."""
+    """The most characters that a stop string may have."""
     max_choices: Count = Limits.max_choices
-    """The most replies to one request: n times the number of prompts."""
+    """The most replies that one request may ask for, counted as n times the number of prompts."""
     max_inputs: Count = Limits.max_inputs
-    """The most texts in a request for embeddings or reranking."""
+    """The most texts that one request for embeddings or reranking may hold."""
     max_schema_chars: Count = Limits.max_schema_chars
-    """The most text in a request's tools, in its response schema, and in its grammar."""
+    """The most characters that a request's tools may have. The same limit applies to its response schema and
+    to its grammar."""
     max_prompt_chars: Auto[Count] = None
-    """The most text in a prompt. By default 32 characters for each token of context."""
+    """The most characters that a prompt may have. With auto, the limit is 32 characters for each token of
+    context."""
     max_images: Count = Limits.max_images
-    """The most images in a request, for a model that sees."""
+    """The most images that one request may hold, if the model can read images."""
     max_image_mib: Count = Limits.max_image_mib
-    """The largest image file."""
+    """The largest image file that the server accepts."""
     max_image_pixels: Count = Vision.max_pixels
-    """The most pixels in an image."""
+    """The most pixels that one image may have."""
     max_logprob_entries: Count = Limits.max_logprob_entries
-    """The most logprobs, alternatives included, in the replies to one unstreamed request."""
+    """The most logprobs, alternatives included, that the server returns for one request that is not
+    streamed."""
     response_store_mib: Amount = 256
-    """RAM for past responses, which previous_response_id and item_reference name; 0 stores none."""
+    """How much RAM to use for past responses, so that previous_response_id and item_reference can name them.
+    With 0, none are stored."""
     max_queue: Amount = Limits.max_queue
-    """How many requests may wait. The next gets a 429."""
+    """How many requests may wait for their turn. Any further request is refused with status 429."""
     template_seconds: Positive = 20
-    """How long a request's chat template and grammar may take."""
+    """How long the server may spend on the chat template and the grammar of one request."""
     client_seconds: Positive = 60
-    """How long a client may take to send a request, or go without reading its reply."""
+    """How long a client may take to send its request, and how long it may go without reading its reply."""
 
     device: Annotated[str, Also("-dev"), spelled(none="cpu")] = "auto"
-    """auto, cpu, emulated, or ggml's device names with commas."""
+    """Where the model runs: auto, cpu, emulated, or GPU names such as CUDA0,CUDA1. Run `expertd serve
+    --list-devices` to see the names."""
     rpc: Items[str] = ()
-    """llama.cpp RPC servers to use as devices, as HOST:PORT."""
+    """Use these llama.cpp RPC servers as devices."""
     moe_cache_mib: Auto[Amount] = None
-    """The size of the expert cache. Above 0 it puts the experts on the host; 0 is no cache."""
+    """How much GPU memory the expert cache takes. A size above 0 keeps the experts in RAM even if the model
+    would fit on the GPU, and 0 turns the cache off. With auto, the cache takes the memory that is left."""
     moe_cache_flexible: bool = False
-    """--moe-cache-mib is only where the cache starts: it takes less if need be, and tuning may change it."""
+    """Treat --moe-cache-mib as a starting size only. The cache then takes less if that size does not fit, and
+    tuning may change it."""
     moe_cache_cpu_share: Auto[Fraction] = None
-    """The fraction of misses that the CPU computes, from 0 to 1."""
+    """The fraction of cache misses that the CPU computes. The other misses are uploaded to the GPU. With
+    auto, expertd chooses from the speeds that it measures at start."""
     moe_cache_policy: Auto[Policy] = None
-    """classlru gives the CPU a fixed share; value decides for each miss, and needs the share left at auto."""
+    """How the cache handles a miss. The classlru policy gives the CPU a fixed share of the misses. The value
+    policy decides for each miss, so it needs the share left at auto."""
     n_gpu_layers: Annotated[Layers, Also("-ngl", "--gpu-layers")] = None
-    """How many layers go on the GPU: a number, all or auto."""
+    """How many layers go on the GPU. Write a number, all or auto."""
     cpu_moe: Annotated[bool, Also("-cmoe")] = False
-    """Keep every layer's experts on the host."""
+    """Keep the experts of every layer in RAM."""
     n_cpu_moe: Annotated[Auto[Amount], Also("-ncmoe")] = None
-    """Keep the experts of the first N layers on the host."""
+    """Keep the experts of the first N layers in RAM."""
     override_tensor: Annotated[TensorRules, Also("-ot")] = ()
-    """Put the tensors whose names match on a buffer type, as PATTERN=TYPE."""
+    """Put the tensors whose names match the pattern on a buffer type, as in exps=CPU."""
     tensor_split: Annotated[Parts, Also("-ts")] = ()
-    """Each GPU's part of the layers, such as 3,1."""
+    """The proportions in which the layers are divided between the GPUs, such as 3,1."""
     split_mode: Annotated[Literal["none", "layer", "row", "tensor"], Also("-sm")] = "layer"
-    """layer spreads the layers over the GPUs; none uses one GPU. row and tensor are refused on several."""
+    """How to use several GPUs. With layer, the layers are spread over them, and with none, only one GPU is
+    used. The row and tensor modes are refused if there are several GPUs."""
     main_gpu: Annotated[Annotated[int, Field(ge=-1)], Also("-mg")] = 0
-    """Which of the chosen GPUs -sm none uses, counted from 0."""
+    """Which of the chosen GPUs to use with --split-mode none. The first is 0."""
     fit_target: Annotated[Auto[Amount], Also("-fitt")] = None
-    """MiB to leave free on each GPU."""
+    """How much memory to leave free on each GPU. With auto, this is an eighth of the largest GPU's memory,
+    and at most 1024 MiB."""
     load_mode: Annotated[Auto[Literal["none", "mmap", "mlock", "mmap+mlock", "dio"]], Also("-lm")] = None
-    """none, mlock and dio pin the host's experts; mmap and mmap+mlock leave them pageable."""
+    """How the weights are loaded into RAM. The modes none, mlock and dio pin the experts, which makes uploads
+    faster. The modes mmap and mmap+mlock do not pin them."""
     no_host: bool = False
-    """Never use pinned memory for weights."""
+    """Never put weights in pinned memory."""
     no_kv_offload: Annotated[bool, Also("-nkvo", opposites=("--kv-offload", "-kvo"))] = False
-    """Keep the KV cache in RAM, and attend on the CPU."""
+    """Keep the KV cache in RAM, and compute attention on the CPU."""
     no_op_offload: Annotated[bool, Also(opposites=("--op-offload",))] = False
-    """Compute a prompt's experts in RAM on the CPU, instead of uploading them."""
+    """While a prompt is read, let the CPU compute the experts that are in RAM instead of uploading them."""
     disable: Items[Feature] = ()
-    """Turn off parts of the speed work, to compare or to rule one out. None changes the model's output."""
+    """Turn off these optimizations, to measure one or to rule it out as the cause of a fault. None of them
+    changes the model's output."""
     numa: Literal["distribute", "isolate", "numactl"] | None = None
-    """Spread the threads over all NUMA nodes, keep them on one, or follow numactl's map."""
+    """How threads are placed on a machine with several NUMA nodes. They are spread over all nodes
+    (distribute), kept on one (isolate), or placed as numactl says (numactl)."""
 
     ctx_size: Annotated[Annotated[Amount | None, auto_when("-1")], Also("-c")] = None
-    """Tokens of context, shared by all requests. 0 is the trained context; auto is as much as fits."""
+    """The size of the context in tokens, which all requests share. With 0 it is the model's trained context,
+    and with auto it is as much of that as fits."""
     kv_step: Amount = EngineConfig.kv_step
-    """Tokens by which the KV cache grows and shrinks. 0 allocates all of it at start."""
+    """The KV cache grows and shrinks by this many tokens at a time. With 0, all of it is allocated at
+    start."""
     parallel: Annotated[Annotated[int, Field(ge=1, le=128)], spelled(auto=4, **{"-1": 4}), Also("-np")] = 4
-    """How many requests are generated at once."""
+    """How many requests the server works on at once."""
     cache_ram: Annotated[Auto[Amount], spelled(**{"-1": UNLIMITED_MIB}), Also("-cram")] = None
-    """MiB of host RAM for conversations that have left the KV pool; -1 is all that is left."""
+    """How much RAM may hold idle conversations that have left the KV cache. With auto this is up to 8192 MiB,
+    and with -1 it is all the RAM that is left."""
     slot_save_path: File | None = None
-    """A folder in which conversations outlive a sleep, a restart or a crash. It holds what users wrote."""
+    """Save conversations in this folder, so that they outlive a sleep, a restart or a crash. The files hold
+    what users wrote."""
     slot_save_mib: Amount = EngineConfig.slot_save_mib
-    """The most disk that the conversations of all models take in that folder; 0 saves none."""
+    """The most disk space that the saved conversations of all models may take together. With 0, none are
+    saved."""
     threads: Annotated[AutoCount, Also("-t")] = None
-    """CPU threads for decoding, the CPU share included. Beside a GPU, the default is measured."""
+    """How many CPU threads generate tokens, which includes computing the CPU's share of the misses. With auto
+    and experts in RAM behind a GPU, expertd measures how many are worth using."""
     threads_batch: Annotated[AutoCount, Also("-tb")] = None
-    """CPU threads for batches of several tokens."""
+    """How many CPU threads work on a batch of several tokens, such as a prompt."""
     batch_size: Annotated[AutoCount, Also("-b")] = None
-    """The most tokens in one batch."""
+    """The most tokens that one batch may hold."""
     ubatch_size: Annotated[AutoCount, Also("-ub")] = None
-    """Tokens in one chunk of prefill. By default each prompt gets the chunk that pays, up to `-b`."""
+    """How many tokens of a prompt are processed in one chunk. With auto, expertd chooses a chunk size for
+    each prompt, up to --batch-size."""
     min_ubatch_size: Count = EngineConfig.min_ubatch_size
-    """Without `-ub`, the chunk that there are always buffers for. A larger one borrows from the cache."""
+    """When --ubatch-size is auto, memory is always reserved for a chunk of this many tokens. A larger chunk
+    borrows memory from the expert cache."""
     max_pause_seconds: Auto[Positive] = None
-    """How long a chunk of one request's prompt may pause the other streams; auto is 4,096 tokens' time."""
+    """How long one chunk of a prompt may hold up the replies to other requests. With auto, this is the time
+    that 4096 tokens of a prompt take."""
     cache_type_k: Annotated[KvType, Also("-ctk")] = "f16"
-    """The type of the KV cache's keys."""
+    """The data type of the keys in the KV cache."""
     cache_type_v: Annotated[KvType, Also("-ctv")] = "f16"
-    """The type of the KV cache's values."""
+    """The data type of the values in the KV cache."""
     flash_attn: Annotated[Switch, Also("-fa")] = "auto"
-    """Flash attention."""
+    """Whether to use flash attention. The flag with no value means on."""
     swa_full: bool = False
-    """Keep every token of sliding-window layers, so that any prefix can be reused. It takes more memory."""
+    """Keep every token in sliding-window layers, so that any prefix of a conversation can be reused. This
+    takes more memory."""
 
     mmproj: Annotated[File | None, Also("-mm")] = None
-    """The projector that lets the model see images. By default the one in the model's repo, if any."""
+    """The projector file that lets the model read images. By default expertd uses the one in the model's
+    repo, if there is one."""
     no_mmproj: Annotated[bool, Also("--no-mmproj-auto", opposites=("--mmproj-auto",))] = False
-    """Fetch and load no projector."""
+    """Do not download or load a projector."""
     no_mmproj_offload: Annotated[bool, Also(opposites=("--mmproj-offload",))] = False
     """Keep the projector in RAM, and encode images on the CPU."""
     image_min_tokens: AutoCount = None
-    """A smaller image is scaled up to this many tokens. By default the projector's own limit."""
+    """Scale a small image up until it takes this many tokens. With auto, the projector's own limit
+    applies."""
     image_max_tokens: AutoCount = None
-    """A larger image is scaled down to this many tokens. By default the projector's own limit."""
+    """Scale a large image down until it takes this many tokens. With auto, the projector's own limit
+    applies."""
     image_hosts: Items[ImageHost] = ()
-    """Where an image's URL may point, as HOST, *.DOMAIN or HOST:PORT. By default none is fetched."""
+    """The hosts from which the server may fetch an image's URL, each written as HOST, *.DOMAIN or HOST:PORT.
+    By default it fetches no URL."""
 
     embeddings: Annotated[bool, Also("--embedding")] = False
-    """Serve embeddings in place of text. A model whose file shows it to be an embedder needs no flag."""
+    """Serve embeddings instead of text. You do not need this flag if the model's file shows that it is an
+    embedding model."""
     reranking: Annotated[bool, Also("--rerank")] = False
-    """Serve /v1/rerank in place of text. The same as --pooling rank."""
+    """Serve /v1/rerank instead of text. This is the same as --pooling rank."""
     pooling: Auto[Literal["none", "mean", "cls", "last", "rank"]] = None
-    """How an input's tokens become one vector. By default the model's own way."""
+    """How the tokens of an input are combined into one vector. With auto, the model's file decides."""
     embd_normalize: Annotated[int, Field(ge=-1, le=2**31 - 1)] = 2
-    """Divide each vector by this p-norm: 2 is Euclidean, 0 scales to the range of int16, and -1 is off."""
+    """Divide each vector by this p-norm. The Euclidean norm is 2. With 0, vectors are scaled to the range of
+    int16, and with -1 they are left as they are."""
 
     rope_scaling: Literal["none", "linear", "yarn"] | None = None
-    """How positions are scaled. All in this section default to the model's own values."""
+    """How token positions are scaled to stretch the context. Every setting in this group defaults to the
+    model's own value."""
     rope_scale: Positive | None = None
-    """Stretch the context by this factor. Under YaRN the trained context grows with it."""
+    """Stretch the context by this factor. With YaRN, the trained context counts as that much longer too."""
     rope_freq_scale: Frequency = None
-    """The inverse of --rope-scale."""
+    """Scale RoPE's frequencies by this factor, which is the inverse of --rope-scale."""
     rope_freq_base: Frequency = None
-    """RoPE's base frequency."""
+    """The base frequency of RoPE."""
     yarn_orig_ctx: AutoCount = None
-    """The context that YaRN stretches."""
+    """The size of the original context that YaRN stretches."""
     yarn_ext_factor: Factor = None
-    """YaRN's mix of extrapolation; 0 is interpolation alone."""
+    """How much extrapolation YaRN mixes in. With 0, it only interpolates."""
     yarn_attn_factor: Factor = None
-    """YaRN's scale of attention. llama.cpp computes its own unless --yarn-ext-factor is 0."""
+    """The factor by which YaRN scales attention. llama.cpp computes its own factor unless --yarn-ext-factor
+    is 0."""
     yarn_beta_slow: Factor = None
     """YaRN's high correction dimension."""
     yarn_beta_fast: Factor = None
     """YaRN's low correction dimension."""
 
     spec_type: Items[SpecType] = ()
-    """What drafts tokens: none, or llama.cpp's types. By default (auto), n-grams and the model's MTP head."""
+    """How tokens are drafted. With auto, which is the default, expertd drafts from n-grams and from the
+    model's MTP head if it has one. With none, it does not draft."""
     spec_default: bool = False
-    """The same as --spec-type ngram-mod."""
+    """This is the same as --spec-type ngram-mod."""
     spec_draft_model: Annotated[
         str | None, Also("-md", "--model-draft", "-hfd", "-hfrd", "--spec-draft-hf", "--hf-repo-draft")
     ] = None
-    """A small model with the same vocabulary, or a head such as MTP or EAGLE3, named as MODEL is."""
+    """The draft model, as a file or a repo. It is a small model with the same vocabulary, or a head such as
+    MTP or EAGLE3."""
     spec_draft_ngl: Annotated[Layers, Also("-ngld", "--gpu-layers-draft", "--n-gpu-layers-draft")] = None
-    """How many of its layers go on the GPU. By default all."""
+    """How many layers of the draft model go on the GPU. With auto, all of them do."""
     spec_draft_n_max: Annotated[Auto[Count], Also("--draft", "--draft-n", "--draft-max")] = None
-    """The longest draft. By default 3, or for n-grams on a model that is not hybrid, 31."""
+    """The most tokens in one draft. With auto this is 3, or 31 for n-gram drafts on a model that is not
+    hybrid."""
     spec_draft_n_min: Annotated[Amount, Also("--draft-min", "--draft-n-min")] = 0
-    """A model's or head's draft is dropped if it is shorter."""
+    """Drop a draft from a draft model or a head if it has fewer tokens than this."""
     spec_draft_p_min: Annotated[Fraction, Also("--draft-p-min")] = 0
-    """A model's or head's draft ends at a token that it finds less likely."""
+    """A draft model or a head stops drafting at the first token whose probability is below this."""
     spec_ngram_size_n: Annotated[Auto[Annotated[int, Field(ge=1, le=1024)]], Also(*NGRAM_SIZE_FLAGS)] = None
-    """Tokens that must match for an n-gram draft. By default 12, or 24 for ngram-mod."""
+    """How many tokens must match earlier text before an n-gram draft is made. With auto this is 12, or 24 for
+    ngram-mod."""
     spec_fixed: bool = False
-    """Always draft as much as is allowed, instead of what measurement shows to pay."""
+    """Always make the longest draft that is allowed. Without this flag, expertd measures which length is
+    fastest."""
 
     temp: Annotated[Annotated[float, Field(ge=0)] | None, Also("--temperature")] = None
-    """The temperature where a request gives none. This and the next four default to the model's own."""
+    """The sampling temperature. This and the next four settings default to the values in the model's file."""
     top_k: Annotated[Amount | None, spelled(**{"-1": 0})] = None
-    """top_k where a request gives none; 0 turns it off."""
+    """Sample only from this many of the likeliest tokens. 0 turns this off."""
     top_p: Fraction | None = None
-    """top_p where a request gives none."""
+    """Sample only from the likeliest tokens whose probabilities add up to this."""
     min_p: Fraction | None = None
-    """min_p where a request gives none."""
+    """Leave out tokens whose probability is below this fraction of the likeliest token's."""
     repeat_penalty: Positive | None = None
-    """repeat_penalty where a request gives none."""
+    """Penalize tokens that have appeared recently by this factor. 1 turns this off."""
     presence_penalty: Penalty | None = None
-    """presence_penalty where a request gives none."""
+    """Subtract this from the logit of each token that has appeared recently."""
     frequency_penalty: Penalty | None = None
-    """frequency_penalty where a request gives none."""
+    """Subtract this from a token's logit for each time that it has appeared recently."""
     repeat_last_n: LookBack | None = None
-    """Tokens that those three penalties look back on: 64 by default, and -1 for all."""
+    """How many recent tokens the three penalties above look at. The default is 64, and -1 means all."""
     typical_p: Annotated[Fraction | None, Also("--typical")] = None
-    """Locally typical sampling. By default 1, which is off."""
+    """The p of locally typical sampling. The default is 1, which turns it off."""
     top_n_sigma: Annotated[Annotated[float, Field(ge=-1, le=100)] | None, Also("--top-nsigma")] = None
-    """Keep the tokens within this many standard deviations of the best logit. 0 and -1 are off."""
+    """Keep only the tokens whose logits are within this many standard deviations of the best. 0 and -1 turn
+    this off."""
     xtc_probability: Fraction | None = None
-    """How often XTC drops the likeliest tokens. By default never."""
+    """How often the XTC sampler drops the likeliest tokens. The default is 0, which means never."""
     xtc_threshold: Fraction | None = None
-    """Of the tokens that are this likely, XTC keeps only the least likely. By default 0.1."""
+    """Of the tokens that are at least this likely, XTC keeps only the least likely one. The default is
+    0.1."""
     dry_multiplier: Weight | None = None
-    """The strength of DRY, a penalty on repeating a run of tokens. By default 0, which is off."""
+    """The strength of DRY, a penalty on repeating a run of tokens. The default is 0, which turns it off."""
     dry_base: Weight | None = None
-    """The factor by which that penalty grows with each token of the run. By default 1.75."""
+    """The factor by which the DRY penalty grows with each token of the run. The default is 1.75."""
     dry_allowed_length: Amount | None = None
-    """The longest run that DRY leaves alone. By default 2."""
+    """The longest repeated run that DRY does not penalize. The default is 2."""
     dry_penalty_last_n: LookBack | None = None
-    """Tokens that DRY looks back on: 64 by default, and -1 for all."""
+    """How many recent tokens DRY looks at. The default is 64, and -1 means all."""
     dry_sequence_breakers: Annotated[SequenceBreakers, Also("--dry-sequence-breaker")] = ("\n", ":", '"', "*")
-    """Texts that end a run, one to a flag, or none. By default a newline, colon, quote and asterisk."""
+    """A text that ends a run for DRY. Repeat the flag for each text, or write none. The defaults are a
+    newline, a colon, a double quote and an asterisk."""
     dynatemp_range: Weight | None = None
-    """How far the temperature follows the entropy, up and down. By default 0."""
+    """How far the temperature may move up or down with the entropy. The default is 0, which keeps it
+    fixed."""
     dynatemp_exponent: Annotated[Weight | None, Also("--dynatemp-exp")] = None
-    """The power of the entropy in that. By default 1."""
+    """The power to which the entropy is raised for the dynamic temperature. The default is 1."""
     adaptive_target: Annotated[float, Field(ge=-1, le=1)] | None = None
-    """The probability that adaptive_p aims for, where it is among the samplers. Below 0 is off."""
+    """The probability that the adaptive_p sampler aims for, if --samplers includes it. A value below 0 turns
+    it off."""
     adaptive_decay: Annotated[float, Field(ge=0, le=0.99)] | None = None
-    """How slowly adaptive_p forgets. By default 0.9."""
+    """How slowly the adaptive_p sampler forgets earlier tokens. The default is 0.9."""
     mirostat: Annotated[int, Field(ge=0, le=2)] | None = None
-    """1 or 2 puts that version of Mirostat in place of every sampler but the temperature."""
+    """With 1 or 2, that version of Mirostat replaces every sampler except the temperature. The default is 0,
+    which turns it off."""
     mirostat_tau: Annotated[Weight | None, Also("--mirostat-ent")] = None
-    """The entropy that Mirostat aims for. By default 5."""
+    """The entropy that Mirostat aims for. The default is 5."""
     mirostat_eta: Annotated[Weight | None, Also("--mirostat-lr")] = None
-    """Mirostat's learning rate. By default 0.1."""
+    """The learning rate of Mirostat. The default is 0.1."""
     samplers: Annotated[SamplerOrder | None, Also("--sampler-seq", "--sampling-seq")] = None
-    """The samplers in order, as names with semicolons or as their letters. By default edskypmxt."""
+    """The samplers to run, in order. Write their names with semicolons between them, or write their letters.
+    The default is edskypmxt."""
     grammar: str | None = None
-    """A GBNF grammar for the requests that have no grammar, schema or tools of their own."""
+    """A GBNF grammar for requests that bring no grammar, schema or tools of their own."""
     grammar_file: File | None = None
-    """A file with such a grammar."""
+    """Read the grammar from this file."""
     no_cache_prompt: Annotated[bool, Also(opposites=("--cache-prompt",))] = False
-    """Reuse no prefix, unless a request sets cache_prompt."""
+    """Process each prompt from its start instead of reusing a cached prefix, unless the request sets
+    cache_prompt."""
     prefill_assistant: Annotated[bool, Also(opposites=("--no-prefill-assistant",))] = False
-    """Continue a last message from the assistant, where a request does not say. llama-server's default."""
+    """If a conversation ends with a message from the assistant, continue that message, as llama-server does
+    by default."""
     spm_infill: bool = False
-    """Put the suffix before the prefix to fill in the middle, as some models were trained."""
+    """For infill, put the suffix before the prefix. Some models were trained that way."""
     seed: Annotated[Seed, Also("-s")] = None
-    """The seed where a request gives none. By default, and at -1, each reply has its own."""
+    """The random seed. With auto or -1, each reply gets a seed of its own."""
     n_predict: Annotated[Annotated[Count | None, auto_when("-1")], Also("-n", "--predict")] = None
-    """The most tokens in a reply where a request gives no limit."""
+    """The most tokens in a reply, if the request sets no limit. With auto or -1, only the context limits
+    it."""
     reasoning: Annotated[Switch, Also("-rea")] = "auto"
-    """Whether the model thinks, where a request does not say. auto leaves it to the chat template."""
+    """Whether the model thinks before it answers. With auto, the chat template decides."""
     reasoning_effort: Annotated[str | None, spelled(default=None)] = None
-    """reasoning_effort where a request gives none. default leaves it to the chat template."""
+    """How hard the model thinks, such as low, medium or high. By default the chat template decides."""
     reasoning_budget: Annotated[Amount | None, auto_when("-1")] = None
-    """The most tokens of reasoning in a reply."""
+    """The most tokens that the model may spend on thinking in one reply. With auto or -1, there is no
+    limit."""
     reasoning_format: Auto[Literal["none", "deepseek"]] = None
-    """none leaves reasoning in the content; deepseek and auto keep it apart."""
+    """Where a reply carries the model's thinking. With none it stays in the content, and with deepseek or
+    auto it has a field of its own."""
     chat_template_kwargs: Annotated[
         dict[str, Any] | None,
         BeforeValidator(lambda text: json.loads(text) if isinstance(text, str) else text),
     ] = None
-    """A JSON object of variables for the chat template."""
+    """Variables for the chat template, as a JSON object."""
     chat_template: Template | None = None
-    """A Jinja template to use in place of the model's own, or chatml."""
+    """Use this Jinja template instead of the model's own. You can also write chatml."""
     chat_template_file: File | None = None
-    """A file with such a template."""
+    """Read the chat template from this file."""
 
     autotune: Annotated[Literal["off", "recommend", "apply"], spelled(false="off")] = "recommend"
-    """Whether tuning jobs run by themselves, and whether their results are applied."""
+    """Whether the server tunes the cache by itself. With recommend, it runs tuning jobs and reports what they
+    find. With apply, it also tries each recommendation and keeps it if the trial confirms it."""
     autotune_interval: Positive = 3600
-    """Seconds between scheduled tuning jobs."""
+    """How long autotune waits between scheduled tuning jobs."""
     trial_seconds: Positive = TRIAL_SECONDS
-    """The longest that a job keeps a setting on trial. Then it fails, and the old setting is back."""
+    """The longest time that a tuning job may keep a setting on trial. After that, the job fails and the old
+    setting comes back."""
     routing_log_mib: Amount = 256
-    """The most disk that the routing log takes; 0 turns it off."""
+    """The most disk space that the routing log may take. Tuning reads this log. With 0, there is no log and
+    no tuning."""
 
     hang_seconds: Positive = EngineConfig.hang_seconds
-    """How long one step may take before the engine counts as hung and is restarted."""
+    """If one step takes longer than this, the engine counts as hung and is restarted."""
     shutdown_seconds: Annotated[float, Field(ge=0)] = 30
-    """How long running requests may go on after SIGTERM."""
+    """How long running requests may continue after the server gets SIGTERM."""
     sleep_idle_seconds: Annotated[Positive | None, auto_when("0", "-1")] = None
-    """Free the GPU after this long without a request. The next one loads the model again."""
+    """Free the GPU after this long without a request. The next request loads the model again. With auto, 0 or
+    -1, the server never sleeps."""
     log_json: Annotated[bool, Also("--log-jsonl", opposites=("--no-log-jsonl",))] = False
-    """Log one JSON object a line."""
+    """Write the log as JSON, with one object on each line."""
     log_file: File | None = None
-    """Also append the log to this file."""
+    """Append the log to this file as well."""
     log_prompts: bool = False
-    """Log each request's messages or prompt."""
+    """Log the messages or the prompt of each request."""
     verbose: Annotated[bool, Also("-v", "--log-verbose")] = False
-    """Log llama.cpp's own details too."""
+    """Log llama.cpp's own detailed messages too."""
 
     emulated_link_gibs: Positive | None = None
-    """The emulated GPU's upload speed. By default 8."""
+    """The speed of uploads to the emulated GPU, in GiB a second. The default is 8."""
     emulated_cpu_gibs: Positive | None = None
-    """Slows the CPU's reading of experts to this speed, beside the emulated GPU."""
+    """With the emulated GPU, slow the CPU down so that it computes this many GiB of experts a second."""
     emulated_vram_mib: Count | None = None
-    """The emulated GPU's memory. By default 4096."""
+    """How much memory the emulated GPU has. The default is 4096."""
 
     @property
     def aliases(self) -> tuple[str, ...]:
