@@ -33,11 +33,21 @@ class Generate:
     scores_prompt: bool = False  # asks for PromptScores, with `top_logprobs` alternatives each
     images: tuple[PlacedImage, ...] = ()
     embed: Embed | None = None
+    reports_progress: bool = False  # asks for PromptProgress
 
 
 @dataclass(frozen=True, slots=True)
 class Started:
     cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class PromptProgress:
+    """Sent as the request starts, and after each chunk of its prompt."""
+
+    cached_tokens: int
+    processed_tokens: int  # with the cached ones
+    seconds: float  # since it started
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,9 +97,10 @@ class Failed:
     message: str
 
 
-# A request's events: Started, any PromptScores, any Tokens or its Vectors, then one Finished or Failed.
+# A request's events: Started, any PromptProgress and PromptScores, any Tokens or its Vectors,
+# then one Finished or Failed.
 # The end-of-generation token is delivered too. A request that ends while queued has no Started.
-Event = Started | PromptScores | Token | Vectors | Finished | Failed
+Event = Started | PromptProgress | PromptScores | Token | Vectors | Finished | Failed
 
 
 class Load(NamedTuple):

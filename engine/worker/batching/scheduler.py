@@ -15,6 +15,7 @@ from expertd.engine.protocol.messages import (
     Finished,
     Generate,
     Load,
+    PromptProgress,
     PromptScores,
     Started,
     Submit,
@@ -228,6 +229,7 @@ class Scheduler:
             request.tally = request.tally.plus(tally)
             if batch.phase == "prefill":
                 request.prefilled += len(tokens)
+                self._report_progress(request)
             for result in sampled:
                 if isinstance(result, Token):
                     self._append(request, result)
@@ -298,6 +300,12 @@ class Scheduler:
             if request.started_at is None:
                 request.started_at, request.cached = time.monotonic(), len(slot.tokens)
                 self._events.append((request.id, Started(request.cached)))
+                self._report_progress(request)
+
+    def _report_progress(self, request: Request) -> None:
+        if request.generate.reports_progress and request.first_token_at is None:
+            processed, seconds = len(self.running[request].tokens), request.timings().prefill_seconds
+            self._events.append((request.id, PromptProgress(request.cached, processed, seconds)))
 
     def _fits(self, request: Request) -> bool:
         if request.generate.background and not all(each.generate.background for each in self.running):

@@ -14,6 +14,7 @@ from expertd.engine.protocol.messages import (
     Failed,
     Finished,
     Generate,
+    PromptProgress,
     PromptScores,
     Started,
     Timings,
@@ -38,6 +39,7 @@ class Update:
     deltas: list[Delta] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     reason: Reason | None = None
+    progress: PromptProgress | None = None
 
 
 class Choice:
@@ -76,6 +78,9 @@ class Choice:
                     self._meter.started(len(self.prompt.tokens), events[0].cached_tokens)
                 if isinstance(events[-1], Finished | Failed):
                     end = events[-1]
+                for event in events:
+                    if isinstance(event, PromptProgress):
+                        yield Update(self.index, progress=event)
                 for scores in self._slices(self._prompt_scores(events)):
                     yield Update(self.index, logprobs=await self._score(scores))
                 tokens = [event for event in events if isinstance(event, Token)]

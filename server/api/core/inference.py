@@ -83,6 +83,7 @@ class Inference:
         top_logprobs: int | None = None,
         scores_prompt: bool = False,
         stream: bool = True,
+        reports_progress: bool = False,
     ) -> InferenceRun:
         """A job of `n` choices for each request. Whatever a client got wrong is raised here."""
         n_ctx = self.context_length()
@@ -115,6 +116,7 @@ class Inference:
                     stop_tokens=options.stop_token_ids,
                     reuses_prefix=options.cache_prompt is not False,
                     scores_prompt=scores_prompt,
+                    reports_progress=reports_progress and stream,
                 )
                 choices.append(Choice(len(choices), prompt, generate, self.text, meter, stream))
         load = self.engine.load  # counts choices, each of which keeps a copy of its prompt

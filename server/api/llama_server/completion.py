@@ -23,7 +23,7 @@ from expertd.server.api.core.route import CurrentInference, CurrentMeter
 from expertd.server.api.core.run import Answer, InferenceRun
 from expertd.server.api.llama_server.errors import llama_envelope, llama_router
 from expertd.server.api.openai.embeddings import Part, prompts_of
-from expertd.server.api.openai.replies import timings_of
+from expertd.server.api.openai.replies import progress_of, timings_of
 from expertd.server.api.openai.sampling_request import MAX_TOP_LOGPROBS, SamplingRequest
 from expertd.server.monitoring.request_metrics import Meter
 
@@ -131,6 +131,7 @@ async def _respond(
         max_tokens=body.token_limit(),
         top_logprobs=body.n_probs or None,
         stream=body.stream,
+        reports_progress=body.return_progress,
     )
     seconds = body.t_max_predict_ms / 1e3 if body.t_max_predict_ms > 0 else None
     for choice in job.choices if body.n_indent or seconds else ():
@@ -172,8 +173,8 @@ class NativeReply:
             sent[index] += len(tokens)
             if "\n" in text:
                 with_line.add(index)
-            if text or tokens or update.logprobs:
-                yield event(self._part(index, text, tokens, update.logprobs))
+            if text or tokens or update.logprobs or update.progress:
+                yield event(self._part(index, text, tokens, update.logprobs) | progress_of(job, update))
             if update.reason:
                 del sent[index]
                 yield event(self._last(self._part(index, "", [], ()), update.reason, index in with_line))

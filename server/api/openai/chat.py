@@ -29,6 +29,7 @@ async def create_chat_completion(
         max_tokens=body.token_limit(),
         top_logprobs=body.wanted_logprobs(),
         stream=body.stream,
+        reports_progress=body.return_progress,
     )
     return ChatReply(job, body).response()
 

@@ -78,6 +78,7 @@ async def create_completion(
         top_logprobs=body.logprobs,
         scores_prompt=body.echo and body.logprobs is not None,
         stream=body.stream,
+        reports_progress=body.return_progress,
     )
     firsts = zip(prompts, job.choices[:: body.n], strict=True) if body.echo else ()
     echoes = [await _echo(inference.text, raw, choice.prompt.tokens) for raw, choice in firsts]

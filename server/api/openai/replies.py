@@ -58,6 +58,7 @@ class Reply(ABC):
             if update.reason:
                 unfinished.remove(update.choice)
             chunks = [self._chunk(choice) for choice in self.chunk_choices(update)]
+            chunks[-1] |= progress_of(job, update)
             if job.done and not with_usage:
                 chunks[-1]["timings"] = timings_of(job.choices[0])
             yield b"".join(map(event, chunks))
@@ -92,6 +93,20 @@ def _usage(job: InferenceRun) -> Json:
         "completion_tokens": usage.generated_tokens,
         "total_tokens": usage.prompt_tokens + usage.generated_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+
+
+def progress_of(job: InferenceRun, update: Update) -> Json:
+    """llama-server's field, if the update is about the prompt."""
+    if not (progress := update.progress):
+        return {}
+    return {
+        "prompt_progress": {
+            "total": len(job.choices[update.choice].prompt.tokens),
+            "cache": progress.cached_tokens,
+            "processed": progress.processed_tokens,
+            "time_ms": round(progress.seconds * 1e3),
+        }
     }
 
 

@@ -25,6 +25,7 @@ class StreamOptions(Fields):
 
 class SamplingRequest(GenerationRequest):
     stream_options: StreamOptions = StreamOptions()
+    return_progress: bool = Field(False, description="A stream says how much of the prompt is computed.")
     n: int = Field(1, ge=1, le=INT32_MAX)
     max_completion_tokens: TokenLimit | None = None
     max_tokens: TokenLimit | None = None

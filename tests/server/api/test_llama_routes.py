@@ -18,7 +18,7 @@ MESSAGES = [{"role": "user", "content": "Hi"}]
 @pytest.fixture(scope="module")
 def coder(tmp_path_factory):
     model = write_model(tmp_path_factory.mktemp("coder") / "coder.gguf", "tiny-dense", extra_tokens=FIM)
-    with serve(model, "--device", "cpu", "-t", 1, "-c", 256, "-np", 2) as server:
+    with serve(model, "--device", "cpu", "-t", 1, "-c", 256, "-np", 2, "-ub", 64) as server:
         yield server
 
 
@@ -28,7 +28,7 @@ def post(server, path, **body):
 
 def events(server, path, **body):
     text = server.http.post(path, json=body | {"stream": True}).raise_for_status().text
-    return [json.loads(line.removeprefix("data: ")) for line in text.splitlines() if line]
+    return [json.loads(line.removeprefix("data: ")) for line in text.splitlines() if "{" in line]
 
 
 @pytest.mark.parametrize("path", ["/completion", "/completions"])
@@ -45,6 +45,24 @@ def test_a_completion_is_the_same_whole_streamed_and_in_openais_shape(coder, pat
     assert not any(part["stop"] for part in parts)
     stopped = post(coder, path, **GREEDY, stop=[text[3:5]])
     assert (stopped["stop_type"], stopped["stopping_word"]) == ("word", text[3:5])
+
+
+@pytest.mark.parametrize("path", ["/completion", "/v1/completions", "/v1/chat/completions"])
+def test_a_stream_that_asks_is_told_of_each_chunk_of_its_prompt(coder, path):
+    text = "Tides rise. " * 15
+    prompt = {"messages": [{"role": "user", "content": text}]} if "chat" in path else {"prompt": text}
+
+    def progress(**body):
+        stream = events(coder, path, **prompt, max_tokens=2, **body)
+        return [each["prompt_progress"] for each in stream if "prompt_progress" in each]
+
+    fresh = progress(return_progress=True, cache_prompt=False)
+    processed = [each["processed"] for each in fresh]
+    assert len(processed) > 3
+    assert processed == sorted({0, *processed, fresh[0]["total"]})
+    again = progress(return_progress=True)[0]
+    assert again["processed"] == again["cache"] > 0
+    assert progress() == []
 
 
 def test_prompts_may_mix_text_and_ids_and_several_give_a_list(coder):
