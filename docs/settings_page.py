@@ -4,36 +4,29 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from expertd.server.settings import llama_flags, llama_unsupported, llama_variables
+from expertd.server.settings.flags import (
+    GROUPS,
+    choices_of,
+    default_of,
+    description_of,
+    flags_of,
+    opposites_of,
+    value_name_of,
+)
 from expertd.server.settings.schema import Settings
-from expertd.server.settings.sources import flags_of, opposites_of
 
 PAGE = Path(__file__).with_name("settings.md")
-
-# Each section begins at this setting, in the order of the class.
-SECTIONS = {
-    "model": "The model",
-    "models_dir": "Several models",
-    "host": "Access",
-    "max_body_mib": "Limits",
-    "device": "Placement and the cache",
-    "ctx_size": "Context, batches and threads",
-    "mmproj": "Images",
-    "embeddings": "Embeddings and reranking",
-    "rope_scaling": "RoPE and YaRN",
-    "spec_type": "Speculative decoding",
-    "temp": "Defaults for requests",
-    "autotune": "Tuning",
-    "hang_seconds": "Running",
-    "emulated_link_gibs": "The emulated GPU",
-}
 
 HEAD = """\
 # Settings
 
 <!-- Written by `make docs` from server/settings/schema.py. -->
 
-`expertd serve`, `demo` and `doctor` take these. A flag wins over a variable, which wins over the TOML file
-that `--config` names. These three are the same:
+This page lists the settings of `expertd serve`, as `expertd serve --help` does. The commands `demo`, `doctor` and
+`pull` take the same ones.
+
+You can give a setting as a flag, as an environment variable, or as a key in a TOML file. These three commands do
+the same thing:
 
 ```sh
 expertd serve model.gguf --moe-cache-mib 4096
@@ -41,69 +34,104 @@ EXPERTD_MOE_CACHE_MIB=4096 expertd serve model.gguf
 echo 'moe_cache_mib = 4096' > expertd.toml && expertd serve model.gguf --config expertd.toml
 ```
 
-Keys may have dashes or underscores and any letter case. A list has commas, or its flag is repeated.
-An unknown flag or key is an error that suggests the nearest, and one error lists every mistake. Where no
-default is shown, the setting is off or expertd chooses; `auto` asks for that choice.
-"""
+If a setting is given in several ways, the flag wins over the variable, and the variable wins over the file. A
+variable's name is `EXPERTD_` followed by the setting's first flag, in capitals and with underscores.
+
+Where a value's name ends in `,...`, you can give several values with commas between them, or repeat the flag
+(`--device` takes only commas). Where the default is `auto`, expertd chooses the value. A flag that takes no value
+is off unless you give it.
+
+## The TOML file
+
+Any flag can be a key, in any of its spellings. Leave out the leading dashes, and write `true` for a flag that takes
+no value. Dashes and underscores are the same in a key, and letter case does not matter. All keys stand at the top
+level, with no `[section]` headings.
+
+```toml
+model = "model.gguf"        # text needs quotes
+ctx-size = 32768            # or ctx_size, or c
+no_mmap = true              # or mmap = false
+jinja = true                # accepted, though it is not needed here
+api_key = ["one", "two"]
+```
+
+The [presets for several models](several-models.md) take the same keys.
+
+expertd does not start if a flag or a key is unknown. One message lists every mistake, and suggests what you may
+have meant:
+
+```console
+$ expertd serve model.gguf --ctx 8192
+expertd: error: expertd serve does not have the flag --ctx: did you mean --ctx-size?
+```
+"""  # noqa: E501
 
 TAIL = """
 ## Moving from llama-server
 
-Keep the command line and the environment, and replace `llama-server` with `expertd serve`.
-`--list-devices` prints the GPUs' names for `--device`, and ends.
+Keep your command line and your environment, and replace `llama-server` with `expertd serve`. This section lists
+the details that differ.
 
 ### Variables
 
-`LLAMA_API_KEY` and `LLAMA_ARG_*` rank below `EXPERTD_*` and above the TOML file. A variable is named after a
-long flag, as `LLAMA_ARG_CTX_SIZE` is, or has llama-server's own name for it: {renamed}.
+expertd reads `LLAMA_API_KEY` and the `LLAMA_ARG_*` variables. They win over the TOML file, and the `EXPERTD_*`
+variables win over them. Most are named after a long flag, as `LLAMA_ARG_CTX_SIZE` is. These have names of their
+own, as they do in llama-server: {renamed}.
 
-- A switch takes `1`, `true`, `on` or `enabled`, and `0`, `false`, `off` or `disabled`. A negated one such as
-  `LLAMA_ARG_NO_KV_OFFLOAD` counts whenever it is set, whatever its value.
-- The variable of an unsupported flag is ignored with a warning. Those of {guards} stop the start
-  instead, because the server would be more open without them.
+- To turn a switch on, set its variable to `1`, `true`, `on` or `enabled`. To turn it off, use `0`, `false`, `off`
+  or `disabled`. A negated variable such as `LLAMA_ARG_NO_KV_OFFLOAD` counts whenever it is set, whatever its value.
+- If a variable stands for a flag that expertd does not support, expertd warns and ignores it. The variables for
+  {guards} stop the start instead,
+  because the server would be more open without them than you meant it to be.
 
 ### What differs
 
-| | Here |
+| Flag | What expertd does |
 |---|---|
-| A list in both a flag and a variable | The flag replaces the variable, where llama-server joins them. For keys the log says so. |
-| `--alias b,a` | Replies carry `b`, where llama-server sorts the names. `/v1/models` lists both in `aliases`. |
+| A list in both a flag and a variable | The flag replaces the variable, whereas llama-server joins the two. If this drops API keys, the log says so. |
+| `--alias b,a` | Replies carry `b`, whereas llama-server sorts the names. `/v1/models` lists both under `aliases`. |
 | `-ot` | A comma inside `{{}}` or `[]` is part of the pattern. |
-| `--override-kv` | A type other than the one in the GGUF is an error. |
+| `--override-kv` | It is an error to give a type other than the one in the GGUF file. |
 | `--rope-*`, `--yarn-*`, `--override-kv` | They apply to the model and its MTP head. A draft model keeps its own values. |
-| `-c 0` under `--rope-scaling yarn` | The original context times `--rope-scale`, which is where llama-server caps a request. |
-| `-sm row`, `-sm tensor` | Refused on several GPUs. llama.cpp's CUDA, HIP and Vulkan backends have no row split, and the cache cannot split a layer. |
-| `--numa` | It is passed to llama.cpp, and has not been run on a machine with several nodes. |
-| `--chat-template` | Of the built-in names only `chatml` is taken. |
-| `--log-file` | The file is appended to. Rotate it with logrotate's `copytruncate`. |
-| llama.cpp's `config.ini` | It is not read. Use `--config`. |
+| `-c 0` with `--rope-scaling yarn` | The context is the original one times `--rope-scale`, which is also llama-server's limit for a request. |
+| `-sm row`, `-sm tensor` | They are refused on several GPUs. llama.cpp's CUDA, HIP and Vulkan backends have no row split, and the cache cannot split a layer. |
+| `--numa` | It is passed to llama.cpp. It has not been tested on a machine with several nodes. |
+| `--chat-template` | The only built-in name that it takes is `chatml`. |
+| `--log-file` | The log is appended to the file. To rotate it, use logrotate's `copytruncate`. |
+| llama.cpp's `config.ini` | It is not read. Use `--config` instead. |
 
 ### Other flags
 
 `--no-mmap`, `--mlock` and `--direct-io` are read as the `--load-mode` that they stand for.
 
-These are accepted and change nothing: {ignored}.
+The following flags are accepted and change nothing. They ask for something that expertd always does, or they tune
+a part that it does not have: {ignored}.
 
-Any other flag of llama-server's is an error that names it as unsupported."""  # noqa: E501
+Any other flag of llama-server's stops the start, with a message that names it as unsupported."""  # noqa: E501
 
 
 def listed(words: Iterable[str], separator: str = ", ") -> str:
     return separator.join(f"`{word}`" for word in words)
 
 
-def default_of(name: str) -> str:
-    default = Settings.model_fields[name].default
-    return f"`{default}`" if isinstance(default, str | int | float) and not isinstance(default, bool) else ""
+def row(name: str) -> str:
+    *others, last = flags_of(name)
+    flags = listed([*others, " ".join(filter(None, (last, value_name_of(name))))])
+    meaning = description_of(name).replace("*", "&ast;")
+    if choices := choices_of(name):
+        meaning += f" The choices are {listed(choices)}."
+    if opposites := opposites_of(name):
+        meaning += f" To undo it, use {listed(opposites, ' or ')}."
+    return f"| {flags} | {listed(filter(None, [default_of(name)]))} | {meaning} |"
 
 
 def page() -> str:
     lines = [HEAD.rstrip()]
-    for name, field in Settings.model_fields.items():
-        if name in SECTIONS:
-            lines += ["", f"## {SECTIONS[name]}", "", "| Flags | Default | |", "|---|---|---|"]
-        flags = "; undone by ".join(filter(None, (listed(flags_of(name)), listed(opposites_of(name)))))
-        meaning = " ".join((field.description or "").split()).replace("*", "&ast;")
-        lines.append(f"| {flags} | {default_of(name)} | {meaning} |")
+    for name in Settings.model_fields:
+        if group := GROUPS.get(name):
+            lines += ["", f"## {group.title}", "", *([group.note, ""] if group.note else [])]
+            lines += ["| Flags | Default | Meaning |", "|---|---|---|"]
+        lines.append(row(name))
     renamed = (name for name, flag in llama_variables.RENAMED.items() if flag not in llama_unsupported.FLAGS)
     lines.append(
         TAIL.format(

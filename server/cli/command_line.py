@@ -5,7 +5,7 @@ import re
 from collections import deque
 
 from expertd.server.settings import llama_unsupported
-from expertd.server.settings.sources import suggestion
+from expertd.server.settings.suggestions import suggestion
 
 _FLAG = re.compile(r"(--[A-Za-z][\w.-]*|-[A-Za-z][\w-]*)(=.*)?", re.DOTALL)
 

@@ -13,7 +13,9 @@ from expertd.engine.protocol.errors import UserError
 from expertd.engine.system import logs
 from expertd.server.cli import commands
 from expertd.server.cli.command_line import screen
+from expertd.server.settings.flags import FlagFormatter
 from expertd.server.settings.sources import load_settings
+from expertd.server.settings.suggestions import suggestion
 
 
 class CommandParser(argparse.ArgumentParser):
@@ -24,12 +26,16 @@ class CommandParser(argparse.ArgumentParser):
 def parse(argv: list[str]) -> argparse.Namespace:
     root = CommandParser(prog="expertd", description=metadata.metadata("expertd")["Summary"])
     root.add_argument("--version", action="version", version=metadata.version("expertd"))
-    subparsers = root.add_subparsers(dest="command", required=True)
+    subparsers = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for found in pkgutil.iter_modules(commands.__path__):
         command = importlib.import_module(f"{commands.__name__}.{found.name}")
         name = found.name.replace("_", "-")
         parser = subparsers.add_parser(
-            name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
+            name,
+            help=command.__doc__,
+            description=command.__doc__,
+            allow_abbrev=False,
+            formatter_class=FlagFormatter,
         )
         command.add_arguments(parser)
         parser.set_defaults(run=command.run)
@@ -37,6 +43,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if argv and argv[0] in subparsers.choices:
         words, mistakes = screen(argv[1:], subparsers.choices[argv[0]])
         argv = [argv[0], *words]
+    elif argv and (fix := suggestion(argv[0], subparsers.choices)).endswith("?") and argv[0][0] != "-":
+        raise UserError(f"there is no command {argv[0]!r}: {fix}")
     try:
         args, extra = root.parse_known_args(argv)
         if extra:  # not repeated, since it may be a key

@@ -1,10 +1,10 @@
 """How settings are read and handed on, whichever they are."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self, TypeVar, get_args, get_origin
 
-from pydantic import ValidationInfo, field_validator
+from pydantic import PrivateAttr, ValidationInfo, field_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 T = TypeVar("T")
@@ -22,6 +22,11 @@ class Also:
         object.__setattr__(self, "opposites", opposites)
 
 
+@dataclass(frozen=True)
+class _Sources:
+    by_name: Mapping[str, str] = field(default_factory=dict, compare=False)  # equal values are equal settings
+
+
 class SettingsBase(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix="EXPERTD_",
@@ -33,21 +38,34 @@ class SettingsBase(BaseSettings):
         frozen=True,
     )
 
+    _sources: _Sources = PrivateAttr(_Sources())
+
+    @property
+    def sources(self) -> Mapping[str, str]:
+        """Where each setting that was given came from, such as "the flag --port"."""
+        return self._sources.by_name
+
+    def updated(self, values: Mapping[str, Any], sources: Mapping[str, str]) -> Self:
+        """A copy with these values, which are not checked."""
+        copy = self.model_copy(update=values)
+        copy._sources = _Sources({**self.sources, **sources})
+        return copy
+
     @field_validator("*", mode="before")
     @classmethod
     def _as_typed(cls, value: Any, info: ValidationInfo) -> Any:
-        types = set(_types_in(cls.model_fields[info.field_name or ""].annotation))
+        types = set(types_in(cls.model_fields[info.field_name or ""].annotation))
         if isinstance(value, bool) and types & {int, float}:  # pydantic would read it as 0 or 1
             raise ValueError("it should be a number")
         return value.strip().lower() if Literal in types and isinstance(value, str) else value
 
     def pick(self, shape: type[T], **given: Any) -> T:
         """A dataclass whose other fields are the settings of the same names."""
-        names = {field.name for field in fields(shape)} - given.keys()  # type: ignore[arg-type]
+        names = {each.name for each in fields(shape)} - given.keys()  # type: ignore[arg-type]
         return shape(**{name: getattr(self, name) for name in names}, **given)
 
 
-def _types_in(annotation: Any) -> Iterator[Any]:
+def types_in(annotation: Any) -> Iterator[Any]:
     yield get_origin(annotation) or (annotation if isinstance(annotation, type) else None)
     for part in get_args(annotation):
-        yield from _types_in(part)
+        yield from types_in(part)

@@ -41,15 +41,14 @@ def add(parser: argparse.ArgumentParser) -> None:
 
 def translate(args: argparse.Namespace) -> dict[str, Any]:
     """The settings that the older spellings stand for."""
-    if args.direct_io:
+    given = vars(args)
+    if given.get("direct_io"):
         return {"load_mode": "dio"}
-    if args.mlock:
-        return {"load_mode": "mlock" if args.no_mmap else "mmap+mlock"}
-    return {"load_mode": "none"} if args.no_mmap else {}
+    if given.get("mlock"):
+        return {"load_mode": "mlock" if given.get("no_mmap") else "mmap+mlock"}
+    return {"load_mode": "none"} if given.get("no_mmap") else {}
 
 
 def log_ignored(args: argparse.Namespace) -> None:
-    if args.ignored:
-        log.info(
-            "These llama-server flags are not needed here, and change nothing: %s", " ".join(args.ignored)
-        )
+    if ignored := " ".join(dict.fromkeys(args.ignored)):
+        log.info("These llama-server flags are not needed here, and change nothing: %s", ignored)

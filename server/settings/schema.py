@@ -268,8 +268,7 @@ class Settings(SettingsBase):
     int16, and with -1 they are left as they are."""
 
     rope_scaling: Literal["none", "linear", "yarn"] | None = None
-    """How token positions are scaled to stretch the context. Every setting in this group defaults to the
-    model's own value."""
+    """How token positions are scaled to stretch the context."""
     rope_scale: Positive | None = None
     """Stretch the context by this factor. With YaRN, the trained context counts as that much longer too."""
     rope_freq_scale: Frequency = None

@@ -30,8 +30,12 @@ def _slashes_as_commas(value: Any) -> Any:
     return [item.replace("/", ",") if isinstance(item, str) else item for item in _items(value)]
 
 
+class AutoWhen(BeforeValidator):
+    """A class of its own, so that the help can tell which settings take `auto`."""
+
+
 def auto_when(*words: str) -> BeforeValidator:
-    return BeforeValidator(lambda value: None if str(value).strip().lower() in ("auto", *words) else value)
+    return AutoWhen(lambda value: None if str(value).strip().lower() in ("auto", *words) else value)
 
 
 def spelled(**spellings: object) -> BeforeValidator:

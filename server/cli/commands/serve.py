@@ -9,7 +9,11 @@ from expertd.server.settings.sources import add_flags, configure, flagged
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser)
     parser.add_argument(
-        "--list-devices", dest="run", action="store_const", const=_list_devices, help="List the GPUs and end."
+        "--list-devices",
+        dest="run",
+        action="store_const",
+        const=_list_devices,
+        help="List the GPUs and exit.",
     )
 
 
