@@ -17,6 +17,7 @@ from expertd.engine.protocol.wanted import Origin
 from expertd.server.api.core.route import served
 from expertd.server.served_model import ServedModel
 from expertd.tuning.jobs.job import Job
+from expertd.tuning.jobs.offer import CannotApply
 from expertd.tuning.jobs.tuner import QueueFull, Tuner
 
 MAX_BODY_BYTES = 64 << 10
@@ -46,6 +47,10 @@ class CacheChange(_Strict):
 class TuneRequest(_Strict):
     apply: bool = Field(False, description="Try the recommendation, and roll it back if it is slower.")
     max_size_mib: Mebibytes | None = Field(None, description="By default, the largest cache that fits.")
+
+
+class ApplyRequest(_Strict):
+    max_size_mib: Mebibytes | None = Field(None, description="Refuse a recommendation that is larger.")
 
 
 class CacheState(BaseModel):
@@ -137,7 +142,7 @@ CurrentTuner = Annotated[Tuner, Depends(_tuner)]
 
 async def _job(id: str, tuner: CurrentTuner) -> Job:
     if id not in tuner.history.jobs:
-        raise HTTPException(404, "No tuning job has this id: GET /admin/tune lists them.")
+        raise HTTPException(404, "No tuning job of this model file has this id: GET /admin/tune lists them.")
     return tuner.history.jobs[id]
 
 
@@ -168,10 +173,31 @@ async def start_job(
         await tuner.submit(job)
     except QueueFull as error:
         raise HTTPException(429, str(error)) from None
-    response.headers["Location"] = f"{router.prefix}/tune/{job.id}" + (
-        f"?{urlencode({'model': model})}" if model else ""
-    )
+    response.headers["Location"] = _location(job, model)
     return job
+
+
+@router.post("/tune/{id}/apply", status_code=202)
+async def apply_job(
+    source: NamedJob,
+    tuner: CurrentTuner,
+    response: Response,
+    asked: ApplyRequest | None = None,
+    model: str | None = None,
+) -> Job:
+    """Starts a job that tries exactly this one's recommendation. Until it ends, a repeat gets that job."""
+    try:
+        job = await tuner.apply(source, asked.max_size_mib if asked else None)
+    except CannotApply as error:
+        raise HTTPException(409, str(error)) from None
+    except QueueFull as error:
+        raise HTTPException(429, str(error)) from None
+    response.headers["Location"] = _location(job, model)
+    return job
+
+
+def _location(job: Job, model: str | None) -> str:
+    return f"{router.prefix}/tune/{job.id}" + (f"?{urlencode({'model': model})}" if model else "")
 
 
 @router.get("/tune", response_model_exclude={"__all__": {"report"}})

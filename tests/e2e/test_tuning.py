@@ -105,9 +105,9 @@ def test_a_wrong_value_is_named_and_changes_nothing(server, route, body, named):
     assert (in_force(server), server.admin.get("/admin/tune").json()) == (START, jobs)
 
 
-@pytest.mark.parametrize("method", ["GET", "DELETE"])
-def test_an_unknown_job_is_a_404(server, method):
-    reply = server.admin.request(method, "/admin/tune/nothing")
+@pytest.mark.parametrize(("method", "path"), [("GET", ""), ("DELETE", ""), ("POST", "/apply")])
+def test_an_unknown_job_is_a_404(server, method, path):
+    reply = server.admin.request(method, f"/admin/tune/nothing{path}")
     assert reply.status_code == 404
     assert "GET /admin/tune" in reply.json()["error"]["message"]
 
@@ -141,9 +141,29 @@ def test_chat_at_share_0_on_a_slow_link_leads_to_a_high_share(server, tmp_path):
     assert metrics["expertd_routing_log_size_bytes"] > 0
 
     port = server.url.rpartition(":")[2]
-    out, _ = tune("--port", port, "--admin-key", ADMIN_KEY, "--max-size-mib", 4, "--markdown").communicate()
+    (config := tmp_path / "expertd.toml").write_text(
+        f'host = "0.0.0.0"\nport = {port}\nadmin-key = "{ADMIN_KEY}"\nmodel = "not/here.gguf"\n'
+    )
+    out, said = tune("--config", config, "--job", "last", "--markdown").communicate()
+    opening = [line.partition(":** ")[2] for line in out.splitlines()[:3]]
+    assert opening == [job["summary"][line] for line in ("action", "gain", "confidence")], said
     assert "--moe-cache-cpu-share" in out
     assert "\n|" in out
+    assert f"`--job {job['id']} --apply`" in out
+
+    try:
+        route = f"/admin/tune/{job['id']}/apply"
+        refusal = server.admin.post(route, json={"max_size_mib": 0})
+        assert (refusal.status_code, "above the size limit of 0 MiB" in refusal.text) == (409, True)
+        out, progress = tune(
+            "--config", config, "--job", job["id"].upper(), "--apply", "--json"
+        ).communicate()
+        tried = json.loads(out)
+        assert (tried["source_job"], tried["summary"]["measured"]) == (job["id"], True), progress
+        assert settings_in(tried["change"]["new"]) == settings_in(job["recommendation"])
+        assert len(server.admin.get("/admin/tune").json()) == 2
+    finally:
+        server.admin.patch("/admin/cache", json=START)
 
 
 def test_ctrl_c_cancels_the_job_and_undoes_its_trial(server):
@@ -161,7 +181,7 @@ def test_the_commands_faults_are_one_line_each(server, tmp_path):
         "refused the admin key": tune("--url", server.url, "--admin-key", "wrong"),
         "there is no admin key": tune("--url", server.url, "--state-dir", tmp_path),
         "no server answers": tune("--port", free_port(), *key),
-        "not a server's address": tune("--port", "eighty", *key),
+        "--port cannot be 'eighty'": tune("--port", "eighty", *key),
         "max_size_mib": tune("--url", server.url, "--max-size-mib", -1, *key),
     }
     for cause, command in commands.items():

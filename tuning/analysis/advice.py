@@ -40,8 +40,8 @@ def _whole_layers(sample: Sample, fit: Fit, best: Estimate, room: int) -> Iterat
     seconds = part * resident.seconds + (1 - part) * uncached.seconds
     if seconds * (1 + WORTH_A_RESTART) < best.seconds:
         yield (
-            "Whole layers on the device should beat a cache here, at about "
-            f"{sample.decode_tokens / seconds:.1f} tokens/s. "
+            f"Whole layers on the device should be about {best.seconds / seconds - 1:.0%} faster than "
+            f"{best.settings}. "
             f"Restart with `-ncmoe {on_host[-1] + 1} --moe-cache-mib 0`."
         )
 

@@ -68,6 +68,7 @@ def analyse(question: AnalysisRequest, progress: Callable[[float], None]) -> Rep
         workload=workload,
         advice=tuple(advise(question, sample, model, best)),
         warnings=tuple(map(str, errors)),
+        size_limit_mib=question.max_size_mib if question.max_size_mib < (question.room_mib or 0) else None,
     )
     progress(1.0)
     return report
@@ -89,7 +90,8 @@ def scored_steps(recording: Recording) -> Mask:
 
 
 def count_tokens(recording: Recording, traffic: Mask) -> Workload:
-    masks = traffic & recording.decode, traffic & ~recording.decode, recording.looping, recording.filling
+    generated, prefilled = traffic & recording.decode, traffic & ~recording.decode
+    masks = generated, prefilled, recording.looping, recording.filling, generated & recording.background
     return Workload(*(int(recording.tokens[mask].sum()) for mask in masks))
 
 
@@ -108,4 +110,5 @@ def describe_speeds(sample: Sample, model: Fit) -> FittedSpeeds:
         cpu_part_ms=1e3 * float(costs.cpu_part * lookups),
         overlap=costs.overlap,
         fit_error=model.error,
+        stalled=model.stalled,
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from expertd.engine.protocol.config import CacheSettings
 from expertd.tuning.analysis.cost import Floats, step_seconds
-from expertd.tuning.analysis.fit import BLOCK, fit, pace, without_stalls
+from expertd.tuning.analysis.fit import BLOCK, fit, pace, stalled, typical_error, without_stalls
 from expertd.tuning.analysis.probes import MIN_STEPS
 from expertd.tuning.analysis.recording import Recording
 from expertd.tuning.analysis.search import MODEL_ERROR
@@ -50,23 +50,31 @@ def judge(recording: Recording, old: CacheSettings, new: CacheSettings) -> Compa
     baseline = baseline[kept]
     new_work = recording.work(after[kept])
     predicted = model.seconds(new_work)
-    measured = recording.seconds[after[kept]]
-    measured = predicted * pace(new_work, measured, predicted)[new_work.batch_class]
+    timed = recording.seconds[after[kept]]
+    measured = predicted * pace(new_work, timed, predicted)[new_work.batch_class]
 
     old_expected = old_modelled * old_pace[old_work.batch_class]
-    scatter = np.hypot(
-        _scatter(recording.seconds[after[kept]], measured), _scatter(old_seconds, old_expected)
-    )
-    uncertainty = float(np.hypot(2 * scatter, MODEL_ERROR))
-    gain = np.log(baseline.sum() / measured.sum())
+    scatter = np.hypot(_scatter(timed, measured), _scatter(old_seconds, old_expected))
+    # No setting changes the time between batches. It counts, as it does in a prediction.
+    around = float(recording.other_seconds[after[kept]].sum())
+    old_total, new_total = float(baseline.sum()) + around, float(measured.sum()) + around
+    uncertainty = float(np.hypot(2 * scatter, MODEL_ERROR)) * (1 - around / new_total)
+    gain = old_total / new_total - 1
+    doubt = uncertainty * (1 + gain)
     tokens = int(recording.tokens[after[kept]][new_work.decode].sum())
+    sides = (
+        (timed[new_work.decode], measured[new_work.decode]),
+        (old_seconds[old_work.decode], old_expected[old_work.decode]),
+    )
     return Comparison(
-        verdict="better" if gain > uncertainty else "worse" if gain < -uncertainty else "same",
-        measured=tokens / float(measured.sum()),
-        predicted=tokens / float(predicted.sum()) if model.can_price(new_work) else None,
-        baseline=tokens / float(baseline.sum()),
+        verdict="better" if gain > doubt else "worse" if gain < -doubt else "same",
+        measured=tokens / new_total,
+        predicted=tokens / (float(predicted.sum()) + around) if model.can_price(new_work) else None,
+        baseline=tokens / old_total,
         uncertainty=uncertainty,
         tokens=tokens,
+        step_error=max(typical_error(*side) for side in sides),
+        stalled=max(stalled(*side) for side in sides),
     )
 
 

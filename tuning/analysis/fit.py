@@ -54,6 +54,7 @@ class Fit:
     error: float  # a step's typical distance from the model, as a fraction
     knows_upload: bool
     knows_cpu: bool
+    stalled: float = 0.0  # the fraction of the time that something else took
 
     def seconds(self, work: Work, costs: Costs | None = None) -> Floats:
         return step_seconds(costs or self.costs, work) * self.pace[work.batch_class]
@@ -141,14 +142,15 @@ def fit(recording: Recording, among: Mask) -> Fit | None:
         others.append(_to_costs(_descend(timings, best, random.normal(guess, SPREAD), resampled, 4)))
 
     costs = _to_costs(best)
-    modelled = step_seconds(costs, timings.work)
+    modelled, decode = step_seconds(costs, timings.work), timings.work.decode
     return Fit(
         costs=costs,
         others=tuple(others),
         pace=pace(timings.work, timings.seconds, modelled),
-        error=float(np.median(np.abs(timings.seconds / modelled - 1))),
+        error=typical_error(timings.seconds, modelled),
         knows_upload=int(np.count_nonzero(timings.upload)) >= MIN_TIMINGS,
         knows_cpu=int(np.count_nonzero(timings.cpu)) >= MIN_TIMINGS,
+        stalled=stalled(timings.seconds[decode], modelled[decode]),
     )
 
 
@@ -164,6 +166,15 @@ def pace(work: Work, measured: Floats, modelled: Floats) -> Floats:
 def without_stalls(measured: Floats, expected: Floats) -> Floats:
     """Caps the steps that something else held up."""
     return np.minimum(measured, 1.5 * np.median(measured / expected) * expected)
+
+
+def stalled(measured: Floats, expected: Floats) -> float:
+    """The fraction of the time that `without_stalls` leaves out."""
+    return float(1 - without_stalls(measured, expected).sum() / measured.sum())
+
+
+def typical_error(measured: Floats, expected: Floats) -> float:
+    return float(np.median(np.abs(measured / expected - 1)))
 
 
 def _recent(recording: Recording, usable: Mask) -> Indices:

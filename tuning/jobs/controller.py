@@ -4,12 +4,13 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from expertd.engine.client.supervisor import Engine, EngineState
 from expertd.engine.protocol.config import CLASSLRU, POLICIES, VALUE, CacheSettings, EngineConfig
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
-from expertd.engine.protocol.wanted import Wanted
+from expertd.engine.protocol.wanted import Wanted, complete
 from expertd.tuning.jobs.job import SavedResult
 
 logger = logging.getLogger(__name__)
@@ -17,12 +18,15 @@ logger = logging.getLogger(__name__)
 TRIAL_SECONDS = 600.0
 RETRY_SECONDS = 0.25
 
+_FLAGS = {"size_mib": "--moe-cache-mib", "cpu_share": "--moe-cache-cpu-share", "policy": "--moe-cache-policy"}
+
 
 class CacheController:
     """It keeps no settings of its own: the engine's `CacheOwner` has them."""
 
     def __init__(self, engine: Engine, config: EngineConfig, trial_seconds: float = TRIAL_SECONDS) -> None:
-        self.flagged = Wanted.from_flags(config).flagged
+        self._flags = Wanted.from_flags(config)
+        self.flagged = self._flags.flagged
         self.trial_seconds = trial_seconds
         self._engine, self._owner = engine, engine.cache_owner
         self._deadline: asyncio.Timeout | None = None
@@ -50,6 +54,18 @@ class CacheController:
     def settled(self) -> CacheSettings:
         """The settings in force, or those that come back when the trial ends."""
         return self._owner.settled
+
+    def flags_against(self, settings: CacheSettings) -> tuple[str, ...]:
+        """The flags under which the next start would not come back to these settings."""
+        given = {name: choice.value for name, choice in self._flags.choices.items()}
+        if "cpu_share" in given:  # it stands for its policy too
+            given.pop("policy", None)
+        return tuple(
+            f"{_FLAGS[name]} {value}"
+            for name, value in given.items()
+            if (settings.size_mib or name == "size_mib")
+            and replace(settings, **complete({name: value})) != settings
+        )
 
     async def start_from(self, saved: SavedResult) -> None:
         """Takes the result that was saved for this placement, in place of any other."""

@@ -51,7 +51,12 @@ class History:
 
     async def finish(self, job: Job, status: Status, error: str | None) -> None:
         """The end is stored before it shows, so that no kill takes back what a client has seen."""
-        ending: dict[str, Any] = {"status": status, "error": error, "finished_at": time.time()}
+        ending: dict[str, Any] = {
+            "status": status,
+            "error": error,
+            "finished_at": time.time(),
+            "trying": None,
+        }
         await self._save(job, ending | ({"stage": "done", "progress": 1.0} if status == "succeeded" else {}))
         for old in [each for each in self.jobs.values() if each.finished][:-KEPT_JOBS]:
             del self.jobs[old.id]

@@ -2,41 +2,18 @@
 
 import secrets
 import time
-from typing import Any, Literal
+from contextlib import suppress
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from expertd.engine.protocol.config import CacheSettings
+from expertd.tuning.reports.change import Change
+from expertd.tuning.reports.report import Report
+from expertd.tuning.reports.summary import Summary, summarize
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Trigger = Literal["request", "schedule", "drift"]
-Outcome = Literal["unchanged", "kept", "rolled_back"]
-
-
-class Change(BaseModel):
-    """What came of applying a recommendation. Speeds are tokens a second, on the same traffic."""
-
-    outcome: Outcome
-    reason: str
-    old: CacheSettings
-    new: CacheSettings
-    old_tokens_per_second: float | None = None
-    predicted_tokens_per_second: float | None = None
-    measured_tokens_per_second: float | None = None
-
-    def speeds(self) -> dict[str, float]:
-        """Those that are known."""
-        speeds = {
-            "old": self.old_tokens_per_second,
-            "predicted": self.predicted_tokens_per_second,
-            "measured": self.measured_tokens_per_second,
-        }
-        return {kind: speed for kind, speed in speeds.items() if speed is not None}
-
-    def __str__(self) -> str:
-        what = {"unchanged": "Not applied", "kept": "Applied", "rolled_back": "Rolled back"}[self.outcome]
-        speeds = ", ".join(f"{kind} {speed:.1f}" for kind, speed in self.speeds().items())
-        return f"{what}. {self.reason}" + (f" Tokens a second: {speeds}." if speeds else "")
 
 
 class Recommendation(BaseModel):
@@ -55,6 +32,14 @@ class Recommendation(BaseModel):
         return CacheSettings(self.size_mib, self.cpu_share, self.policy)
 
 
+class TunedFor(BaseModel):
+    """What a recommendation holds for."""
+
+    model: str  # its fingerprint
+    device: str
+    load_mode: str
+
+
 class Job(BaseModel):
     id: str = Field(default_factory=lambda: secrets.token_hex(6))
     status: Status = "queued"
@@ -70,6 +55,17 @@ class Job(BaseModel):
     recommendation: Recommendation | None = None
     change: Change | None = None
     report: dict[str, Any] | None = None  # as JSON, so that history outlives a change to its fields
+    summary: Summary | None = None
+    source_job: str | None = None  # whose recommendation it tries, with no search of its own
+    trying: Literal["probe", "trial"] | None = None  # while it has other settings in force
+    tuned_for: TunedFor | None = None  # older jobs do not say
+
+    @model_validator(mode="after")
+    def _summarize_older(self) -> Self:
+        if self.summary is None:
+            with suppress(ValidationError):  # a report that cannot be read must not cost the history
+                self.summarize()
+        return self
 
     @property
     def automatic(self) -> bool:
@@ -78,6 +74,10 @@ class Job(BaseModel):
     @property
     def finished(self) -> bool:
         return self.status not in ("queued", "running")
+
+    def summarize(self) -> None:
+        if self.report:
+            self.summary = summarize(Report.from_json(self.report), self.change)
 
     def advance(self, stage: str, progress: float = 0.0) -> None:
         self.stage, self.progress = stage, min(progress, 1.0)

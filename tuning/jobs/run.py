@@ -2,9 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
+from typing import Literal
 
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.config import CacheSettings
@@ -13,8 +15,9 @@ from expertd.tuning.jobs import autotune
 from expertd.tuning.jobs.analyst import Analyst
 from expertd.tuning.jobs.controller import CacheController
 from expertd.tuning.jobs.history import History
-from expertd.tuning.jobs.job import Change, Job, Recommendation, SavedResult
+from expertd.tuning.jobs.job import Job, Recommendation, SavedResult, TunedFor
 from expertd.tuning.jobs.traffic import Traffic
+from expertd.tuning.reports.change import Change
 from expertd.tuning.reports.report import AnalysisRequest, Comparison, NeedsProbes, Report
 from expertd.tuning.routing_log.writer import RoutingLog
 
@@ -44,11 +47,17 @@ class Run:
         return self.control.held if self.job.automatic else frozenset()
 
     async def execute(self) -> None:
-        report = await self._recommend()
-        best = asdict(report.recommendation)
-        self.job.recommendation = Recommendation(**best["settings"], **best, gain=report.gain)
-        self.job.report = asdict(report)
-        if self.job.apply:
+        job = self.job
+        job.tuned_for = TunedFor(**self.history.key._asdict())
+        if job.source_job and job.report:
+            report = Report.from_json(job.report)
+        else:
+            report = await self._recommend()
+            best = asdict(report.recommendation)
+            job.recommendation = Recommendation(**best["settings"], **best, gain=report.gain)
+            job.report = asdict(report)
+            job.summarize()
+        if job.apply:
             await self._apply(report)
 
     async def _recommend(self) -> Report:
@@ -97,7 +106,7 @@ class Run:
             )
             raise UserError(f"The traffic cannot tell. {missing.reason}{hint}")
         await self._await_clients()
-        async with self.control.trial():
+        async with self._trial("probe"):
             for settings in probes:
                 await self.control.try_out(settings)
                 await self._measure(missing.tokens, f"probing {settings}")
@@ -108,19 +117,34 @@ class Run:
     async def _apply(self, report: Report) -> None:
         old, new = self.control.settled, report.recommendation.settings
         if reason := self._reason_to_stay(report):
-            self.job.change = Change(outcome="unchanged", reason=reason, old=old, new=new)
+            self._decide(Change(outcome="unchanged", reason=reason, old=old, new=new))
             if new == old:
                 await self._confirm(new)
             return
         await self._measure(TRIAL_STEPS, f"measuring {old}")
-        async with self.control.trial():
+        async with self._trial("trial"):
             await self.control.try_out(new)
             change = self._judge(old, new, await self._compare(old, new))
             if change.outcome == "kept":
                 await self.control.keep()
-            self.job.change = change
+            self._decide(change)
             if change.outcome == "kept":
                 await self._confirm(new)
+
+    @asynccontextmanager
+    async def _trial(self, kind: Literal["probe", "trial"]) -> AsyncIterator[None]:
+        self.job.trying = kind
+        try:
+            async with self.control.trial():
+                yield
+        finally:
+            self.job.trying = None
+
+    def _decide(self, change: Change) -> None:
+        if change.outcome == "kept" or change.new == change.old:
+            change.overridden_by = self.control.flags_against(change.new)
+        self.job.change = change
+        self.job.summarize()
 
     async def _confirm(self, settings: CacheSettings) -> None:
         """Saves what was tuned, for the next start."""
@@ -132,7 +156,11 @@ class Run:
 
     def _reason_to_stay(self, report: Report) -> str | None:
         if report.recommendation.settings == self.control.settled:
-            return "No other settings are clearly faster."
+            return (
+                "These settings are already in force."
+                if self.job.source_job
+                else "No other settings are clearly faster."
+            )
         if not self.job.automatic:
             return None
         if not self._may_try(report.recommendation.settings):
@@ -163,6 +191,10 @@ class Run:
             old_tokens_per_second=answer.baseline,
             predicted_tokens_per_second=answer.predicted,
             measured_tokens_per_second=answer.measured,
+            tokens=answer.tokens,
+            uncertainty=answer.uncertainty,
+            step_error=answer.step_error,
+            stalled=answer.stalled,
         )
 
     async def _await_clients(self) -> None:

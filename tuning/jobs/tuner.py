@@ -17,10 +17,12 @@ from expertd.tuning.jobs.analyst import start_analyst
 from expertd.tuning.jobs.controller import TRIAL_SECONDS, CacheController
 from expertd.tuning.jobs.drift import DriftMonitor
 from expertd.tuning.jobs.history import History
-from expertd.tuning.jobs.job import Job, Outcome, SavedResult, Status
+from expertd.tuning.jobs.job import Job, SavedResult, Status
+from expertd.tuning.jobs.offer import check_fit, check_offer
 from expertd.tuning.jobs.run import Run
 from expertd.tuning.jobs.store import Key, Store
 from expertd.tuning.jobs.traffic import Traffic
+from expertd.tuning.reports.change import Outcome
 from expertd.tuning.routing_log.writer import RoutingLog
 
 logger = logging.getLogger(__name__)
@@ -111,6 +113,17 @@ class Tuner:
         self._endings[job.id] = asyncio.create_task(self._end(job))
         await self.history.record(job)
 
+    async def apply(self, source: Job, max_size_mib: int | None = None) -> Job:
+        """The job that tries exactly what `source` recommends: a new one, unless one is under way."""
+        self._need_cache()
+        check_offer(source, self._key(), self._engine.largest_cache_mib, max_size_mib)
+        for other in self._unfinished():
+            if other.source_job == source.id and not other.error:
+                return other
+        offer = {name: getattr(source, name) for name in ("recommendation", "report", "tuned_for")}
+        await self.submit(job := Job(apply=True, source_job=source.id, max_size_mib=max_size_mib, **offer))
+        return job
+
     async def cancel(self, job: Job) -> None:
         if ending := self._endings.get(job.id):
             self._interrupt(job, "It was cancelled on request.")
@@ -149,6 +162,8 @@ class Tuner:
             if self._following:
                 await asyncio.wait([self._following])
             self._need_cache()
+            if job.source_job:  # again, since a wake may have found another card or less room
+                check_fit(job, self._key(), self._engine.largest_cache_mib)
             job.status = "running"
             job.advance("starting")
             await self.history.record(job)
@@ -207,6 +222,6 @@ def _result(job: Job, work: asyncio.Task[None]) -> tuple[Status, str | None]:
 
 
 def _summary(job: Job) -> str:
-    if job.error or not job.recommendation:
+    if job.error or not (summary := job.summary):
         return job.error or ""
-    return f"It recommends {job.recommendation.settings}." + (f" {job.change}" if job.change else "")
+    return " ".join([summary.action, f"The gain: {summary.gain}", summary.confidence, *summary.warnings])

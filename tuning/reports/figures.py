@@ -28,6 +28,7 @@ class FittedSpeeds:
     cpu_part_ms: float  # what a step pays for having a CPU part, busy or not
     overlap: float  # how far the CPU's work hides behind the uploads and the device's, from 0 to 1
     fit_error: float  # a step's typical distance from the model, as a fraction
+    stalled: float = 0.0  # the fraction of the logged time that something else took
 
 
 @dataclass(frozen=True)
@@ -38,3 +39,21 @@ class Workload:
     prefill_tokens: int
     looping_tokens: int
     filling_tokens: int
+    own_tokens: int = 0  # of the generated ones, those that answered a job's own questions
+
+
+@dataclass(frozen=True)
+class Findings:
+    """All that a search found."""
+
+    recommendation: Prediction  # the current setting, unless another is clearly faster
+    current: Prediction
+    gain: float  # of the recommendation over the current setting, as a fraction
+    gain_uncertainty: float
+    table: tuple[Prediction, ...]
+    classlru: CacheSettings  # the best point that llama-server can run too
+    speeds: FittedSpeeds
+    workload: Workload
+    advice: tuple[str, ...] = ()  # what needs a restart
+    warnings: tuple[str, ...] = ()  # files that were left out
+    size_limit_mib: int | None = None  # that the job was given, if the device has room for more

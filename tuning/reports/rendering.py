@@ -22,11 +22,12 @@ def llama_flags(settings: CacheSettings) -> str:
 
 
 def render_workload(workload: Workload) -> str:
-    return (
-        f"Traffic: {workload.decode_tokens} generated and {workload.prefill_tokens} prefilled tokens. "
-        f"Left out: {workload.looping_tokens} tokens of looping output, and the times of "
-        f"{workload.filling_tokens} while the cache filled."
-    )
+    lines = [f"Traffic: {workload.decode_tokens:,} generated and {workload.prefill_tokens:,} prompt tokens."]
+    if workload.looping_tokens:
+        lines.append(f"Another {workload.looping_tokens:,} tokens were left out, because the output looped.")
+    if workload.filling_tokens:
+        lines.append(f"{workload.filling_tokens:,} tokens were not timed, because the cache was filling.")
+    return "\n".join(lines)
 
 
 def render_speeds(speeds: FittedSpeeds, markdown: bool) -> str:
@@ -34,7 +35,7 @@ def render_speeds(speeds: FittedSpeeds, markdown: bool) -> str:
         return "not measured" if speed is None else f"{speed:.2f} GiB/s"
 
     rows = [
-        [f"Measured, in decode batches of {speeds.batch_tokens}", "Value"],
+        [f"This machine, in decode batches of {speeds.batch_tokens}", "Value"],
         ["Uploads", gibs(speeds.upload_gibs)],
         ["Experts on the CPU", gibs(speeds.cpu_gibs)],
         ["Fixed cost of a step", f"{speeds.step_ms:.1f} ms"],
@@ -42,28 +43,34 @@ def render_speeds(speeds: FittedSpeeds, markdown: bool) -> str:
     ]
     if speeds.cpu_gibs is not None:
         rows += [["Having a CPU part", f"{speeds.cpu_part_ms:.1f} ms"], ["Overlap", f"{speeds.overlap:.0%}"]]
-    return render_table([*rows, ["A step's typical error", f"{speeds.fit_error:.1%}"]], markdown)
+    rows.append(["A step's typical error", f"{speeds.fit_error:.1%}"])
+    if speeds.stalled:
+        rows.append(["Time lost to stalls", f"{speeds.stalled:.1%}"])
+    return render_table(rows, markdown)
 
 
-def render_prediction(prediction: Prediction) -> str:
-    return (
-        f"{prediction.settings}, {prediction.tokens_per_second:.1f} tokens/s "
-        f"± {prediction.uncertainty:.0%} "
-        f"({prediction.decode_tokens_per_second:.1f} in decode, {prediction.hit_rate:.0%} hits)"
-    )
+def render_prediction(prediction: Prediction, with_speed: bool = True) -> str:
+    speed = f", {prediction.tokens_per_second:.1f} tokens/s" * with_speed
+    hits = f", {prediction.hit_rate:.0%} hits" * bool(prediction.settings.size_mib)
+    return f"{prediction.settings}{speed}{hits}"
 
 
-def render_grid(table: Sequence[Prediction], marked: CacheSettings, markdown: bool) -> str:
+def render_grid(
+    table: Sequence[Prediction], marked: CacheSettings, markdown: bool, against: Prediction | None = None
+) -> str:
+    """Speeds, or with `against` the gains over that."""
+
     def column(settings: CacheSettings) -> str:
         return VALUE if settings.policy == VALUE else f"{settings.cpu_share:g}"
 
     columns = sorted({column(p.settings) for p in table if p.settings.size_mib}) or ["0"]
     rows: dict[int, list[str]] = {}
     for prediction in table:
-        settings, cell = prediction.settings, f"{prediction.tokens_per_second:.1f}"
+        settings, speed = prediction.settings, prediction.tokens_per_second
+        cell = f"{speed / against.tokens_per_second - 1:+z.0%}" if against else f"{speed:.1f}"
         if settings == marked:
             cell = f"**{cell}**" if markdown else f"*{cell}"
         row = rows.setdefault(settings.size_mib, [""] * len(columns))
         row[columns.index(column(settings)) if settings.size_mib else 0] = cell
     body = [[f"{size} MiB" if size else "no cache", *row] for size, row in sorted(rows.items())]
-    return render_table([["Cache", *columns], *body], markdown)
+    return render_table([["CPU share", *columns], *body], markdown)

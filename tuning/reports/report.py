@@ -1,5 +1,6 @@
 """What the tuner is asked, and what it answers. `dataclasses.asdict` turns any answer into JSON."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -7,7 +8,8 @@ from typing import Any, Literal, Self
 from pydantic import TypeAdapter
 
 from expertd.engine.protocol.config import CacheSettings
-from expertd.tuning.reports.figures import FittedSpeeds, Prediction, Workload
+from expertd.tuning.reports.change import Change
+from expertd.tuning.reports.figures import Findings
 from expertd.tuning.reports.rendering import (
     llama_flags,
     render_grid,
@@ -15,6 +17,7 @@ from expertd.tuning.reports.rendering import (
     render_speeds,
     render_workload,
 )
+from expertd.tuning.reports.summary import summarize
 
 
 @dataclass(frozen=True)
@@ -41,24 +44,13 @@ class NeedsProbes:
 
 
 @dataclass(frozen=True)
-class Report:
-    recommendation: Prediction  # the current setting, unless another is clearly faster
-    current: Prediction
-    gain: float  # of the recommendation over the current setting, as a fraction
-    gain_uncertainty: float
-    table: tuple[Prediction, ...]
-    classlru: CacheSettings  # the best point that llama-server can run too
-    speeds: FittedSpeeds
-    workload: Workload
-    advice: tuple[str, ...] = ()  # what needs a restart
-    warnings: tuple[str, ...] = ()  # files that were left out
-
+class Report(Findings):
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
         return TypeAdapter(cls).validate_python(data)
 
-    def render(self, markdown: bool = False) -> str:
-        return render_report(self, markdown)
+    def render(self, markdown: bool = False, change: Change | None = None) -> str:
+        return render_report(self, markdown, change)
 
 
 @dataclass(frozen=True)
@@ -71,24 +63,38 @@ class Comparison:
     baseline: float  # for those steps, at the pace measured under the old setting
     uncertainty: float  # of measured / baseline, as a fraction
     tokens: int
+    step_error: float = 0.0  # a step's typical distance from what was expected, as a fraction
+    stalled: float = 0.0  # the fraction of the time that something else took
 
 
-def render_report(report: Report, markdown: bool) -> str:
-    best, current = report.recommendation, report.current
-    if best.settings == current.settings:
-        verdict = [f"Recommended: stay at {render_prediction(best)}. No other setting is clearly faster."]
-    else:
-        change = f"The change gains {report.gain:.0%} ± {report.gain_uncertainty:.0%}."
-        verdict = [f"Recommended: {render_prediction(best)}.", f"Now: {render_prediction(current)}. {change}"]
+def render_report(report: Report, markdown: bool, change: Change | None = None) -> str:
+    summary = summarize(report, change)
+    lost = change is not None and change.outcome == "rolled_back" and change.new == report.classlru
     parts = [
+        summary.render(markdown),
+        *(f"Needs a restart: {advice}" for advice in report.advice),
+        "Speeds are generated tokens a second, for all streams together, with a warm cache.\n"
+        "They include the time spent on prompts, so one reply's own speed is another figure.",
+        *_predictions(report, summary.measured, markdown),
+        *[f"For llama-server, the best flags beside `-cmoe` are `{llama_flags(report.classlru)}`."]
+        * (not lost),
         render_workload(report.workload),
         render_speeds(report.speeds, markdown),
-        "Predicted tokens/s by cache size and CPU share, prefill included, with a warm cache:",
-        render_grid(report.table, best.settings, markdown),
-        *verdict,
-        f"As flags that llama-server takes too, beside `-cmoe`: `{llama_flags(report.classlru)}`",
-        *(f"Needs a restart: {advice}" for advice in report.advice),
         *(f"Left out: {warning}" for warning in report.warnings),
     ]
     text = "\n\n".join(parts) + "\n"
     return text if markdown else text.replace("`", "")
+
+
+def _predictions(report: Report, measured: bool, markdown: bool) -> Iterator[str]:
+    """A trial ran on other traffic than the log's, so beside its speeds these show only as gains."""
+    best, current = report.recommendation, report.current
+    what = f"gain over {current.settings}" if measured else "tokens/s"
+    yield f"Predicted {what} on the logged traffic, by cache size and CPU share:"
+    yield render_grid(report.table, best.settings, markdown, current if measured else None)
+    lines = [f"Recommended ({'bold' if markdown else '*'}): {render_prediction(best, not measured)}."]
+    if current.settings != best.settings:
+        lines.append(f"Compared with: {render_prediction(current, not measured)}.")
+    if report.size_limit_mib is not None:
+        lines.append(f"The size limit ruled out caches above {report.size_limit_mib} MiB.")
+    yield "\n".join(lines)

@@ -2,14 +2,15 @@
 
 import argparse
 import os
+import re
 import sys
 import time
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from expertd.engine.protocol.errors import UserError
-from expertd.engine.system.paths import state_dir
 from expertd.server.files import read_text
+from expertd.server.settings.schema import Settings
+from expertd.server.settings.sources import add_flags, load_settings
 
 if TYPE_CHECKING:
     from expertd.server.cli.admin_client import AdminClient
@@ -18,54 +19,55 @@ if TYPE_CHECKING:
 POLL_SECONDS = 0.25
 BAR = "{desc}: {percentage:3.0f}%|{bar:20}| {elapsed}"
 
+_SETTINGS = {
+    "config": ("FILE", "the server's TOML file, which is read for the next four"),
+    "host": ("HOST", "the server's host; by default 127.0.0.1"),
+    "port": ("PORT", "the server's port; by default 8080"),
+    "admin_key": ("KEY", "by default, admin.key in the state folder"),
+    "state_dir": ("DIR", "the server's state folder"),
+}
+_EVERY_ADDRESS = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def setting(flag: str, default: object, meaning: str) -> None:
-        variable = "EXPERTD_" + flag.removeprefix("--").replace("-", "_").upper()
-        parser.add_argument(
-            flag, default=os.environ.get(variable) or default, help=f"{meaning}; or {variable}"
-        )
-
-    parser.add_argument(
-        "--model", "-m", metavar="NAME", help="which of the server's models, if it has several"
-    )
-    parser.add_argument("--url", help="the server's address, in place of --host and --port")
-    setting("--host", "127.0.0.1", "the server's host")
-    setting("--port", 8080, "the server's port")
-    setting("--admin-key", None, "by default, admin.key in the state folder")
-    setting("--state-dir", state_dir(), "the server's state folder")
     parser.add_argument(
         "--apply", action="store_true", help="try the recommendation; undo it if it is slower"
     )
-    parser.add_argument("--max-size-mib", type=int, metavar="N", help="the largest cache to recommend")
+    parser.add_argument(
+        "--job",
+        type=_job_id,
+        metavar="ID|last",
+        help="start no search: print this job's report, or with --apply try exactly what it recommends",
+    )
+    parser.add_argument("--max-size-mib", type=int, metavar="N", help="the largest cache to recommend or try")
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--markdown", action="store_true", help="print the report as Markdown")
     form.add_argument("--json", action="store_true", help="print the whole job as JSON")
+    server = parser.add_argument_group("finding the server", "Variables are read as `serve` reads them.")
+    server.add_argument(
+        "--model", "-m", metavar="NAME", help="which of the server's models, if it has several"
+    )
+    server.add_argument("--url", help="the server's address, in place of --host and --port")
+    for name, (metavar, meaning) in _SETTINGS.items():
+        server.add_argument(f"--{name.replace('_', '-')}", metavar=metavar, help=meaning)
 
 
 def run(args: argparse.Namespace) -> int:
-    from expertd.server.cli.admin_client import AdminClient
-    from expertd.tuning.reports.report import Report
-
-    host = f"[{args.host}]" if ":" in args.host and not args.host.startswith("[") else args.host
-    client = AdminClient(
-        args.url or f"http://{host}:{args.port}", _admin_key(args).strip(), getattr(args, "model", None)
-    )
-    job = _call(client, "POST", "", {"apply": args.apply, "max_size_mib": args.max_size_mib})
-    try:
-        job = _follow(client, job)
-    except KeyboardInterrupt:
-        job = _call(client, "DELETE", f"/{job.id}")
-        print(f"Job {job.id}: {job.status}. {job.change or 'The settings are as before.'}", file=sys.stderr)
-        raise
+    client, wanted = _connect(args), getattr(args, "job", None)
+    if wanted == "last":
+        wanted = _last_job(client)
+    if wanted and not args.apply:  # someone else's job, which Ctrl-C leaves running
+        job = _follow(client, _call(client, "GET", f"/{wanted}"))
+    elif wanted:
+        job = _run_job(client, f"/{wanted}/apply", {"max_size_mib": args.max_size_mib})
+    else:
+        job = _run_job(client, "", {"apply": args.apply, "max_size_mib": args.max_size_mib})
     if job.warning:
         print(f"expertd: warning: {job.warning}", file=sys.stderr)
     if args.json:
         print(job.model_dump_json(indent=2))
     elif job.report:
-        print(Report.from_json(job.report).render(args.markdown).rstrip())
-        if job.change:
-            print(f"\n{job.change}")
+        print(_render(job, args.markdown))
     if job.status != "succeeded":
         raise UserError(
             f"job {job.id} {'failed' if job.status == 'failed' else 'was cancelled'}. {job.error}"
@@ -73,13 +75,63 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _admin_key(args: argparse.Namespace) -> str:
-    if args.admin_key:
-        return str(args.admin_key)
-    path = Path(os.path.expanduser(args.state_dir), "admin.key")  # noqa: PTH111
-    if not os.path.exists(path):  # noqa: PTH110
-        raise UserError(f"there is no admin key in {path}: give the server's --admin-key or its --state-dir")
+def _job_id(text: str) -> str:
+    if not re.fullmatch("[0-9a-f]+|last", word := text.strip().lower()):
+        raise argparse.ArgumentTypeError("give the id that ends a report, or `last`")
+    return word
+
+
+def _connect(args: argparse.Namespace) -> "AdminClient":
+    from expertd.server.cli.admin_client import AdminClient
+
+    add_flags(serve := argparse.ArgumentParser())
+    given = {name: value for name in _SETTINGS if (value := getattr(args, name, None))}
+    settings = load_settings(serve.parse_args([], argparse.Namespace(**given)))
+    host = settings.host.strip("[]")
+    host = _EVERY_ADDRESS.get(host, host)
+    url = args.url or f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
+    return AdminClient(url, _admin_key(settings).strip(), getattr(args, "model", None))
+
+
+def _admin_key(settings: Settings) -> str:
+    if settings.admin_key:
+        return settings.admin_key.get_secret_value()
+    if not os.path.exists(path := settings.state_dir / "admin.key"):  # noqa: PTH110
+        raise UserError(
+            f"there is no admin key in {path}: give the server's --config, --admin-key or --state-dir"
+        )
     return read_text(path, "the admin key")
+
+
+def _last_job(client: "AdminClient") -> str:
+    try:
+        for job in client.call("GET", "/admin/tune"):
+            if job["recommendation"] and job["status"] == "succeeded":
+                return str(job["id"])
+    except (LookupError, TypeError):
+        raise client.not_expertd() from None
+    raise UserError("no job has made a recommendation yet: run `expertd tune` without --job")
+
+
+def _run_job(client: "AdminClient", path: str, body: object) -> "Job":
+    job = _call(client, "POST", path, body)
+    try:
+        return _follow(client, job)
+    except KeyboardInterrupt:
+        job = _call(client, "DELETE", f"/{job.id}")
+        print(f"Job {job.id}: {job.status}. {job.change or 'The settings are as before.'}", file=sys.stderr)
+        raise
+
+
+def _render(job: "Job", markdown: bool) -> str:
+    from expertd.tuning.reports.report import Report
+
+    report, ending = Report.from_json(job.report or {}), f"This is job {job.id}."
+    untried = not job.change or (job.change.outcome == "unchanged" and job.change.old != job.change.new)
+    if untried and report.recommendation.settings != report.current.settings:
+        flags = f"--job {job.id} --apply"
+        ending += f" To try its recommendation, run this command with {f'`{flags}`' if markdown else flags}"
+    return f"{report.render(markdown, job.change)}\n{ending}"
 
 
 def _call(client: "AdminClient", method: str, path: str, body: object = None) -> "Job":
