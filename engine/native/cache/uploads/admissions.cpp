@@ -7,8 +7,7 @@ namespace {
 
 // An expert is needed again a token later at the soonest, which is more layers than this.
 constexpr uint64_t layers_to_drain = 12;
-constexpr uint64_t most_pieces     = 4;    // of one tensor, since each has a fixed cost
-constexpr uint64_t page            = 4096; // bytes
+constexpr uint64_t most_pieces     = 4; // of one tensor, since each has a fixed cost
 
 } // namespace
 

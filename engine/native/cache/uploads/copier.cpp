@@ -10,7 +10,7 @@ namespace expertd {
 namespace {
 
 // The link is first in, first out, so a copy on the compute stream waits for a piece of each worker.
-constexpr size_t max_piece = 8 << 20, small_piece = 1 << 20, page = 4096; // bytes
+constexpr size_t max_piece = 8 << 20, small_piece = 1 << 20; // bytes
 
 void stage_bytes(void * pinned, const void * pageable, size_t size) {
     if (ggml_emulator.stage) {

@@ -8,6 +8,8 @@
 
 namespace expertd {
 
+inline constexpr size_t page = 4096; // bytes; the pieces of a transfer are multiples of it
+
 // Bytes of a host weight, and where they go on a device.
 struct transfer {
     ggml_tensor *       target;
