@@ -1,4 +1,8 @@
-"""Clients, disconnects, re-tuning and engine kills, all at once, on the emulated GPU."""
+"""Two models on the emulated GPU, under clients, disconnects, tuning jobs, sleeps and kills, all at once.
+
+`main` sees images and is tuned. It is killed only during the warm-up, so that one process shows whether
+memory grows. `guest` has visitors for part of each minute, sleeps in between, and is killed throughout.
+"""
 
 import argparse
 import asyncio
@@ -17,163 +21,205 @@ from typing import Any
 import httpx
 import psutil
 
-from bench.servers import ADMIN_KEY, Server, serve, wait_until
-from bench.synthetic import write_model
+from bench.servers import ADMIN_KEY, Server, expertd, start, wait_until
+from bench.soak_clients import HANG_SECONDS, Clients
+from bench.synthetic import write_model, write_projector
+from expertd.engine.system.logs import MODEL_VARIABLE
 
-FLAGS = ("--device", "emulated", "--moe-cache-mib", 2, "-t", 1, "-c", 4096, "--cache-ram", 16, "--log-json")
-PROCESSES = {"front end": "serve", "text helper": "text.process", "engine": "worker"}
-HANG_SECONDS = 120
+PRESETS = """
+[*]
+device = emulated
+moe-cache-mib = 2
+t = 1
+c = 8192
+cache-ram = 16
+routing-log-mib = 8
+
+[main]
+model = {main}
+mmproj = {projector}
+load-on-startup = true
+
+[guest]
+model = {guest}
+sleep-idle-seconds = 5
+"""
+ENGINE, TEXT_HELPER = "expertd.engine.worker", "expertd.engine.text.process"
+WATCHED = {"front end": None, "text helper": TEXT_HELPER, "engine": ENGINE}  # of `main`
+ADMIN: dict[str, Any] = {"headers": {"Authorization": f"Bearer {ADMIN_KEY}"}, "params": {"model": "main"}}
 RETUNE_SECONDS = 3
-JOB_SECONDS = 15  # a job gets this long before the next change interrupts it
+VISIT_SECONDS, ROUND_SECONDS = 35, 60
+RUNNING = 4  # requests that one kill can end
 MEMORY_SLACK = 1.05
 FILES_SLACK = 2
+
+Row = tuple[str, Any, bool]
 
 
 class Soak:
     def __init__(self, server: Server, http: httpx.AsyncClient, seconds: float) -> None:
         self.server, self.http, self.seconds = server, http, seconds
-        self.counts = Counter[str]()
+        self.clients = Clients(http)
+        self.changes = 0
+        self.kills = Counter[str]()
+        self.jobs = Counter[str]()  # by how they ended
         self.faults: list[str] = []
-        self.ids: list[str] = []
-        self.samples: dict[str, list[tuple[float, int]]] = {name: [] for name in PROCESSES}  # MiB, files
-        self._end = time.monotonic() + seconds
+        self.samples: dict[str, list[tuple[float, int]]] = {name: [] for name in WATCHED}  # MiB, files
+        self._start = time.monotonic()
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._start
 
     @property
     def running(self) -> bool:
-        return time.monotonic() < self._end
+        return self.elapsed < self.seconds
 
     async def client(self, number: int, pause: float) -> None:
-        rng, turn = random.Random(number), 0
+        rng = random.Random(number)
         while self.running:
-            turn += 1
-            timeout_seconds = rng.uniform(0, 0.5) if rng.random() < 0.2 else HANG_SECONDS
-            self.counts["sent"] += 1
-            try:
-                async with asyncio.timeout(timeout_seconds):
-                    outcome = await self._ask(f"client {number} turn {turn}", rng)
-            except TimeoutError:
-                outcome = "hung" if timeout_seconds == HANG_SECONDS else "left"
-            except httpx.HTTPError as error:
-                outcome = f"broken: {error!r}"
-            self.counts[outcome] += 1
+            visits = self.elapsed % ROUND_SECONDS < VISIT_SECONDS and rng.random() < 0.3
+            await self.clients.ask("guest" if visits else "main", not visits, rng)
             await asyncio.sleep(rng.uniform(0, 2 * pause))
 
-    async def _ask(self, name: str, rng: random.Random) -> str:
-        """A schema makes the only right answer the request's own name."""
-        body = {
-            "messages": [{"role": "user", "content": name + " and so on" * rng.randrange(20)}],
-            "json_schema": {"const": name},
-            "stream": rng.random() < 0.7,
-            "temperature": 0,
-        }
-        async with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
-            self.ids.append(request_id := response.headers["x-request-id"])
-            lines = [line.removeprefix("data: ") async for line in response.aiter_lines() if line]
-        events = [json.loads(line) for line in lines if line != "[DONE]"]
-        choices = [choice for event in events for choice in event.get("choices", ())]
-        text = "".join((each.get("delta") or each.get("message", {})).get("content", "") for each in choices)
-        if not json.dumps(name).startswith(text.strip()) or any(
-            not event.get("id", request_id).endswith(request_id) for event in events
-        ):
-            return "foreign text"
-        ends = [choice["finish_reason"] for choice in choices if choice["finish_reason"]]
-        ends += [event["error"]["code"] for event in events if "error" in event]
-        if ends == ["stop"] and text.strip() == json.dumps(name):
-            return "answered"
-        return "failed by a kill" if ends == ["engine_failed"] else f"broken: {ends}"
-
     async def retune(self) -> None:
-        rng, admin = random.Random(0), {"Authorization": f"Bearer {ADMIN_KEY}"}
+        rng = random.Random(0)
         while self.running:
             await asyncio.sleep(RETUNE_SECONDS)
             if rng.random() < 0.1:
-                response = await self.http.post("/admin/tune", json={"apply": True}, headers=admin)
-                self.counts["jobs"] += response.is_success
-                await asyncio.sleep(JOB_SECONDS)
+                response = await self.http.post("/admin/tune", json={"apply": True}, **ADMIN)
+                if response.is_success:
+                    await self._follow(response.json())
             else:
                 change = {"size_mib": rng.choice([0, 1, 2, 3]), "cpu_share": rng.choice([0, 0.3, 0.7, 1])}
-                response = await self.http.patch("/admin/cache", json=change, headers=admin)
-                self.counts["changes"] += response.is_success
+                response = await self.http.patch("/admin/cache", json=change, **ADMIN)
+                self.changes += response.is_success
             if not response.is_success and response.status_code != 503:  # which a restart explains
                 self.faults.append(response.text)
 
-    async def kill(self, times: int) -> None:
+    async def _follow(self, job: dict[str, Any]) -> None:
+        kills = self.kills["main"]
+        while job["status"] in ("queued", "running"):
+            await asyncio.sleep(1)
+            job = (await self.http.get(f"/admin/tune/{job['id']}", **ADMIN)).json()
+        if job["status"] == "succeeded":
+            self.jobs[job["change"]["outcome"]] += 1
+        elif self.kills["main"] > kills:
+            self.jobs["killed"] += 1
+        else:
+            self.faults.append(f"a job ended with: {job['error']}")
+
+    async def kill(self, model: str, times: int, within_seconds: float) -> None:
         for left in range(times, 0, -1):
-            await asyncio.sleep((self._end - time.monotonic()) / (left + 1))
-            await asyncio.to_thread(wait_until, self.server.healthy)
-            self._process("engine").kill()
-            self.counts["kills"] += 1
+            await asyncio.sleep((within_seconds - self.elapsed) / (left + 1))
+            with suppress(TimeoutError):
+                # Just after an answer, since an engine that dies as it loads is a model that cannot load.
+                async with asyncio.timeout(self.seconds - self.elapsed):
+                    await self.clients.next_answer(model)
+                self._process(ENGINE, model).kill()
+                self.kills[model] += 1
 
     async def watch(self) -> None:
         before: dict[str, float] = {}
         while self.running:
             await asyncio.sleep(min(5, self.seconds / 60))
             now = await asyncio.to_thread(self.server.metrics)
-            self.faults += [f"{k} fell" for k, v in before.items() if "_total" in k and now.get(k, 0) < v]
-            before = now
-            for name, samples in self.samples.items():
-                with suppress(psutil.Error, StopIteration):  # between two lives
-                    process = self._process(name)
+            self.faults += [f"{name} fell" for name, value in before.items() if now.get(name, 0) < value]
+            # The engine's series of a model that sleeps leave with it.
+            before = {name: value for name, value in now.items() if "_total" in name and "guest" not in name}
+            for name, module in WATCHED.items():
+                with suppress(psutil.Error, LookupError):  # between two lives
+                    process = self._process(module, "main")
                     sockets = len(process.net_connections())  # clients come and go: these are checked at rest
-                    samples.append((process.memory_info().rss / 2**20, process.num_fds() - sockets))
+                    self.samples[name].append(
+                        (process.memory_info().rss / 2**20, process.num_fds() - sockets)
+                    )
 
-    def _process(self, name: str) -> psutil.Process:
+    def _process(self, module: str | None, model: str) -> psutil.Process:
         front = psutil.Process(self.server.process.pid)
-        family = [front, *front.children()]
-        return next(each for each in family if any(w.endswith(PROCESSES[name]) for w in each.cmdline()))
+        if not module:
+            return front
+        for child in front.children():
+            with suppress(psutil.Error):
+                if module in child.cmdline() and child.environ().get(MODEL_VARIABLE) == model:
+                    return child
+        raise LookupError(f"{model} has no {module}")
 
 
 async def run(server: Server, args: argparse.Namespace) -> Soak:
     limits = httpx.Limits(keepalive_expiry=2)  # below the server's, which would race with a new request
     async with httpx.AsyncClient(base_url=server.url, timeout=None, limits=limits, trust_env=False) as http:
         soak = Soak(server, http, args.minutes * 60)
-        clients = [soak.client(number, args.pause) for number in range(args.clients)]
         async with asyncio.timeout(soak.seconds + 2 * HANG_SECONDS):
-            await asyncio.gather(*clients, soak.retune(), soak.kill(args.kills), soak.watch())
+            await asyncio.gather(
+                *(soak.client(number, args.pause) for number in range(args.clients)),
+                soak.kill("main", args.kills // 2, soak.seconds / 5),
+                soak.kill("guest", args.kills - args.kills // 2, soak.seconds),
+                soak.retune(),
+                soak.watch(),
+            )
     return soak
 
 
-def judge(soak: Soak, kills: int) -> list[tuple[str, Any, bool]]:
-    server, counts = soak.server, soak.counts
+def judge(soak: Soak) -> list[Row]:
+    server, clients, outcomes = soak.server, soak.clients, soak.clients.outcomes
     wait_until(server.healthy)
     time.sleep(1)  # for the last disconnects to be noticed
     metrics = server.metrics()
     log = [json.loads(line) for line in server.log().splitlines()]
     ends = Counter(line["request_id"] for line in log if "request_id" in line)
-    unlogged = sum(ends[request_id] != 1 for request_id in {*soak.ids, *ends})
-    odd = {name: count for name, count in counts.items() if re.match("hung|broken", name)}
-    stuck = metrics["expertd_num_requests_running"] + metrics["expertd_num_requests_waiting"]
+    unlogged = sum(ends[request_id] != 1 for request_id in {*clients.ids, *ends})
+    odd = {name: count for name, count in outcomes.items() if re.match("hung|broken", name)}
+    stuck = sum(value for name, value in metrics.items() if re.search("requests_(running|waiting)", name))
     sockets = len(psutil.Process(server.process.pid).net_connections())
-    restarts, tracebacks = metrics["expertd_engine_restarts_total"], sum("traceback" in line for line in log)
-    rows = [
-        ("Requests sent", counts["sent"], ends.total() <= counts["sent"]),
-        ("Answered in full", counts["answered"], counts["answered"] > 0),
+    tracebacks = sum("traceback" in line for line in log)
+    restarts = metrics['expertd_engine_restarts_total{model_name="main"}']
+    wakes = metrics['expertd_model_loads_total{model_name="guest"}'] - 1
+    kinds = [clients.answered[kind] for kind in ("guest", "image", "long")]
+    return [
+        ("Requests sent", clients.sent, ends.total() <= clients.sent),
+        ("Answered in full", outcomes["answered"], outcomes["answered"] > 0),
+        ("Of those: by `guest`, with an image, with a long prompt", ", ".join(map(str, kinds)), all(kinds)),
         (
             "Ended by a kill, with an error",
-            counts["failed by a kill"],
-            counts["failed by a kill"] <= 4 * kills,
+            outcomes["killed"],
+            outcomes["killed"] <= RUNNING * soak.kills.total(),
         ),
-        ("Left by their client", counts["left"], counts["left"] > 0),
+        ("Left by their client", outcomes["left"], outcomes["left"] > 0),
         ("Hung, broken off, or ended twice", odd or 0, not odd),
-        ("Holding another's text", counts["foreign text"], not counts["foreign text"]),
+        ("Holding another's text, id or model", outcomes["foreign"], not outcomes["foreign"]),
         ("Without exactly one log line", unlogged, not unlogged),
-        ("Still in the engine at the end", f"{stuck:g}", not stuck),
+        ("Still in an engine at the end", f"{stuck:g}", not stuck),
         ("Sockets at the end: the listener and this probe", sockets, sockets <= 2),
-        ("Cache changes, tuning jobs", f"{counts['changes']}, {counts['jobs']}", counts["changes"] > 0),
-        ("Kills, restarts", f"{counts['kills']}, {restarts:g}", counts["kills"] == restarts == kills),
-        ("Counters that fell, refused changes", soak.faults[:3] or 0, not soak.faults),
+        ("Cache changes", soak.changes, soak.changes > 0),
+        ("Tuning jobs, by their end", dict(soak.jobs), soak.jobs.total() > soak.jobs["killed"]),
+        ("Wakes from sleep", f"{wakes:g}", wakes > 0),
+        ("Kills; restarts of `main`", f"{dict(soak.kills)}; {restarts:g}", restarts == soak.kills["main"]),
+        ("Failed jobs, refused changes, counters that fell", soak.faults[:3] or 0, not soak.faults),
         ("Tracebacks", tracebacks, not tracebacks),
+        *(growth(name, samples) for name, samples in soak.samples.items()),
     ]
-    for name, samples in soak.samples.items():
-        quarter = len(samples) // 4  # the first is warm-up
-        (mib, files), (last_mib, last_files) = (
-            map(statistics.median, zip(*part, strict=True))
-            for part in (samples[quarter : 2 * quarter], samples[-quarter:])
-        )
-        figure = f"{mib:.1f} to {last_mib:.1f} MiB, {files:g} to {last_files:g} files"
-        flat = last_mib <= mib * MEMORY_SLACK and last_files <= files + FILES_SLACK
-        rows.append((f"The {name}, second quarter to last", figure, flat))
-    return rows
+
+
+def growth(name: str, samples: list[tuple[float, int]]) -> Row:
+    quarter = len(samples) // 4  # the first is warm-up
+    (mib, files), (last_mib, last_files) = (
+        map(statistics.median, zip(*part, strict=True))
+        for part in (samples[quarter : 2 * quarter], samples[-quarter:])
+    )
+    figure = f"{mib:.1f} to {last_mib:.1f} MiB, {files:g} to {last_files:g} files"
+    flat = last_mib <= mib * MEMORY_SLACK and last_files <= files + FILES_SLACK
+    return f"The {name}, second quarter to last", figure, flat
+
+
+def write_presets(folder: Path) -> Path:
+    text = PRESETS.format(
+        main=write_model(folder / "main.gguf", "tiny"),
+        projector=write_projector(folder / "mmproj.gguf", "tiny"),
+        guest=write_model(folder / "guest.gguf", "tiny-swa"),
+    )
+    (presets := folder / "presets.ini").write_text(text)
+    return presets
 
 
 def main() -> None:
@@ -185,10 +231,10 @@ def main() -> None:
     parser.add_argument("--keep-log", type=Path, help="where to save the server's log")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        model = write_model(Path(folder, "tiny.gguf"), "tiny")
-        with serve(model, *FLAGS, "--routing-log-mib", 8) as server:
+        command = expertd("serve", "--models-preset", write_presets(Path(folder)), "--log-json")
+        with start(*command, env={"HF_HUB_CACHE": folder}) as server:
             try:
-                rows = judge(asyncio.run(run(server, args)), args.kills)
+                rows = judge(asyncio.run(run(server, args)))
             finally:
                 if args.keep_log:
                     args.keep_log.write_text(server.log())
