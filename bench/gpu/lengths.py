@@ -74,16 +74,25 @@ def main() -> None:
     add("--lengths", type=int, nargs="+", default=LENGTHS, help="of the prompts, in tokens")
     add("--tolerance", type=float, default=0.5, help="for each prompt's mean difference, in nats")
     add("--shared-mib", type=int, default=0, help="for a device whose memory is RAM: how far that may drift")
+    add(
+        "--against-device",
+        action="store_true",
+        help="compare with the whole model on the device, to tell its rounding from a fault of the cache",
+    )
     args = parser.parse_args()
     rig = find_rig(args)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         prompts = pool.submit(tokenize, rig.model, args.lengths).result()
     context = ["-c", max(args.lengths) + 1024]
-    with serve(rig.model, "--device", "cpu", *context, "-t", rig.threads) as server:
+    baseline, whole = "the CPU alone", ["--device", "cpu", "-t", rig.threads]
+    if args.against_device:
+        baseline, whole = "the device alone", rig.common_flags()
+    with serve(rig.model, *whole, *context) as server:
+        server.http.timeout = None
         expected = [ask(server, prompt) for prompt in prompts.values()]
 
     rig.print_head("Prompts of each size", "bench.lengths")
-    print(f"The differences are from a run on the CPU alone, and may be {args.tolerance:g} at most.")
+    print(f"The differences are from a run on {baseline}, and may be {args.tolerance:g} at most.")
     flags = [*rig.common_flags(), *context, *SMALL_STEPS, "-cmoe", "--autotune", "off"]
     size = {"size_mib": rig.cache_mib(0.375)}
 
