@@ -1,4 +1,4 @@
-"""Draws performance.svg from performance.md's table of first tokens, so that each figure is written once."""
+"""Draws performance.svg and race.svg from performance.md's tables, so that each figure is written once."""
 
 from itertools import takewhile
 from math import log
@@ -9,22 +9,32 @@ TITLE = "Seconds to the first token: gpt-oss-120b on a 12 GB card (simulated tim
 LINES = {"expertd": "#1f77b4", "llama-server at its best": "#d95f02", "The machine's limit": "#9aa1aa"}
 TOKENS, SECONDS = (1, 4, 16, 64, 256, 1024, 4096, 16384), (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
 LEFT, RIGHT, TOP, BOTTOM = 60, 630, 40, 340
+RACE_TITLE = "A coding agent's wait over ten turns: gpt-oss-120b on a 12 GB card (simulated timing)"
+PHASES = {"First prompt": "#0b3c5d", "Later prompts": "#1f77b4", "Decode": "#6aaed6"}
+BAR_LEFT, BAR_WIDTH = 120, 490
 
 
-def read_table() -> list[list[float]]:
-    lines = PAGE.read_text().partition("| New tokens |")[2].splitlines()[2:]
+def read_table(first_heading: str) -> list[list[str]]:
+    lines = PAGE.read_text().partition(f"\n| {first_heading} |")[2].splitlines()[2:]
     return [
-        [float(cell.replace(",", "")) for cell in row.strip("| ").split("|")]
+        [cell.strip().replace(",", "") for cell in row.strip("|").split("|")]
         for row in takewhile(bool, lines)
     ]
+
+
+def svg(title: str, height: int, shapes: list[str]) -> str:
+    size = f'width="{RIGHT + 40}" height="{height}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="14">'
+    paper = '<rect width="100%" height="100%" fill="white"/>'
+    return "\n".join([head, paper, f'<text x="10" y="22">{title}</text>', *shapes, "</svg>\n"])
 
 
 def place(value: float, ticks: tuple[float, ...], first: int, last: int) -> int:
     return round(first + (last - first) * log(value / ticks[0]) / log(ticks[-1] / ticks[0]))
 
 
-def plot() -> str:
-    shapes = [f'<text x="10" y="22" font-weight="bold">{TITLE}</text>']
+def first_tokens() -> str:
+    shapes, rows = [], [[float(cell) for cell in row] for row in read_table("New tokens")]
     for seconds in SECONDS:
         y = place(seconds, SECONDS, BOTTOM, TOP)
         shapes.append(f'<path d="M{LEFT} {y}H{RIGHT}" stroke="#e4e7eb"/>')
@@ -35,15 +45,33 @@ def plot() -> str:
     shapes.append(f'<text x="{(LEFT + RIGHT) // 2}" y="{BOTTOM + 44}" text-anchor="middle">New tokens</text>')
     for column, (name, colour) in enumerate(LINES.items(), 1):
         points = " ".join(
-            f"{place(row[0], TOKENS, LEFT, RIGHT)},{place(row[column], SECONDS, BOTTOM, TOP)}"
-            for row in read_table()
+            f"{place(row[0], TOKENS, LEFT, RIGHT)},{place(row[column], SECONDS, BOTTOM, TOP)}" for row in rows
         )
         shapes.append(f'<polyline points="{points}" fill="none" stroke="{colour}" stroke-width="2.5"/>')
         shapes.append(f'<text x="{LEFT + 12}" y="{TOP + 20 * column}" fill="{colour}">{name}</text>')
-    size = f'width="{RIGHT + 40}" height="{BOTTOM + 56}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="14">'
-    return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *shapes, "</svg>\n"])
+    return svg(TITLE, BOTTOM + 56, shapes)
+
+
+def race() -> str:
+    waits: dict[str, dict[str, float]] = {}
+    for phase, server, seconds, *_ in read_table("Seconds"):
+        waits.setdefault(server, {})[phase] = float(seconds)
+    shapes, scale = [], BAR_WIDTH / max(sum(wait.values()) for wait in waits.values())
+    for row, (server, wait) in enumerate(waits.items()):
+        x, y = BAR_LEFT, TOP + 44 * row
+        shapes.append(f'<text x="{x - 10}" y="{y + 22}" text-anchor="end">{server}</text>')
+        for phase, colour in PHASES.items():
+            width = round(wait[phase] * scale)
+            shapes.append(f'<rect x="{x}" y="{y}" width="{width}" height="34" fill="{colour}"/>')
+            x += width
+        shapes.append(f'<text x="{x + 8}" y="{y + 22}" font-weight="bold">{sum(wait.values()):.0f} s</text>')
+    for column, (phase, colour) in enumerate(PHASES.items()):
+        x = BAR_LEFT + 140 * column
+        shapes.append(f'<rect x="{x}" y="{TOP + 94}" width="14" height="14" fill="{colour}"/>')
+        shapes.append(f'<text x="{x + 20}" y="{TOP + 106}">{phase}</text>')
+    return svg(RACE_TITLE, TOP + 120, shapes)
 
 
 if __name__ == "__main__":
-    PAGE.with_suffix(".svg").write_text(plot())
+    PAGE.with_name("performance.svg").write_text(first_tokens())
+    PAGE.with_name("race.svg").write_text(race())
