@@ -171,6 +171,8 @@ def test_tune_takes_a_model(server):
     assert "rival is not loaded" in subprocess.run(command, capture_output=True, text=True).stderr
     job = server.admin.post("/admin/tune?model=chat").headers["Location"]
     assert server.admin.delete(job).json()["status"] == "cancelled"
+    refusal = server.admin.post(job.replace("?", "/apply?"))
+    assert (refusal.status_code, "has no recommendation" in refusal.text) == (409, True)
 
 
 def test_two_that_cannot_share_take_turns_and_running_requests_finish_first(server):

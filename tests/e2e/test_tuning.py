@@ -160,6 +160,8 @@ def test_chat_at_share_0_on_a_slow_link_leads_to_a_high_share(server, tmp_path):
         ).communicate()
         tried = json.loads(out)
         assert (tried["source_job"], tried["summary"]["measured"]) == (job["id"], True), progress
+        assert tried["change"]["outcome"] == "kept"
+        assert "--moe-cache-cpu-share 0 again" in tried["summary"]["warnings"][-1]
         assert settings_in(tried["change"]["new"]) == settings_in(job["recommendation"])
         assert len(server.admin.get("/admin/tune").json()) == 2
     finally:

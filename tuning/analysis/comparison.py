@@ -59,15 +59,14 @@ def judge(recording: Recording, old: CacheSettings, new: CacheSettings) -> Compa
     around = float(recording.other_seconds[after[kept]].sum())
     old_total, new_total = float(baseline.sum()) + around, float(measured.sum()) + around
     uncertainty = float(np.hypot(2 * scatter, MODEL_ERROR)) * (1 - around / new_total)
-    gain = old_total / new_total - 1
-    doubt = uncertainty * (1 + gain)
+    gain = np.log(old_total / new_total)
     tokens = int(recording.tokens[after[kept]][new_work.decode].sum())
     sides = (
         (timed[new_work.decode], measured[new_work.decode]),
         (old_seconds[old_work.decode], old_expected[old_work.decode]),
     )
     return Comparison(
-        verdict="better" if gain > doubt else "worse" if gain < -doubt else "same",
+        verdict="better" if gain > uncertainty else "worse" if gain < -uncertainty else "same",
         measured=tokens / new_total,
         predicted=tokens / (float(predicted.sum()) + around) if model.can_price(new_work) else None,
         baseline=tokens / old_total,

@@ -61,7 +61,7 @@ class CacheController:
         if "cpu_share" in given:  # it stands for its policy too
             given.pop("policy", None)
         return tuple(
-            f"{_FLAGS[name]} {value}"
+            f"{_FLAGS[name]} {value}".removesuffix(".0")
             for name, value in given.items()
             if (settings.size_mib or name == "size_mib")
             and replace(settings, **complete({name: value})) != settings

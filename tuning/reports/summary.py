@@ -1,6 +1,7 @@
 """The three lines that open a report. Once a trial has measured two speeds, no predicted one is shown."""
 
 from collections.abc import Iterator
+from math import log1p
 
 from pydantic import BaseModel, Field
 
@@ -58,7 +59,7 @@ def summarize(report: Findings, change: Change | None = None) -> Summary:
 
 def _predicted(report: Findings) -> Summary:
     now, best, doubt = report.current, report.recommendation, report.gain_uncertainty
-    busy = _busy(report.speeds.fit_error, report.speeds.stalled)
+    busy = list(_busy(report.speeds.fit_error, report.speeds.stalled))
     warnings = [*busy, *_thin_traffic(report)]
     basis = f"predicted from {report.workload.decode_tokens:,} logged tokens"
     if best.settings == now.settings:
@@ -89,7 +90,7 @@ def _measured(report: Findings, change: Change, benefit: float) -> Summary:
         gain = f"None. The trial was {gain}"
     warnings = list(_busy(change.step_error, change.stalled))
     level = "Not sure" if warnings else "Sure"
-    if doubt and abs(benefit) < doubt:
+    if change.uncertainty and abs(log1p(benefit)) <= change.uncertainty:
         level = "Not sure, as the difference is within the noise"
     if benefit < 0 and (limit := _forcing_limit(report, change.old)):
         gain += f" The {limit} is the cause."

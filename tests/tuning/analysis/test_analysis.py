@@ -88,6 +88,7 @@ def test_finds_the_speeds_and_the_best_setting(tmp_path, machine, traffic):
     true = served.true_speeds(predicted)
     assert true[report.recommendation.settings] > 0.95 * max(true.values())
     assert predicted == pytest.approx(true, rel=0.1)
+    assert ("too busy to trust" in report.render()) == bool(machine.stalls)
 
 
 @pytest.mark.parametrize("overlap", [0.2, 1.0])
@@ -157,6 +158,15 @@ def test_leaves_a_fixed_setting_alone(tmp_path, fixed):
     report = Served(tmp_path, SLOW_LINK).tune(current, **{f"fixed_{fixed}": True})
     sizes, shares = ({getattr(p.settings, name) for p in report.table} for name in ("size_mib", "cpu_share"))
     assert (sizes == {1000}, shares == {0.3}) == (fixed == "size", fixed == "share")
+
+
+def test_a_size_limit_that_costs_speed_is_named(tmp_path):
+    served = Served(tmp_path, Machine(10, 8))
+    served.run(HALF, 200)
+    served.run(NO_CACHE, 50)
+    report = served.ask(HALF, max_size_mib=400, room_mib=SIZE, fixed_share=True)
+    assert report.gain < 0
+    assert "The size limit of 400 MiB is the cause." in report.render().splitlines()[1]
 
 
 def test_prefill_counts_in_the_speed(tmp_path):
@@ -274,6 +284,18 @@ def test_compares_a_change(tmp_path, machine, old, new, verdict):
         assert comparison.predicted == pytest.approx(comparison.measured, rel=0.05)
     else:
         assert comparison.predicted is None  # one speed had never been measured
+
+
+def test_a_trial_counts_the_time_around_a_step_and_notices_stalls(tmp_path):
+    def judged(around, stalls):
+        served = Served(tmp_path / str(around), replace(SLOW_LINK, stalls=stalls))
+        for settings in (SHARE_0, HIGH):
+            served.log(settings, [replace(step, other_seconds=around) for step in served.router.chat(100)])
+        return compare(served.folder, FINGERPRINT, SHARE_0, HIGH)
+
+    quiet, busy = judged(0, 0), judged(1.0, 0.1)
+    assert 0.9 < busy.baseline < busy.measured < 1 < quiet.baseline
+    assert quiet.stalled < 0.01 and busy.stalled > 0.1
 
 
 def test_easier_traffic_does_not_hide_a_harmful_change(tmp_path):

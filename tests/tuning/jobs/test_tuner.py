@@ -21,6 +21,7 @@ from expertd.tuning.reports.report import NeedsProbes, Report
 from expertd.tuning.routing_log.writer import RoutingLog
 from tests.engine.cards import ON_CARD, eventually, fall_asleep
 from tests.engine.engines import ask, running, text
+from tests.tuning.reports.made_up import made_up_job, made_up_report
 
 pytestmark = pytest.mark.anyio
 
@@ -71,22 +72,33 @@ def answer_with(monkeypatch, missing):
     monkeypatch.setattr(Analyst, "analyse", analyse)
 
 
-async def test_a_harmful_change_is_rolled_back(tuning, monkeypatch):
-    honest = Analyst.analyse
-
-    async def misled(*arguments):
-        answer = await honest(*arguments)
-        if isinstance(answer, Report):
-            return replace(answer, recommendation=replace(answer.recommendation, settings=BAD))
-        return answer
-
-    monkeypatch.setattr(Analyst, "analyse", misled)
+async def test_exactly_what_was_offered_is_tried_once_and_rolled_back_if_harmful(tuning, monkeypatch):
+    monkeypatch.delattr(Analyst, "analyse")  # there is no new search
+    offer = made_up_job(made_up_report(GOOD, BAD))
     async with tuning(**FLAGS) as rig:
-        job = await complete(rig, apply=True, max_size_mib=4)
+        job, again = await asyncio.gather(rig.tuner.apply(offer), rig.tuner.apply(offer))
+        assert (again, list(rig.jobs), job.source_job) == (job, [job.id], offer.id)
+        trying = set()
+        rig.engine.routing_listeners.append(lambda _: trying.add((job.trying, rig.engine.cache)))
+        await eventually(lambda: job.finished)
         assert job.status == "succeeded", job.error
         assert (job.change.outcome, job.change.new, rig.engine.cache) == ("rolled_back", BAD, GOOD)
-        assert "slower" in job.change.reason
+        assert "slower" in job.change.reason and "slower" in job.summary.gain
         assert (rig.tuner.outcomes, rig.tuner.history.result) == ({"rolled_back": 1}, None)
+        assert {(None, GOOD), ("trial", BAD)} <= trying and job.trying is None
+
+        # It was for this device, and may lose it while it waits for its turn.
+        async with rig.tuner._turn:
+            queued = await rig.tuner.apply(job)
+            monkeypatch.setattr(rig.engine, "placement", replace(rig.engine.placement, devices=("Other0",)))
+        await eventually(lambda: queued.finished)
+        assert (queued.status, "another device" in queued.error) == ("failed", True)
+
+        against = rig.tuner.control.flags_against
+        assert against(GOOD) == ()
+        assert against(BAD) == ("--moe-cache-mib 4", "--moe-cache-cpu-share 0.9")
+        assert against(replace(GOOD, policy="value")) == ("--moe-cache-cpu-share 0.9",)
+        assert against(CacheSettings(0, 0.0)) == ("--moe-cache-mib 4",)
 
 
 async def test_however_a_probe_ends_the_old_settings_come_back_unless_the_operator_chose(tuning, monkeypatch):
@@ -99,6 +111,7 @@ async def test_however_a_probe_ends_the_old_settings_come_back_unless_the_operat
             return job
 
         job, behind = await probing(), await submit(rig)
+        assert (job.trying, behind.trying) == ("probe", None)
         await rig.tuner.cancel(behind)
         assert (job.status, behind.status) == ("running", "cancelled")
         await rig.tuner.cancel(job)
