@@ -142,7 +142,9 @@ CurrentTuner = Annotated[Tuner, Depends(_tuner)]
 
 async def _job(id: str, tuner: CurrentTuner) -> Job:
     if id not in tuner.history.jobs:
-        raise HTTPException(404, "No tuning job of this model file has this id: GET /admin/tune lists them.")
+        raise HTTPException(
+            404, "The loaded model file has no tuning job with this id: GET /admin/tune lists its jobs."
+        )
     return tuner.history.jobs[id]
 
 

@@ -29,6 +29,8 @@ def analyse(question: AnalysisRequest, progress: Callable[[float], None]) -> Rep
     recording, errors = load_log(question.folder, question.fingerprint)
     if recording is None:
         return NeedsProbes("The routing log is empty.", (current,), 2 * MIN_TOKENS)
+    if question.fresh_steps is not None:
+        recording.distrust_all_but(question.fresh_steps)
     progress(0.1)
     traffic = scored_steps(recording)
     workload = count_tokens(recording, traffic)

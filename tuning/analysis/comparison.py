@@ -13,6 +13,7 @@ from expertd.tuning.analysis.search import MODEL_ERROR
 from expertd.tuning.reports.report import Comparison, NeedsProbes
 
 RECENT_STEPS = 256  # under the old setting
+PACING_STEPS = 128  # of decode among them: what a job has just measured, on the machine as it is now
 MIN_ALIKE = 2  # of those, in a batch class, for it to be compared
 
 
@@ -24,6 +25,7 @@ def judge(recording: Recording, old: CacheSettings, new: CacheSettings) -> Compa
     since = np.arange(len(recording.steps)) >= recording.first[change]
     usable = recording.warm & ~recording.looping
     before = np.flatnonzero(recording.warm & ~since & recording.under(old))[-RECENT_STEPS:]
+    before = np.setdiff1d(before, before[recording.decode[before]][:-PACING_STEPS])
     model = fit(recording, ~since)
     if model is None or np.count_nonzero(recording.decode[before]) < MIN_STEPS:
         return NeedsProbes("Too few warm steps ran under the old setting.", (old,), 2 * MIN_STEPS)

@@ -72,6 +72,10 @@ class Recording:
         """Those that steps ran under, the most recent first."""
         return list(dict.fromkeys(span.start.settings for span in reversed(self.spans) if span.steps))
 
+    def distrust_all_but(self, decode_steps: int) -> None:
+        """Earlier steps still show the traffic, but their times no longer count."""
+        self.warm &= np.cumsum(self.decode[::-1])[::-1] <= decode_steps
+
     def under(self, *settings: CacheSettings) -> Mask:
         return np.repeat([span.start.settings in settings for span in self.spans], np.diff(self.first))
 

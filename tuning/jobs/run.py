@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Literal
 
@@ -19,6 +19,7 @@ from expertd.tuning.jobs.job import Job, Recommendation, SavedResult, TunedFor
 from expertd.tuning.jobs.traffic import Traffic
 from expertd.tuning.reports.change import Change
 from expertd.tuning.reports.report import AnalysisRequest, Comparison, NeedsProbes, Report
+from expertd.tuning.reports.summary import looks_busy
 from expertd.tuning.routing_log.writer import RoutingLog
 
 ROUNDS = 3  # of measuring, before a job says what is still missing
@@ -41,6 +42,8 @@ class Run:
     log: RoutingLog
     fingerprint: str
     interval_seconds: float
+    _probed: bool = field(default=False, init=False)
+    _fresh_from: int | None = field(default=None, init=False)  # the step before which times do not count
 
     @property
     def _held(self) -> frozenset[str]:
@@ -61,6 +64,15 @@ class Run:
             await self._apply(report)
 
     async def _recommend(self) -> Report:
+        """The log keeps a busy hour's times, so tuning again in a quiet one has to measure anew."""
+        report = await self._search()
+        if self._probed or self.job.automatic or not looks_busy(report):
+            return report
+        self._fresh_from = self.traffic.steps
+        await self._measure(TRIAL_STEPS, f"measuring {self.control.settled} again")
+        return await self._search()
+
+    async def _search(self) -> Report:
         for _ in range(ROUNDS):
             if isinstance(answer := await self._analyse(), Report):
                 return answer
@@ -94,6 +106,7 @@ class Run:
             fixed_policy="policy" in fixed,
             room_mib=room,
             pinned=self.engine.placement.mostly_pinned,
+            fresh_steps=None if self._fresh_from is None else self.traffic.steps - self._fresh_from,
         )
         progress = self._stage("replaying the routing log")
         await asyncio.to_thread(self.log.flush)
@@ -106,6 +119,7 @@ class Run:
             )
             raise UserError(f"The traffic cannot tell. {missing.reason}{hint}")
         await self._await_clients()
+        self._probed = True
         async with self._trial("probe"):
             for settings in probes:
                 await self.control.try_out(settings)

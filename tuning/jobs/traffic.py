@@ -51,6 +51,11 @@ class Traffic:
         # A prompt that came again soon would find its experts cached, and flatter the cache.
         self._turns = enumerate(itertools.cycle(PROMPTS))
 
+    @property
+    def steps(self) -> int:
+        """Of decode, since the start."""
+        return self._pulse.steps
+
     async def make(self, steps: int, progress: Callable[[float], None], seconds: float | None = None) -> None:
         """Fills the gaps between real requests until `steps` warm steps have run."""
         generating = asyncio.create_task(self._generate())

@@ -32,6 +32,7 @@ class AnalysisRequest:
     # For advice alone:
     room_mib: int | None = None  # the largest cache that fits the devices, if that is above max_size_mib
     pinned: bool = True  # the experts in RAM are
+    fresh_steps: int | None = None  # trust the times of only this many decode steps, at the log's end
 
 
 @dataclass(frozen=True)

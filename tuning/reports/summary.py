@@ -57,10 +57,13 @@ def summarize(report: Findings, change: Change | None = None) -> Summary:
     return summary
 
 
+def looks_busy(report: Findings) -> bool:
+    return any(_busy(report.speeds.fit_error, report.speeds.stalled))
+
+
 def _predicted(report: Findings) -> Summary:
     now, best, doubt = report.current, report.recommendation, report.gain_uncertainty
-    busy = list(_busy(report.speeds.fit_error, report.speeds.stalled))
-    warnings = [*busy, *_thin_traffic(report)]
+    warnings = [*_busy(report.speeds.fit_error, report.speeds.stalled), *_thin_traffic(report)]
     basis = f"predicted from {report.workload.decode_tokens:,} logged tokens"
     if best.settings == now.settings:
         action = f"Keep {now.settings}."
@@ -75,7 +78,7 @@ def _predicted(report: Findings) -> Summary:
             gain += f" The {limit} is the cause." * (report.gain < 0)
     if report.advice:
         action += " A restart with other flags may gain more."
-    level = "Not sure" if busy or abs(report.gain) < doubt else "Fairly sure"
+    level = "Not sure" if looks_busy(report) or abs(report.gain) < doubt else "Fairly sure"
     return Summary(action=action, gain=gain, confidence=f"{level}. It is {basis}.", warnings=warnings)
 
 

@@ -19,6 +19,7 @@ from expertd.tuning.analysis.cost import Costs, describe, step_seconds
 from expertd.tuning.analysis.loops import find_loops
 from expertd.tuning.analysis.recording import load_log
 from expertd.tuning.reports.report import AnalysisRequest, NeedsProbes, Report
+from expertd.tuning.reports.summary import looks_busy
 from expertd.tuning.routing_log.writer import RoutingLog
 
 SIZE = 1536  # a quarter of the experts
@@ -167,6 +168,26 @@ def test_a_size_limit_that_costs_speed_is_named(tmp_path):
     report = served.ask(HALF, max_size_mib=400, room_mib=SIZE, fixed_share=True)
     assert report.gain < 0
     assert "The size limit of 400 MiB is the cause." in report.render().splitlines()[1]
+
+
+def test_a_busy_hours_times_can_be_left_behind(tmp_path):
+    served = Served(tmp_path, replace(SLOW_LINK, stalls=0.3))
+    served.run(HALF, 200)
+    served.server.machine = SLOW_LINK
+    served.run(HALF, 60)
+    fixed = {"fixed_size": True, "fixed_share": True}
+    assert looks_busy(served.ask(HALF, **fixed))
+    fresh = served.ask(HALF, fresh_steps=60, **fixed)
+    assert (looks_busy(fresh), fresh.workload.decode_tokens) == (False, 260)
+
+
+def test_a_trial_is_not_flattered_by_a_slower_past(tmp_path):
+    served = Served(tmp_path, replace(SLOW_LINK, step_ms=12))
+    served.run(HALF, 150)
+    served.server.machine = SLOW_LINK
+    served.run(HALF, 128)
+    served.run(alike := CacheSettings(SIZE + 12, 0.5), 128)
+    assert compare(tmp_path, FINGERPRINT, HALF, alike).verdict == "same"
 
 
 def test_prefill_counts_in_the_speed(tmp_path):

@@ -13,7 +13,7 @@ from expertd.engine.client.text_helper import TextHelper
 from expertd.engine.protocol.config import MIB, CacheSettings, Emulation
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
-from expertd.tuning.jobs import analyst, autotune
+from expertd.tuning.jobs import analyst, autotune, run
 from expertd.tuning.jobs.analyst import Analyst
 from expertd.tuning.jobs.job import Job, SavedResult
 from expertd.tuning.jobs.tuner import MOST_UNFINISHED, QueueFull, Tuner
@@ -156,6 +156,21 @@ async def test_a_job_that_still_cannot_tell_says_what_is_missing(tuning, monkeyp
         job = await complete(rig)
         assert (job.status, job.recommendation, rig.engine.cache) == ("failed", None, GOOD)
         assert "No upload was timed." in job.error
+
+
+async def test_a_requested_job_measures_anew_if_the_log_is_from_a_busy_machine(tuning, monkeypatch):
+    quiet, asked = made_up_report(GOOD, GOOD), []
+    busy = replace(quiet, speeds=replace(quiet.speeds, stalled=0.5))
+
+    async def analyse(_, question, progress):
+        asked.append(question.fresh_steps)
+        return quiet if question.fresh_steps else busy
+
+    monkeypatch.setattr(Analyst, "analyse", analyse)
+    monkeypatch.setattr(run, "TRIAL_STEPS", 4)
+    async with tuning(**FLAGS) as rig:
+        assert (await complete(rig)).summary.warnings == []
+        assert asked[0] is None and asked[1] >= 4
 
 
 async def test_a_job_wakes_a_sleeping_engine(tuning, monkeypatch):
