@@ -28,17 +28,31 @@ size_mib = number(int, 0, 1 << 24)
 speed = number(float, 0.001)
 
 
-def add_trace(parser: argparse.ArgumentParser) -> None:
+def add_trace(parser: argparse.ArgumentParser, *, optional: bool = False) -> None:
     parser.add_argument(
-        "trace", type=Path, metavar="TRACE", help="a routing log's folder, a segment, or an MCT1 file"
+        "trace",
+        type=Path,
+        nargs="?" if optional else None,
+        metavar="TRACE",
+        help="The routing to read. Name a model (a file or a repo), a state folder, a routing log's folder, "
+        "one of its files, or an MCT1 file." + " By default it is the log in the state folder." * optional,
+    )
+    parser.add_argument("--state-dir", metavar="DIR", help="The server's state folder, which holds its logs.")
+    parser.add_argument(
+        "--config", metavar="FILE", help="The server's TOML file, for its state folder and its model."
     )
 
 
-def add_machine(parser: argparse.ArgumentParser) -> None:
+def add_machine(parser: argparse.ArgumentParser, default_policy: str = POLICIES[0]) -> None:
     parser.add_argument(
-        "--moe-cache-policy", type=str.lower, choices=POLICIES, help=f"by default, {POLICIES[0]}"
+        "--moe-cache-policy",
+        type=str.lower,
+        choices=POLICIES,
+        help=f"The cache's policy. (default: {default_policy})",
     )
-    parser.add_argument("--upload-gibs", type=speed, metavar="X", help="the link's speed, in GiB/s")
     parser.add_argument(
-        "--cpu-gibs", type=speed, metavar="Y", help="how fast the CPU computes experts, in GiB/s"
+        "--upload-gibs", type=speed, metavar="GIBS", help="The link's speed, in GiB a second."
+    )
+    parser.add_argument(
+        "--cpu-gibs", type=speed, metavar="GIBS", help="How many GiB of experts the CPU computes in a second."
     )

@@ -1,12 +1,13 @@
 """What a larger card, a faster link or faster RAM would give on some traffic."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from expertd.engine.protocol.config import VALUE, CacheSettings
+from expertd.engine.protocol.config import CLASSLRU, VALUE, CacheSettings
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.tools.replay import count_slots
 from expertd.tuning.analysis.answers import count_tokens, describe_speeds, scored_steps
@@ -14,46 +15,23 @@ from expertd.tuning.analysis.cost import BATCH_CLASSES, Costs, Work
 from expertd.tuning.analysis.fit import Fit, fit
 from expertd.tuning.analysis.recording import Recording, load_log, record
 from expertd.tuning.analysis.search import SHARES, TIE, Sample, price
-from expertd.tuning.reports.figures import FittedSpeeds, Prediction, Workload
-from expertd.tuning.reports.rendering import render_speeds, render_table, render_workload
+from expertd.tuning.reports.figures import FittedSpeeds, Prediction
+from expertd.tuning.reports.forecast import Forecast, Upgrade
 from expertd.tuning.routing_log.trace import is_mct, read_trace
+
+__all__ = ["ASSUMED", "Forecast", "make_plan"]
 
 # For a trace with no timings: about a desktop with a PCIe 4 card and unpinned memory.
 ASSUMED = {"upload_gibs": 10.0, "cpu_gibs": 40.0, "step_ms": 12.0}
 PARTS = (0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1.0)  # of the experts
-MACHINES = {"as it is": (1, 1), "link x2": (2, 1), "RAM x2": (1, 2), "both x2": (2, 2)}
+FIRST_CACHE = 0.2  # of the experts: the step up from no cache
+AS_IT_IS = "as it is"
+MACHINES = {AS_IT_IS: (1, 1), "link x2": (2, 1), "RAM x2": (1, 2), "both x2": (2, 2)}
+FASTER = {"link x2": "a link that is twice as fast", "RAM x2": "RAM that is twice as fast"}
 
 
-@dataclass(frozen=True)
-class Forecast:
-    workload: Workload
-    speeds: FittedSpeeds | None  # as measured
-    given: dict[str, float]  # in place of measured speeds
-    assumed: dict[str, float]  # where they were neither measured nor given
-    best: dict[str, list[Prediction]]  # by machine, for each size
-    warnings: tuple[str, ...]
-
-    def render(self, markdown: bool) -> str:
-        rows = [["Cache", "Hits", *self.best]]
-        for row in zip(*self.best.values(), strict=True):
-            size = row[0].settings.size_mib
-            cells = [f"{p.tokens_per_second:.1f}" + f" at {p.settings.cpu_share:g}" * bool(size) for p in row]
-            rows.append([f"{size} MiB" if size else "no cache", f"{row[0].hit_rate:.0%}", *cells])
-        parts = [
-            render_workload(self.workload),
-            self.speeds and render_speeds(self.speeds, markdown),
-            self.given and f"Given: {_flags(self.given)}.",
-            self.assumed
-            and f"Not in this trace, so assumed: {_flags(self.assumed)}. Give your own machine's.",
-            "Predicted tokens/s at the best CPU share, prefill included, with a warm cache:",
-            render_table(rows, markdown),
-            *(f"Left out: {warning}" for warning in self.warnings),
-        ]
-        return "\n\n".join(str(part) for part in parts if part)
-
-
-def make_plan(path: Path, sizes_mib: Sequence[int], given: dict[str, float], policy: str) -> Forecast:
-    """`given` has some of the keys of ASSUMED."""
+def make_plan(path: Path, sizes_mib: Sequence[int], given: dict[str, float], policy: str | None) -> Forecast:
+    """`given` has some of the keys of ASSUMED. With no `policy`, each cell has the better one."""
     recording, warnings = _load(path)
     traffic = scored_steps(recording)
     workload = count_tokens(recording, traffic)
@@ -72,23 +50,38 @@ def make_plan(path: Path, sizes_mib: Sequence[int], given: dict[str, float], pol
         )
         for name, (link, ram) in MACHINES.items()
     }
-    best: dict[str, list[Prediction]] = {name: [] for name in machines}
-    logged = {settings.size_mib for settings in recording.settings[:1]}
-    for size in sorted({0, *(sizes_mib or logged | {round(part * sample.roomy.size_mib) for part in PARTS})}):
-        options = [CacheSettings(size, share, policy) for share in (SHARES if size else [0.0])]
+    logged, full = recording.spans[-1].start.settings, sample.roomy.size_mib
+
+    @cache
+    def row(size: int) -> dict[str, Prediction]:
+        """By machine. Empty for a size that is too small."""
+        options = _options(sample, CacheSettings(size, 0.0, terms=logged.terms), policy)
         # What `value` does depends on the machine, so its replay cannot be shared between them.
-        works = {
-            option: None if policy == VALUE else sample.work(option)
-            for option in options
-            if not size or _caches(sample, option)
-        }
-        if not works and sizes_mib:
-            raise UserError(
-                f"A cache of {size} MiB cannot hold the experts of one token: give a larger size."
-            )
-        for name, machine in machines.items() if works else ():
-            best[name].append(_lowest_good_share(sample, machine, works))
-    return Forecast(workload, speeds, given, assumed, best, warnings)
+        works = {option: None if option.policy == VALUE else sample.work(option) for option in options}
+        return {name: _first_good(sample, machine, works) for name, machine in machines.items() if works}
+
+    if small := [size for size in sizes_mib if not row(size)]:
+        raise UserError(
+            f"A cache of {small[0]} MiB cannot hold the experts of one token: give a larger size."
+        )
+    start = min(sizes_mib, default=0) if is_mct(path) else logged.size_mib
+    start = start if row(start) else 0
+    larger = min(2 * start, full) if start else round(FIRST_CACHE * full)
+    sizes = sorted({0, *(sizes_mib or {start, larger, *(round(part * full) for part in PARTS)})})
+    best = {name: [row(size)[name] for size in sizes if row(size)] for name in machines}
+
+    baseline = row(start)[AS_IT_IS]
+    changes = {change: row(start)[name] for name, change in FASTER.items()}
+    if larger > start and row(larger):
+        changes[f"a cache of {larger} MiB"] = row(larger)[AS_IT_IS]
+    upgrades = [Upgrade(change, each, _gain(baseline, each)) for change, each in changes.items()]
+    upgrades.sort(key=lambda upgrade: upgrade.gain, reverse=True)
+    tuning_gain = 0.0
+    if start and not (given or assumed):  # else it is not this machine's
+        tuning_gain = _gain(_first_good(sample, model, {replace(logged, room_mib=None): None}), baseline)
+    return Forecast(
+        workload, speeds, given, assumed, best, warnings, str(path), baseline, tuple(upgrades), tuning_gain
+    )
 
 
 def _load(path: Path) -> tuple[Recording, tuple[str, ...]]:
@@ -98,8 +91,14 @@ def _load(path: Path) -> tuple[Recording, tuple[str, ...]]:
     return recording, tuple(map(str, errors))
 
 
-def _caches(sample: Sample, settings: CacheSettings) -> bool:
-    return any(count_slots(sample.layout, settings))
+def _options(sample: Sample, plain: CacheSettings, policy: str | None) -> list[CacheSettings]:
+    """Those at the size of `plain` that hold a token's experts, with the simplest to run first."""
+    if not plain.size_mib:
+        return [replace(plain, policy=policy or CLASSLRU)]
+    options = [plain, replace(plain, policy=VALUE), *(replace(plain, cpu_share=each) for each in SHARES[1:])]
+    return [
+        each for each in options if policy in (None, each.policy) and any(count_slots(sample.layout, each))
+    ]
 
 
 def _with_speeds(measured: Fit | None, speeds: FittedSpeeds | None, values: dict[str, float]) -> Fit:
@@ -116,14 +115,14 @@ def _with_speeds(measured: Fit | None, speeds: FittedSpeeds | None, values: dict
         costs = costs._replace(**{term: scale * getattr(costs, term) for term in terms})
     elif "step_ms" in values:
         costs = costs._replace(step=values["step_ms"] / 1e3)
-    return replace(model, costs=costs)
+    return replace(model, costs=costs, knows_upload=True, knows_cpu=True)
 
 
-def _lowest_good_share(sample: Sample, model: Fit, works: dict[CacheSettings, Work | None]) -> Prediction:
+def _first_good(sample: Sample, model: Fit, works: dict[CacheSettings, Work | None]) -> Prediction:
     table = [price(sample, replace(model, others=()), settings, work) for settings, work in works.items()]
     least = min(priced.seconds for priced in table)
     return next(priced.prediction for priced in table if priced.seconds <= least * (1 + TIE))
 
 
-def _flags(values: dict[str, float]) -> str:
-    return " ".join(f"--{key.replace('_', '-')} {value:g}" for key, value in values.items())
+def _gain(old: Prediction, new: Prediction) -> float:
+    return new.tokens_per_second / old.tokens_per_second - 1

@@ -29,6 +29,10 @@ _STEPS = {1: struct.Struct("<c??IIQd"), 2: struct.Struct("<c??IIQdId?")}
 _TALLY = struct.Struct(f"<{len(CacheStats._fields)}Q")
 
 
+class ForeignFile(UserError):
+    """Not ours, whatever its name: nobody may be told to move or delete it."""
+
+
 @dataclass(frozen=True)
 class SegmentHeader:
     fingerprint: str
@@ -111,7 +115,7 @@ def _damaged(file: BinaryIO) -> UserError:
 def _read_header(file: BinaryIO) -> SegmentHeader | None:
     start = file.read(_START.size)
     if not MAGIC.startswith(start[: len(MAGIC)]):
-        raise UserError(f"{file.name} is not a routing log: move it away, or name another file.")
+        raise ForeignFile(f"{file.name} is not a routing log, so it is not read.")
     if len(start) < _START.size:
         return None
     if not (version := _START.unpack(start)[1]):

@@ -1,5 +1,6 @@
 """Routing from wherever it is kept: a log's folder, one of its segments, or an MCT1 file."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from io import BufferedWriter
@@ -10,6 +11,9 @@ from expertd.engine.protocol.routing import CacheCheckpoint, Step
 from expertd.tuning.routing_log import mct, segment
 from expertd.tuning.routing_log.segment import SegmentHeader
 
+log = logging.getLogger(__name__)
+
+_WHAT_TO_NAME = f"name a model, a state folder, a {segment.SUFFIX} file or its folder, or an MCT1 file."
 IMPORTED = "unknown"  # the fingerprint: MCT1 does not name its model
 
 OnError = Callable[[UserError], None]  # told of each file that cannot be used; it may raise
@@ -30,11 +34,15 @@ def read_trace(path: Path) -> Iterator[CacheCheckpoint | Step]:
     """Starts with a checkpoint."""
     if is_mct(path):
         return mct.read_mct(path)
-    if not (segments := find_segments(path)):
-        raise UserError(
-            f"{path} holds no routing: name an MCT1 file, a {segment.SUFFIX} file, or a folder of those."
-        )
+    if not (segments := find_segments(path, on_error=_pass_over_foreign)):
+        raise UserError(f"{path} holds no routing: {_WHAT_TO_NAME}")
     return read_segments(segments)
+
+
+def _pass_over_foreign(error: UserError) -> None:
+    if not isinstance(error, segment.ForeignFile):
+        raise error
+    log.warning("%s", error)
 
 
 def convert(source: Path, target: Path) -> None:
@@ -76,6 +84,8 @@ def find_segments(
                     raise UserError(f"{file} is the log of another model: move it out of this folder.")
                 found[file] = header
         except UserError as error:
+            if file == path and isinstance(error, segment.ForeignFile):
+                raise UserError(f"{path} is not a routing log: {_WHAT_TO_NAME}") from None
             if file == path or file.exists():  # else the server has just deleted it, to make room
                 on_error(error)
     return dict(reversed(found.items()))

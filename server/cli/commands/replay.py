@@ -10,34 +10,39 @@ from expertd.server.cli.trace_flags import add_machine, add_trace, number, size_
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_trace(parser)
+    add_trace(parser, optional=True)
     parser.add_argument(
         "--moe-cache-mib",
         type=size_mib,
-        metavar="N",
-        help="start cold at this size; without it, a log replays as it ran",
+        metavar="MIB",
+        help="Start with an empty cache of this size. Without this flag, a log is replayed as it ran.",
     )
     parser.add_argument(
         "--moe-cache-cpu-share",
         type=_share,
-        metavar="F|auto",
-        help="by default 0; auto, like the value policy, needs the two speeds",
+        metavar="FRACTION",
+        help="The CPU share, or auto. Both auto and the value policy need the two speeds. (default: 0)",
     )
     add_machine(parser)
     parser.add_argument(
-        "--skip-tokens", type=number(int, 0), default=0, metavar="N", help="count only after these"
+        "--skip-tokens",
+        type=number(int, 0),
+        default=0,
+        metavar="N",
+        help="Replay the first N tokens without counting them.",
     )
-    parser.add_argument("--json", action="store_true", help="print the totals as JSON")
+    parser.add_argument("--json", action="store_true", help="Print the totals as JSON.")
 
 
 def run(args: argparse.Namespace) -> int:
     from expertd.engine.tools.replay import total
+    from expertd.server.cli.traces import find_trace
     from expertd.tuning.routing_log.trace import is_mct, read_trace
 
-    records = read_trace(args.trace)
+    records = read_trace(path := find_trace(args))
     if args.moe_cache_mib is not None:
         settings = _chosen_settings(args)
-    elif is_mct(args.trace) or args.moe_cache_cpu_share is not None or args.moe_cache_policy:
+    elif is_mct(path) or args.moe_cache_cpu_share is not None or args.moe_cache_policy:
         raise UserError(
             "Only a routing log, replayed as it ran, has a size of its own: add --moe-cache-mib N."
         )
