@@ -90,6 +90,8 @@ def render_report(report: Report, markdown: bool, change: Change | None = None) 
 def _predictions(report: Report, measured: bool, markdown: bool) -> Iterator[str]:
     """A trial ran on other traffic than the log's, so beside its speeds these show only as gains."""
     best, current = report.recommendation, report.current
+    if measured:
+        yield "The trial ran on new traffic: your clients', or else the tuner's own short questions."
     what = f"gain over {current.settings}" if measured else "tokens/s"
     yield f"Predicted {what} on the logged traffic, by cache size and CPU share:"
     yield render_grid(report.table, best.settings, markdown, current if measured else None)

@@ -102,17 +102,16 @@ def _measured(report: Findings, change: Change, benefit: float) -> Summary:
     over = f" over {change.tokens:,} tokens" if change.tokens else ""
     confidence = f"{level}. A trial measured it{over}."
     if change.old == report.current.settings:
-        confidence += f" The prediction was {_percent(report.gain)}."
+        confidence += (
+            f" The log had predicted a {'loss' if report.gain < 0 else 'gain'} of {abs(report.gain):.0%}."
+        )
     return Summary(action=action, gain=gain, confidence=confidence, warnings=warnings, measured=True)
 
 
-def _percent(gain: float, doubt: float | None = None) -> str:
-    spread = "" if doubt is None else f" ± {doubt:.0%}"
-    return f"{abs(gain):.0%}{spread} {'slower' if gain < 0 else 'faster'}"
-
-
 def _speeds(gain: float, doubt: float | None, old: float, new: float) -> str:
-    return f"{_percent(gain, doubt)}, from {old:.1f} to {new:.1f} tokens/s, prompt processing included."
+    spread = "" if doubt is None else f" ± {doubt:.0%}"
+    change = f"{abs(gain):.0%}{spread} {'slower' if gain < 0 else 'faster'}"
+    return f"{change}, from {old:.1f} to {new:.1f} tokens/s, prompt processing included."
 
 
 def _forcing_limit(report: Findings, old: CacheSettings) -> str | None:

@@ -66,8 +66,8 @@ def test_the_lines_follow_the_trial(change, action, gain, confidence):
 
 
 def test_a_prediction_is_not_held_against_a_trial_from_another_setting():
-    assert "The prediction was 50% faster" in summarize(made_up_report(), trial()).confidence
-    assert "prediction" not in summarize(made_up_report(), trial(old=CacheSettings(9, 0.5))).confidence
+    assert "predicted a gain of 50%" in summarize(made_up_report(), trial()).confidence
+    assert "predicted" not in summarize(made_up_report(), trial(old=CacheSettings(9, 0.5))).confidence
 
 
 def test_a_setting_that_lost_its_trial_is_not_offered_as_flags():
