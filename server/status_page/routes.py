@@ -1,5 +1,6 @@
 """The status page: its files, and the figures that it polls. Nothing here waits for or wakes the engine."""
 
+from dataclasses import asdict
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -88,6 +89,7 @@ def _cache(model: ServedModel) -> Json:
     return {
         "policies": POLICIES,
         "cache": CacheState.of(engine, model.tuner).model_dump() if layout else None,
+        "settled": asdict(model.tuner.control.settled) if layout else None,
         "experts": _experts(engine.peek(), layout) if layout else [],
     }
 
@@ -104,8 +106,9 @@ def _experts(snapshot: bytes, layout: Layout) -> list[Json]:
 def _tuning(model: ServedModel) -> Json:
     jobs = model.tuner.history.jobs.values()
     tuned = next((job for job in reversed(jobs) if job.status == "succeeded" and job.report), None)
-    unshown: Json = {"warning": True, "report": {"warnings"}}  # they name files
+    unshown: Json = {"warning": True, "tuned_for": True, "report": {"warnings"}}  # they name files or hosts
     return {
-        "jobs": [job.model_dump(exclude={"warning", "report"}) for job in islice(reversed(jobs), SHOWN_JOBS)],
+        "jobs": [job.model_dump(exclude=set(unshown)) for job in islice(reversed(jobs), SHOWN_JOBS)],
+        "jobs_ended": model.tuner.ended.total(),
         "tuned": tuned and tuned.model_dump(exclude=unshown),
     }

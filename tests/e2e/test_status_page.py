@@ -1,14 +1,28 @@
 import json
 import re
 from contextlib import contextmanager
+from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from bench.servers import ADMIN_KEY, serve, wait_until
-from tests.tools import tool
+from tests.tools import engines, paused, tool
 
-EMULATED = ("--device", "emulated", "-t", 1, "-c", 2048, "--moe-cache-mib", 4, "--moe-cache-cpu-share", 0)
+EMULATED = (
+    "--device",
+    "emulated",
+    "-t",
+    1,
+    "-c",
+    2048,
+    "-ub",
+    256,
+    "--moe-cache-mib",
+    4,
+    "--moe-cache-cpu-share",
+    0,
+)
 SLOW_LINK = ("--emulated-link-gibs", 0.1, "--emulated-cpu-gibs", 0.5)
 MARKUP = "<img class=injected src=x onerror=alert(1)><b class=injected>&amp;</b>"
 OFFLINE = (
@@ -17,6 +31,7 @@ OFFLINE = (
     "--disable-sync",
     "--disable-quic",
 )
+NETWORK_NOTE = "Failed to load resource"
 
 expect.set_options(timeout=180_000)
 
@@ -36,16 +51,87 @@ def server(synthetic):
 
 @contextmanager
 def visit(browser, server, refusals=False, **options):
-    """Fails on a console error, other than a browser's note of a 4xx where `refusals` expects some."""
+    """Fails on a console error, other than the note of a failed request where `refusals` expects some.
+
+    The page's clock stands still, so it polls only after an action, or when the test says so.
+    """
     with browser.new_context(**options) as context:
         page, errors, urls = context.new_page(), [], []
         page.on("console", lambda message: message.type == "error" and errors.append(message.text))
         page.on("pageerror", lambda error: errors.append(str(error)))
         page.on("request", lambda request: urls.append(request.url))
+        page.clock.install(time=0)
+        page.clock.pause_at(3600)
         page.goto(server.url)
         yield page
-        assert [error for error in errors if not (refusals and "a status of 40" in error)] == []
+        assert [error for error in errors if not (refusals and NETWORK_NOTE in error)] == []
         assert [url for url in urls if not url.startswith(f"{server.url}/")] == []
+
+
+@pytest.fixture(scope="module")
+def tab(browser, server):
+    with visit(browser, server, refusals=True) as page:
+        yield page
+
+
+@pytest.fixture
+def page(tab, server):
+    """A fresh page at 4 MiB and share 0, with no key. One tab serves all, since a new one takes a process."""
+    patch(server, size_mib=4, cpu_share=0, policy="classlru")
+    tab.unroute_all()
+    tab.goto(server.url)
+    expect(tab.locator("#state")).to_have_text("Ready")
+    return tab
+
+
+def patch(server, **changes):
+    server.admin.patch("/admin/cache", json=changes).raise_for_status()
+
+
+def in_force(server):
+    cache = server.admin.get("/admin/cache").json()
+    return cache["size_mib"], cache["cpu_share"]
+
+
+def poll(page):
+    """Returns once the page shows a new status."""
+    page.evaluate("import('./static/poll.js').then((poll) => poll.refresh())")
+
+
+def pretend(page, status):
+    page.unroute("**/status*")
+    page.route("**/status*", lambda route: route.fulfill(json=status))
+    poll(page)
+
+
+def finish_job(page, server):
+    wait_until(lambda: server.admin.get("/admin/tune").json()[0]["finished_at"], 600)
+    poll(page)
+    return server.admin.get("/admin/tune").json()[0]
+
+
+def sent(page, method):
+    """Fills with the path and the body of each such request."""
+    requests = []
+
+    def note(request):
+        if request.method == method:
+            requests.append((urlsplit(request.url).path, request.post_data_json))
+
+    page.on("request", note)
+    return requests
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def press_set(page, key=None):
+    page.locator("#set").press("Enter")
+    if key:
+        give_key(page, key)
+    expect(page.locator("#set")).to_be_enabled()
+    return page.locator("#settings-result")
 
 
 def chat(page, prompt, **sampling):
@@ -54,10 +140,11 @@ def chat(page, prompt, **sampling):
     def amend(route):
         route.continue_(post_data=json.dumps(route.request.post_data_json | sampling))
 
-    page.route("**/v1/chat/completions", amend, times=1)
+    page.route("**/v1/chat/completions*", amend, times=1)
     page.get_by_label("Send a prompt").fill(prompt)
     page.keyboard.press("Enter")
     expect(page.locator("#chat-result")).to_contain_text("tokens, at")
+    expect(button(page, "Send")).to_be_enabled()
 
 
 def give_key(page, key):
@@ -66,10 +153,15 @@ def give_key(page, key):
     page.keyboard.press("Enter")
 
 
+def opening_lines(job):
+    return [job["summary"][line] for line in ("action", "gain", "confidence")]
+
+
 def test_the_operator_chats_sees_the_hit_rate_move_tunes_and_applies(browser, server):
     with visit(browser, server) as page:
         hit_rate, change = page.get_by_label("Hit rate"), page.locator("#change-answer")
         expect(page.locator("#emulated")).to_be_visible()
+        posts = sent(page, "POST")
         expect(change).to_have_text("Tune first")
         expect(hit_rate).to_have_text("–")  # noqa: RUF001
 
@@ -84,33 +176,57 @@ def test_the_operator_chats_sees_the_hit_rate_move_tunes_and_applies(browser, se
         expect(page.locator("#heat-cell")).to_contain_text("Layer 0, expert 1: in ")
 
         page.get_by_label("At most, MiB").fill("4")
-        page.get_by_role("button", name="Tune now").click()
-        expect(page.get_by_role("dialog")).to_contain_text("admin.key")
-        give_key(page, ADMIN_KEY)
-        expect(change).to_have_text(re.compile("^(Use|Nothing|Tuning failed)"))
-        assert change.inner_text().startswith("Use"), page.locator("#change-reason").inner_text()
+        with paused(engines(server)[0].pid):  # so that the job is still running after the second click
+            button(page, "Tune now").dblclick()
+            expect(page.get_by_role("dialog")).to_contain_text("admin.key")
+            give_key(page, ADMIN_KEY)
+            expect(page.locator("#jobs strong")).to_have_count(1)
+        offered = finish_job(page, server)
+        assert change.inner_text().startswith("Use"), page.locator("#change").inner_text()
         expect(page.locator("#map .best")).to_have_count(1)
+        assert page.locator("#summary dt").all_inner_texts() == ["What to do", "The gain", "How sure"]
+        assert page.locator("#summary dd").all_inner_texts() == opening_lines(offered)
+        expect(page.locator("#token-caveat")).to_be_empty()  # the figures are still the chat's
 
-        page.get_by_role("button", name="Apply", exact=True).click()
-        expect(page.locator("#jobs strong").first).to_have_text(re.compile("pplied|Rolled|Failed"))
+        page.get_by_label("At most, MiB").fill("8")  # a new search would take the room
+        button(page, "Apply").dblclick()
+        expect(button(page, "Apply")).to_be_hidden()
+        applied = finish_job(page, server)
+        best = offered["recommendation"]
+        assert [path for path, _ in posts[1:]] == ["/admin/tune", f"/admin/tune/{offered['id']}/apply"]
+        assert in_force(server) == (best["size_mib"], best["cpu_share"])
         assert page.locator("#jobs strong").all_inner_texts() == ["Applied", "Recommended"]
-        expect(page.locator("#map .best.now")).to_have_count(1)
+        expect(change).to_contain_text(f"Applied {best['size_mib']} MiB")
+        assert page.locator("#change dd").all_inner_texts() == opening_lines(applied)
+        assert applied["summary"]["measured"]
+        expect(page.locator("#map .best.now")).to_have_text(re.compile(r"^★ \+\d+%$"))
+        expect(page.locator("#token-caveat")).to_contain_text(re.compile("tuning job|before a change"))
+        expect(page.locator("#share-answer")).to_have_text("Not measured yet")
+        assert "tuned_for" not in server.http.get("/status").text
+
         chat(page, "Name some birds.", ignore_eos=True)
+        expect(page.locator("#token-caveat")).to_be_empty()
         expect(page.locator("#share-answer")).to_have_text(re.compile("^(Yes|Probably)$"))
         expect(page.locator("#share-reason")).to_contain_text("more speed than at share 0")
         assert server.admin.get("/admin/cache").json()["cpu_share"] > 0
 
         page.get_by_label("Cache, MiB").fill("16")  # room for every expert
-        page.get_by_role("button", name="Set").click()
+        press_set(page)
         expect(page.locator("#heat-summary")).to_contain_text("16 MiB")
+        expect(change).to_have_text("Tune again")
+        expect(page.locator("#summary")).to_be_empty()
         for _ in range(2):
             chat(page, "Suggest a soup.", ignore_eos=True)
         expect(hit_rate).to_have_text(re.compile("^(9[5-9]|100)%$"))
         assert page.evaluate("localStorage.length + sessionStorage.length + document.cookie.length") == 0
 
+        page.reload()  # all that it now has is the totals, with the probes in them
+        expect(page.locator("#token-caveat")).to_contain_text("include a tuning job")
+
 
 def test_markup_in_a_models_name_and_reply_stays_text_and_fits_a_phone(browser, server):
-    with visit(browser, server, viewport={"width": 360, "height": 740}, color_scheme="dark") as page:
+    phone = {"viewport": {"width": 360, "height": 740}, "has_touch": True, "is_mobile": True}
+    with visit(browser, server, color_scheme="dark", **phone) as page:
         only_markup = {"type": "json_schema", "json_schema": {"name": "page", "schema": {"const": MARKUP}}}
         chat(page, "Write a page.", response_format=only_markup)
         expect(page.locator("#model")).to_have_text(MARKUP)
@@ -118,15 +234,277 @@ def test_markup_in_a_models_name_and_reply_stays_text_and_fits_a_phone(browser, 
         assert page.locator(".injected").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") == 360
 
+        page.get_by_label("Send a prompt").evaluate("(box) => box.scrollIntoView({block: 'end'})")
+        expect(page.locator("#reply")).not_to_be_in_viewport()
+        chat(page, "Count.", ignore_eos=True, logit_bias={ord("\n"): 100}, max_tokens=40)
+        expect(page.locator("#reply")).to_be_in_viewport(ratio=0.99)
+        expect(page.locator("#reply .cut")).to_be_in_viewport()  # its last line
+        expect(page.get_by_label("Send a prompt")).not_to_be_focused()  # which closes the keyboard
 
-def test_a_wrong_key_is_asked_for_again_and_a_refusal_gives_its_reason(browser, server):
-    with visit(browser, server, refusals=True) as page:
-        page.get_by_label("Cache, MiB").fill("999999")
+
+def test_a_wrong_key_is_asked_for_again_and_a_refusal_gives_its_reason(page):
+    page.get_by_label("Cache, MiB").fill("999999")
+    page.keyboard.press("Enter")
+    give_key(page, "wrong")
+    expect(page.get_by_role("dialog")).to_contain_text("refused that key")
+    give_key(page, ADMIN_KEY)
+    expect(page.locator("#settings-result")).to_contain_text("the largest that does is")
+    page.get_by_label("Cache, MiB").fill("8")
+    expect(page.locator("#settings-result")).to_be_empty()
+
+
+def test_a_decimal_comma_is_read_in_a_share_and_refused_by_name_in_a_size(page, server):
+    patches, posts = sent(page, "PATCH"), sent(page, "POST")
+
+    def type_in(label, text):
+        page.get_by_label(label, exact=True).clear()
+        page.keyboard.type(text)  # key by key, which is how a number field loses the comma
+
+    type_in("CPU share", "0,1")
+    expect(press_set(page, ADMIN_KEY)).to_have_text("Set to 4 MiB at share 0.1.")
+    for label, text in [
+        *(("Cache, MiB", text) for text in ("25,5", "1,000", "1.000", "")),
+        *(("CPU share", text) for text in ("1,5", "0,1,2", "-0,1")),
+    ]:
+        type_in(label, text)
+        expect(press_set(page)).to_contain_text(f"{label}: “{text}” is not")
+        page.locator("#discard").press("Enter")
+    type_in("At most, MiB", "25,5")
+    button(page, "Tune").click()
+    expect(page.locator("#tuning-result")).to_contain_text("At most, MiB: “25,5” is not a whole number")
+    assert (len(patches), posts, in_force(server)) == (1, [], (4, 0.1))
+
+
+def test_set_sends_only_what_was_changed_and_the_other_fields_follow_the_server(page, server):
+    size, share, patches = page.locator("#size"), page.locator("#share"), sent(page, "PATCH")
+    share.fill("0.25")
+    size.fill("5")
+    size.fill("4")  # as it was
+    patch(server, size_mib=6)
+    poll(page)
+    assert (size.input_value(), share.input_value()) == ("6", "0.25")
+    patch(server, size_mib=8)  # which the page has not seen yet
+    expect(result := press_set(page, ADMIN_KEY)).to_have_text("Set to 8 MiB at share 0.25.")
+    assert patches == [("/admin/cache", {"cpu_share": 0.25})]
+
+    patch(server, cpu_share=0.5)
+    poll(page)
+    assert (size.input_value(), share.input_value(), result.inner_text()) == ("8", "0.5", "")
+    expect(press_set(page)).to_contain_text("nothing was sent")
+    assert len(patches) == 1
+
+
+def test_a_trials_values_stay_out_of_the_fields_and_a_double_click_starts_one_job(page, server):
+    patches, posts = sent(page, "PATCH"), sent(page, "POST")
+    status = server.http.get("/status").json()
+    status["cache"] |= {"size_mib": 2, "cpu_share": 1, "on_trial": True}
+    pretend(page, status)
+    expect(page.locator("#trial-note")).to_contain_text("trying 2 MiB at share 1")
+    assert page.locator("#share").input_value() == "0"
+    page.locator("#size").fill("5")
+    press_set(page, ADMIN_KEY)
+    assert patches == [("/admin/cache", {"size_mib": 5})]
+
+    page.unroute_all()
+    with paused(engines(server)[0].pid):
+        button(page, "Tune and apply").dblclick()
         page.keyboard.press("Enter")
-        give_key(page, "wrong")
-        expect(page.get_by_role("dialog")).to_contain_text("refused that key")
-        give_key(page, ADMIN_KEY)
-        expect(page.locator("#controls-result")).to_contain_text("the largest that does is")
+        expect(page.locator("#tuning-result")).to_contain_text("…")
+        expect(button(page, "Tune")).to_be_disabled()
+        button(page, "Cancel the job").click()
+    expect(page.locator("#tuning-result")).to_have_text("Cancelled. It was cancelled on request.")
+    assert posts == [("/admin/tune", {"apply": True, "max_size_mib": None})]
+    expect(button(page, "Tune")).to_be_enabled()
+
+
+def test_a_share_that_cannot_be_set_says_why(page):
+    why = page.get_by_text("The value policy finds its own CPU share")
+    expect(why).to_be_hidden()
+    page.get_by_label("Policy").select_option("value")
+    expect(page.locator("#share")).to_be_disabled()
+    expect(why).to_be_visible()
+    page.get_by_label("Policy").select_option("classlru")
+    expect(page.locator("#share")).to_be_enabled()
+    expect(why).to_be_hidden()
+
+
+def test_a_probes_figures_are_labelled_and_give_way_when_the_job_ends(page, server):
+    status = server.http.get("/status").json()
+    job = {"id": "a", "status": "running", "trigger": "request", "created_at": 0, "stage": "probing"}
+    headline, caveat = page.locator("#token-time"), page.locator("#token-caveat")
+
+    def decode(ms):
+        status["totals"]["tokens"] += 10
+        status["totals"]["ns"] += 10 * ms * 10**6
+        pretend(page, status)
+
+    def probe():
+        status["jobs"] = [job | {"trying": "probe"}]
+        status["cache"] |= {"cpu_share": 1, "on_trial": True}
+        decode(90)
+        decode(90)
+        expect(headline).to_have_text("90.0 ms")
+        expect(caveat).to_contain_text("probe of 4 MiB at share 1.")
+        status["jobs"] = [job | {"status": "succeeded", "finished_at": 1}]
+        status["cache"] |= {"cpu_share": 0, "on_trial": False}
+        pretend(page, status)
+
+    probe()
+    for label in (caveat, page.locator("#charts-caveat")):
+        expect(label).to_contain_text("probe of 4 MiB at share 1. In force now: 4 MiB at share 0.")
+    decode(20)
+    probe()
+    status["jobs"][0]["id"] = "b"  # a whole job between two polls
+    decode(90)
+    expect(headline).to_have_text("20.0 ms")
+    expect(caveat).to_be_empty()
+
+
+def test_an_apply_that_is_refused_fails_or_is_undone_says_so_where_the_button_was(page, server):
+    status, card = server.http.get("/status").json(), page.locator("#change")
+    old, new = status["settled"], status["settled"] | {"cpu_share": 0.5}
+    summary = {"action": MARKUP, "gain": "None.", "confidence": "Sure.", "warnings": ["It was busy."]}
+    job = {"id": "gone", "status": "succeeded", "trigger": "request", "created_at": 0, "finished_at": 1}
+    job |= {"recommendation": new, "summary": summary}
+    job |= {"report": {"current": {"settings": old}, "table": [], "advice": []}}
+    pretend(page, status | {"jobs": [job], "tuned": job})
+    expect(card).to_contain_text(re.compile(f"{re.escape(MARKUP)}.*It was busy", re.DOTALL))
+    button(page, "Apply").click()
+    give_key(page, ADMIN_KEY)
+    expect(card).to_contain_text("No tuning job")
+    expect(button(page, "Apply")).to_be_enabled()
+
+    trial = job | {"id": "trial", "source_job": "gone"}
+    pretend(page, status | {"jobs": [trial | {"status": "failed", "error": "No room."}], "tuned": job})
+    expect(card).to_contain_text(re.compile("Apply failed.*No room", re.DOTALL))
+    expect(card).not_to_contain_text("No tuning job")
+    trial["change"] = {"outcome": "rolled_back", "old": old, "new": new}
+    pretend(page, status | {"jobs": [trial], "tuned": trial})
+    expect(card).to_contain_text("Rolled back to 4 MiB at share 0")
+
+
+def test_a_hung_server_is_not_ready_and_is_again_once_it_answers(page, server):
+    state, banner = page.locator("#state"), page.locator("#banner")
+    with paused(server.process.pid):
+        page.clock.run_for(1000 + 5000)  # the next poll, and its time limit
+        expect(state).to_have_text("Unreachable")
+        expect(state).to_have_class("failed")
+        expect(banner).to_contain_text("did not answer within 5 seconds")
+        expect(page.get_by_text("The figures below are old")).to_be_visible()
+    page.clock.run_for(1000)
+    expect(state).to_have_text("Ready")
+    assert banner.inner_text().strip() == ""
+
+
+def test_a_server_whose_requests_fail_is_not_ready_and_says_why(page, server):
+    pretend(page, server.http.get("/status").json() | {"state": "failed", "reason": "The helper is down."})
+    expect(page.locator("#state")).to_have_class("failed")
+    expect(page.get_by_role("alert")).to_have_text("The helper is down.")
+
+
+def test_a_hung_engine_is_not_ready_and_a_double_click_does_not_stop_the_reply(page, server):
+    posts, result = sent(page, "POST"), page.locator("#chat-result")
+    with paused(engines(server)[0].pid):
+        button(page, "Send").dblclick()
+        wait_until(lambda: server.http.get("/status").json()["load"]["waiting"])
+        poll(page)
+        page.clock.fast_forward(31_000)
+        expect(page.locator("#state")).to_have_text("No progress")
+        expect(result).to_have_text("Waiting for the model…")
+        button(page, "Stop").click()
+        expect(result).to_have_text("Stopped.")
+    wait_until(lambda: not any(server.http.get("/status").json()["load"].values()))
+    poll(page)
+    expect(page.locator("#state")).to_have_text("Ready")
+    assert len(posts) == 1
+
+
+@pytest.mark.parametrize(
+    ("answer", "said"),
+    [
+        (lambda route: route.abort(), "The server could not be reached."),
+        (lambda route: route.fulfill(status=502, body="<h1>"), "The server answered with status 502."),
+    ],
+    ids=["down", "proxy"],
+)
+def test_a_failure_is_told_in_the_pages_words_until_the_server_is_back(page, answer, said):
+    page.locator("#size").fill("5")
+    page.route(re.compile("/(status|admin|v1)"), answer)
+    expect(press_set(page, ADMIN_KEY)).to_have_text(said)
+    for name in ("Send", "Tune"):
+        button(page, name).click()
+        expect(button(page, name)).to_be_enabled()
+    messages = page.locator("#trouble, #settings-result, #chat-result, #tuning-result")
+    expect(messages).to_contain_text([said] * 4)
+    page.unroute_all()
+    poll(page)
+    expect(messages).to_have_text([""] * 4)
+    assert page.locator("#size").input_value() == "5"
+
+
+def test_a_long_prompt_shows_the_servers_progress_and_a_reply_at_its_limit_is_marked(page):
+    page.evaluate("""() => {
+        window.seen = [];
+        const [text, bar] = ["chat-result", "prefill"].map((id) => document.getElementById(id));
+        const note = () => bar.hidden || seen.push([text.textContent, bar.value, bar.max]);
+        new MutationObserver(note).observe(text, { childList: true });
+    }""")
+    chat(page, "Tides rise. " * 60, ignore_eos=True, cache_prompt=False)
+    seen = page.evaluate("seen")
+    assert len({done for _, done, _ in seen}) >= 3
+    assert all(text == f"Reading the prompt: {done} of {total} tokens…" for text, done, total in seen)
+    expect(page.locator("#prefill")).to_be_hidden()
+    expect(page.locator("#reply .cut")).to_contain_text("this page asks for at most 256 tokens")
+
+    chat(page, "Say yes.", grammar='root ::= "yes"')
+    expect(page.locator("#reply")).to_have_text("yes")
+
+
+def test_a_reply_that_breaks_off_or_is_stopped_is_marked(page):
+    # A stream that says one word, and then waits for the test.
+    page.evaluate("""() => {
+        const real = fetch;
+        window.fetch = async (path, options) => {
+            if (!path.includes("chat")) return real(path, options);
+            const start = (stream) => {
+                window.stream = stream;
+                options.signal.onabort = () => stream.error(options.signal.reason);
+                const line = (data) => `data: ${JSON.stringify(data)}\\n`;
+                window.say = (data) => stream.enqueue(new TextEncoder().encode(line(data)));
+                say({ choices: [{ delta: { content: "Tides" } }] });
+            };
+            return new Response(new ReadableStream({ start }));
+        };
+    }""")
+    for ending, why, said in [
+        ("stream.error(new TypeError('network error'))", "the reply failed", "The connection to the server"),
+        ("stream.close()", "the reply failed", "The connection to the server was lost"),
+        ("say({error: {message: 'The engine stopped.'}})", "the reply failed", "The engine stopped."),
+        ("document.getElementById('stop').click()", "you stopped it", "Stopped."),
+    ]:
+        button(page, "Send").click()
+        expect(page.locator("#reply")).to_have_text("Tides")
+        page.evaluate(ending)
+        expect(page.locator("#reply")).to_have_text(f"TidesCut off here: {why}.")
+        expect(page.locator("#chat-result")).to_contain_text(said)
+
+
+def test_another_model_keeps_the_key_and_shows_none_of_the_last_ones_figures(page, server):
+    models = [{"name": "here", "state": "loaded"}, {"name": "away", "state": "unloaded"}]
+    here = server.http.get("/status").json() | {"model": "here", "models": models}
+    away = {"model": "away", "state": "unloaded", "models": models}
+    page.route("**/status*", lambda route: route.fulfill(json=away if "away" in route.request.url else here))
+    poll(page)
+    page.locator("#size").fill("5")
+    press_set(page, ADMIN_KEY)
+    page.get_by_role("link", name="away").click()
+    expect(page.locator("#state")).to_have_text("Unloaded")
+    expect(page.locator("#token-time")).to_be_hidden()
+    expect(button(page, "Send")).to_be_visible()
+    page.go_back()
+    page.locator("#size").fill("6")
+    press_set(page)
+    assert in_force(server) == (6, 0)
 
 
 def test_the_heat_map_agrees_with_the_engines_own_counts(server):
@@ -155,19 +533,39 @@ def test_a_server_with_no_gpu_shows_its_speed_and_nothing_to_tune(browser, synth
         chat(page, "Hello.", ignore_eos=True)
         expect(page.locator("#token-time")).to_have_text(re.compile(r"\d ms"))
         expect(page.locator("#change-reason")).to_contain_text("no cache to tune")
-        expect(page.get_by_role("button", name="Set")).to_be_disabled()
+        expect(button(page, "Set")).to_be_disabled()
+        expect(page.get_by_text("The controls are off because")).to_be_visible()
         expect(page.locator("#emulated")).to_be_hidden()
 
 
-def test_a_guarded_server_asks_for_its_key_and_sleeps_while_watched(browser, synthetic):
+def test_a_guarded_server_asks_once_for_each_key_and_sleeps_while_watched(browser, synthetic):
     flags = ("--api-key", "client-key", "--guard-metrics", "--sleep-idle-seconds", 2)
     with serve(synthetic("tiny"), *EMULATED, *flags) as server, visit(browser, server, refusals=True) as page:
+        expect(page.locator("#key")).to_be_focused()
+        page.keyboard.press("Escape")
+        expect(page.locator("#state")).to_have_text("Key needed")
+        button(page, "Enter a key").click()
         give_key(page, "client-key")
-        expect(page.locator("#state")).to_have_text("Sleeping")
+        expect(page.locator("#state")).to_have_text(re.compile("Ready|Sleeping"))
+        wait_until(lambda: "sleeps until" in server.log())
         for _ in range(2):
-            page.wait_for_event("response")
+            poll(page)
+        expect(page.locator("#state")).to_have_text("Sleeping")
         assert "Waking" not in server.log()
 
-        page.get_by_role("button", name="Send").click()
-        give_key(page, "client-key")
+        button(page, "Send").click()
         expect(page.locator("#chat-result")).to_contain_text("tokens, at")
+
+        page.locator("#size").fill("5")
+        button(page, "Set").click()
+        expect(page.locator("#key-name")).to_have_text("Admin key")
+        expect(page.locator("#key-refused")).to_be_empty()
+        page.keyboard.press("Escape")
+        expect(button(page, "Set")).to_be_enabled()
+        expect(page.locator("#state")).to_have_text(re.compile("Ready|Sleeping"))
+
+        page.reload()
+        give_key(page, ADMIN_KEY)  # for the figures, and so for the controls too
+        expect(page.locator("#size")).to_have_value("4")
+        page.locator("#size").fill("5")
+        expect(press_set(page)).to_contain_text("Set to 5 MiB")

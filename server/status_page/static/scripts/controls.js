@@ -1,84 +1,59 @@
-// All that needs the admin key: setting values, and starting and cancelling jobs.
+// The buttons that start and cancel tuning jobs.
 
-import { request } from "./api.js";
-import { $, onChange, setText, showResult } from "./dom.js";
-import { VALUE, settingsText } from "./words.js";
+import { Action, admin } from "./actions.js";
+import { $, readSize, setText } from "./dom.js";
+import { detailsOf, outcomeOf, stillHolds } from "./verdicts.js";
+import { sentence } from "./words.js";
 
-const admin = (method, path, body) => request(method, `admin/${path}`, { key: "admin", body });
-const maxSize = () => ($("max-size").value === "" ? null : $("max-size").valueAsNumber);
+const STEP_NAMES = { tune: "Tune now", apply: "Apply" };
 
-const STEPS = {
-  tune: ["Tune now", () => admin("POST", "tune", { max_size_mib: maxSize() })],
-  apply: ["Apply", (job) => admin("POST", "tune", { apply: true, max_size_mib: job.max_size_mib })],
-  cancel: ["Cancel the job", (job) => admin("DELETE", `tune/${job.id}`)],
-};
-
+const nextStep = new Action($("next-step-result"), $("next-step"), $("cancel-job"));
+const tuning = new Action($("tuning-result"), ...$("tuning").querySelectorAll("button"));
 let suggestion = {};
-let inForce = null;
-let editing = false; // what the operator has typed is never overwritten
 
-export function showControls({ cache, policies }, suggested) {
-  [inForce, suggestion] = [cache, suggested];
-  $("next-step").hidden = !suggestion.step;
-  if (suggestion.step) setText($("next-step"), STEPS[suggestion.step][0]);
-  $("job-progress").hidden = suggestion.step !== "cancel";
+export function showControls({ cache, jobs }, suggested) {
+  suggestion = suggested;
+  const running = suggestion.step === "cancel";
+  $("next-step").hidden = !STEP_NAMES[suggestion.step];
+  setText($("next-step"), STEP_NAMES[suggestion.step] ?? "");
+  $("cancel-job").hidden = $("job-progress").hidden = !running;
   $("job-progress").value = suggestion.job?.progress ?? 0;
   $("controls").disabled = !cache;
-  listPolicies(policies);
-  if (!cache) return;
-  $("max-size").placeholder = cache.largest_size_mib;
-  if (!editing) fill(cache);
+  $("no-cache-note").hidden = Boolean(cache);
+  $("max-size").placeholder = cache?.largest_size_mib ?? "";
+  const queued = jobs.some((job) => !job.finished_at && job.trigger === "request"); // autotune's give way
+  tuning.available = !queued;
+  $("job-note").hidden = !queued;
 }
 
-const listPolicies = onChange((policies) =>
-  $("policy").replaceChildren(...policies.map((name) => new Option(name))),
-);
-
-function fill({ size_mib, policy, cpu_share }) {
-  for (const [id, value] of Object.entries({ size: size_mib, policy, share: cpu_share })) {
-    if ($(id).value !== String(value)) $(id).value = value;
-  }
-  followPolicy();
+function tune(apply) {
+  const limit = $("max-size").value.trim() ? readSize($("max-size")) : null;
+  return admin("POST", "tune", { apply, max_size_mib: limit });
 }
 
-// Under `value` the share is a measurement, not a choice.
-function followPolicy() {
-  $("share").disabled = $("policy").value === VALUE;
-}
+// What became of a job, until a newer one starts or the settings move on.
+const following = (id) => (status) => {
+  const job = status.jobs?.[0];
+  if (job?.id !== id) return "";
+  if (!job.finished_at) return `${sentence(job.stage)}…`;
+  const outdated = status.tuned?.id === id && !stillHolds(status.tuned, status.settled);
+  return !outdated && `${outcomeOf(job)}. ${detailsOf(job)}`;
+};
 
-// Only what differs is sent, since autotune leaves alone whatever was set by hand.
-function changes() {
-  const asked = { size_mib: $("size").valueAsNumber, policy: $("policy").value };
-  if (asked.policy !== VALUE) asked.cpu_share = $("share").valueAsNumber;
-  return Object.fromEntries(
-    Object.entries(asked).filter(([name, value]) => inForce.on_trial || value !== inForce[name]),
-  );
-}
-
-$("settings").addEventListener("input", () => {
-  editing = true;
-  followPolicy();
-});
-
-$("settings").addEventListener("submit", (event) => {
-  event.preventDefault();
-  showResult($("controls-result"), async () => {
-    const cache = await (await admin("PATCH", "cache", changes())).json();
-    editing = false;
-    return `Set to ${settingsText(cache)}.`;
-  });
+$("tuning").addEventListener("input", () => {
+  tuning.clear();
+  nextStep.clear();
 });
 
 $("tuning").addEventListener("submit", (event) => {
   event.preventDefault();
-  showResult($("controls-result"), async () => {
-    await admin("POST", "tune", { apply: event.submitter.value === "apply", max_size_mib: maxSize() });
-    return "The job was added to the list.";
-  });
+  tuning.run(async () => following((await tune(event.submitter.value === "apply")).id));
 });
 
-$("next-step").addEventListener("click", () =>
-  showResult($("next-step-result"), async () => {
-    await STEPS[suggestion.step][1](suggestion.job);
-  }),
-);
+// The offer is read at the click: another job may end while the key is typed.
+$("next-step").addEventListener("click", () => {
+  const { step, job } = suggestion;
+  nextStep.run(() => (step === "apply" ? admin("POST", `tune/${job.id}/apply`) : tune(false)));
+});
+
+$("cancel-job").addEventListener("click", () => nextStep.run(() => admin("DELETE", `tune/${suggestion.job.id}`)));

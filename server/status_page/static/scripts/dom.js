@@ -1,4 +1,4 @@
-// The only ways in which text gets into the page. None reads it as HTML.
+// The only ways in which text gets into the page, none of which reads it as HTML, and numbers out of it.
 
 export const $ = (id) => document.getElementById(id);
 
@@ -29,14 +29,20 @@ export function onChange(draw) {
   };
 }
 
-// Runs `action`, and shows in `target` what it returns, or why it failed.
-export async function showResult(target, action) {
-  target.classList.remove("failed");
-  setText(target, "");
-  try {
-    setText(target, (await action()) ?? "");
-  } catch (error) {
-    target.classList.add("failed");
-    setText(target, error.message);
-  }
+// The fields are text fields: a browser's number field drops a decimal comma, and makes 255 of "25,5".
+const typedIn = (field) => field.value.normalize("NFKC").trim();
+
+const refusal = (field, rule) =>
+  new Error(`${field.labels[0].textContent.trim()}: “${typedIn(field)}” is not ${rule}.`);
+
+// "1,024" is a thousand to some and one to others, so a size takes no separator.
+export function readSize(field) {
+  if (/^\d{1,9}$/.test(typedIn(field))) return Number(typedIn(field));
+  throw refusal(field, "a whole number of MiB. Type up to nine digits, with no comma or point");
+}
+
+export function readShare(field) {
+  const text = typedIn(field).replace(",", ".");
+  if (/^(\d+\.?\d*|\.\d+)$/.test(text) && Number(text) <= 1) return Number(text);
+  throw refusal(field, "a number from 0 to 1, such as 0.5 or 0,5");
 }

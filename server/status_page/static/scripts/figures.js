@@ -9,40 +9,51 @@ const FAIR_SAMPLE_BYTES = 32 * 2 ** 20; // of timed uploads: in fewer, one slow 
 
 export class Figures {
   points = []; // the oldest first
-  #totals = null;
-  #settings = null; // in force, as text
+  #last = null; // what the last status said
   #startUpGibs = NaN;
 
-  add({ totals, cache, placement }) {
-    const [before, settingsBefore, settings] = [this.#totals, this.#settings, cache && settingsText(cache)];
-    [this.#totals, this.#settings] = [totals, settings];
+  add({ totals, cache, placement, jobs, jobs_ended }) {
+    const job = jobs.findLast((each) => !each.finished_at);
+    const [before, settings] = [this.#last, cache && settingsText(cache)];
+    this.#last = { totals, settings, job, jobs_ended, newestId: jobs[0]?.id };
     this.#startUpGibs = placement.upload_gibs ?? NaN;
-    if (!before || totals.tokens === before.tokens) return;
-    if (totals.tokens < before.tokens) {
+    if (!before || totals.tokens === before.totals.tokens) return;
+    if (totals.tokens < before.totals.tokens) {
       this.points = []; // another server has taken the address
       return;
     }
-    if (settings !== settingsBefore) return; // these tokens may belong to either
-    const counts = combine(totals, before, -1);
-    this.points = [...this.points.slice(1 - KEPT_POINTS), { ...this.#derive(counts), counts, settings }];
+    if (settings !== before.settings) return; // these tokens may belong to either
+    const counts = combine(totals, before.totals, -1);
+    const tuning = job || before.job || jobs[0]?.id !== before.newestId; // a whole job can pass between polls
+    const source = tuning ? (cache?.on_trial && job?.trying) || "job" : "traffic";
+    const point = { ...this.#derive(counts), counts, settings, source };
+    this.points = [...this.points.slice(1 - KEPT_POINTS), point];
   }
 
-  // Null before the first token. Its points share their settings: those in force, if they have been seen.
+  // Null before the first token. Its points share their `settings` and their `source`, which is "traffic",
+  // "probe", "trial", or "job" for the rest of a job's time. Outside a job, the settings in force come first.
   get recent() {
-    if (!this.#totals?.tokens) return null;
-    if (!this.points.length) return { ...this.#derive(this.#totals), period: "since the server started" };
-    const { settings } =
-      this.points.findLast((point) => point.settings === this.#settings) ?? this.points.at(-1);
-    const alike = this.points.filter((point) => point.settings === settings).slice(-RECENT_POINTS);
-    const counts = alike.map((point) => point.counts).reduce((a, b) => combine(a, b, 1));
-    return { ...this.#derive(counts), period: `over the last ${counts.tokens}`, settings };
+    if (!this.#last?.totals.tokens) return null;
+    const { totals, settings: inForce, job, jobs_ended } = this.#last;
+    if (!this.points.length) {
+      const source = job || jobs_ended ? "job" : "traffic";
+      return { ...this.#derive(totals), period: "since the server started", source };
+    }
+    const usual = this.points.findLast((point) => point.settings === inForce && point.source === "traffic");
+    const { settings, source } = (!job && usual) || this.points.at(-1);
+    const alike = this.points.filter((point) => point.settings === settings && point.source === source);
+    const counts = alike
+      .slice(-RECENT_POINTS)
+      .map((point) => point.counts)
+      .reduce((a, b) => combine(a, b, 1));
+    return { ...this.#derive(counts), period: `over the last ${counts.tokens}`, settings, source };
   }
 
   // Only a sample of the uploads is timed. Where it is thin, an older speed is the better guess.
   #uploadGibs(counts) {
     const speedOf = (sample) => gibs(sample.timed_bytes, sample.timed_ns);
-    const fair = [counts, this.#totals].find((sample) => sample.timed_bytes >= FAIR_SAMPLE_BYTES);
-    return fair ? speedOf(fair) : this.#startUpGibs || speedOf(this.#totals);
+    const fair = [counts, this.#last.totals].find((sample) => sample.timed_bytes >= FAIR_SAMPLE_BYTES);
+    return fair ? speedOf(fair) : this.#startUpGibs || speedOf(this.#last.totals);
   }
 
   // Times are milliseconds a token. What was not measured is NaN.

@@ -1,60 +1,97 @@
-// Asks for /status once a second, and shows it.
+// Shows each status that the server gives.
 
-import { NoKey, keepTo, request } from "./api.js";
+import { keepTo } from "./api.js";
 import { drawCharts } from "./charts.js";
 import "./chat.js";
 import { showControls } from "./controls.js";
 import { $, element, listItem, onChange, setText } from "./dom.js";
 import { Figures } from "./figures.js";
 import { showExperts } from "./heat.js";
+import { refresh, watch } from "./poll.js";
 import { Memory, Prompts } from "./prompts.js";
-import { showTuning } from "./tuning.js";
-import { judgeShare, suggestChange } from "./verdicts.js";
+import { discardEdits, showSettings } from "./settings.js";
+import { showSummary, showTuning } from "./tuning.js";
+import { caveatOn, judgeShare, suggestChange } from "./verdicts.js";
 import { number, percent, sentence } from "./words.js";
 
-const POLL_MS = 1000;
+const STALL_SECONDS = 30;
 const PARTS = { upload: "Uploading experts", cpu: "Experts on the CPU", rest: "The rest" };
-const TONES = { ready: "good", loading: "warn", restarting: "warn", failed: "failed", unreachable: "failed" };
+const TONES = { ready: "good", sleeping: "", unloaded: "", failed: "failed", unreachable: "failed" };
 
-const tracks = { decode: new Figures(), prompts: new Prompts(), memory: new Memory() };
-let tracked = false; // they hold figures
+let tracks = null; // of one load of one model
+let shownModel = null;
+let moved = {}; // how far the engine had come, and when it was first seen there
 
 function show(status) {
   const { model, placement, load, restarts } = status;
+  showState(hasStalled(status) ? STALLED : status);
+  const restarted = restarts ? `, restarts: ${restarts}` : "";
+  setText($("load"), load ? `${load.running} running, ${load.waiting} waiting${restarted}` : "");
+  $("main").classList.toggle("stale", !model);
+  $("stale-note").hidden = Boolean(model) || !tracks;
+  if (!model) return; // there was no answer
+
   document.title = `${model} · expertd`;
   setText($("model"), model);
-  showState(status.state, "");
-  if (status.models) showModels(status);
-  if (!placement) return;
-  const restarted = restarts ? `, restarts: ${restarts}` : "";
-  setText($("load"), `${load.running} running, ${load.waiting} waiting${restarted}`);
-  $("emulated").hidden = !placement.emulated;
-  listReasons(placement.reasons);
+  if (status.models) {
+    keepTo(model);
+    showModels(model, status.models);
+  }
+  if (model !== shownModel) discardEdits();
+  if (model !== shownModel || !placement) tracks = null;
+  shownModel = model;
+  $("main").classList.toggle("unloaded", !placement);
+  $("emulated").hidden = !placement?.emulated;
+  if (placement) showFigures(status);
+}
 
+function showFigures(status) {
+  tracks ??= { decode: new Figures(), prompts: new Prompts(), memory: new Memory() };
   for (const track of Object.values(tracks)) track.add(status);
   const recent = tracks.decode.recent;
   const suggestion = suggestChange(status, recent);
   showSplit(recent);
+  for (const id of ["token-caveat", "charts-caveat"]) setText($(id), caveatOn(recent, status));
   showVerdict("share", judgeShare(status, recent));
   showVerdict("change", suggestion);
+  showSummary(suggestion.summary);
   drawCharts(tracks);
   showExperts(status);
   showTuning(status);
+  showSettings(status);
   showControls(status, suggestion);
+  listReasons(status.placement.reasons);
 }
 
-// A link loads the page anew, so no chart mixes two models. Nor does one span two loads of a model.
-function showModels({ model, models, placement }) {
-  keepTo(model);
-  if (tracked && !placement) return location.replace(`?${new URLSearchParams({ model })}`);
-  tracked = Boolean(placement);
-  linkModels(model, models);
+const STALLED = {
+  state: "no progress",
+  reason:
+    `Requests are open, and the engine has finished no step in the last ${STALL_SECONDS} seconds. ` +
+    "If it has hung, the server will restart it.",
+};
+
+// The front end can answer while its engine hangs.
+function hasStalled({ state, load, totals, prefill }) {
+  const busy = state === "ready" && load.running + load.waiting > 0;
+  const tokens = busy ? totals.tokens + prefill.tokens : NaN;
+  if (tokens !== moved.tokens) moved = { tokens, at: performance.now() };
+  return performance.now() - moved.at > 1000 * STALL_SECONDS;
 }
 
-const linkModels = onChange((shown, models) => {
+function showState({ state, reason }) {
+  const tone = TONES[state] ?? "warn";
+  setText($("state"), sentence(state));
+  $("state").className = $("banner").className = tone;
+  $("banner").classList.toggle("shown", Boolean(reason));
+  setText($("trouble"), reason ?? "");
+  $("give-key").hidden = state !== "key needed";
+}
+
+const showModels = onChange((shown, models) => {
   const links = models.map(({ name, state }) => {
     const link = element("a", "", name, " ", element("small", "quiet", state));
     link.href = `?${new URLSearchParams({ model: name })}`;
+    link.addEventListener("click", followLink);
     if (name === shown) link.setAttribute("aria-current", "page");
     return link;
   });
@@ -62,10 +99,17 @@ const linkModels = onChange((shown, models) => {
   $("models").hidden = false;
 });
 
-function showState(state, trouble) {
-  setText($("state"), sentence(state));
-  $("state").className = TONES[state] ?? "";
-  setText($("trouble"), trouble);
+// Loading the page anew would forget the keys.
+function followLink(event) {
+  if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  history.pushState(null, "", event.currentTarget.href);
+  followAddress();
+}
+
+function followAddress() {
+  keepTo(new URLSearchParams(location.search).get("model"));
+  refresh();
 }
 
 const listReasons = onChange((reasons) => $("placement").replaceChildren(...reasons.map(listItem)));
@@ -100,18 +144,7 @@ function showVerdict(name, { answer, reason, tone }) {
   setText($(`${name}-reason`), reason);
 }
 
-async function poll() {
-  let status;
-  try {
-    if (!document.hidden) status = await (await request("GET", "status", { key: "figures" })).json();
-  } catch (error) {
-    if (error instanceof NoKey)
-      return showState("unreachable", "The figures need a key. Reload the page to give one.");
-    const cause = error instanceof TypeError ? "The server does not answer." : error.message;
-    showState("unreachable", `${cause} The figures below are old, and the page keeps trying.`);
-  }
-  setTimeout(poll, POLL_MS);
-  if (status) show(status);
-}
-
-poll();
+addEventListener("popstate", followAddress);
+$("give-key").addEventListener("click", () => refresh(true));
+watch(show);
+followAddress();

@@ -1,32 +1,47 @@
-// What tuning has found: the latest job's size-by-share map, and the history.
+// What tuning has found: the latest report's opening lines, its size-by-share map, and the history.
 
 import { $, element, listItem, onChange, setText } from "./dom.js";
-import { VALUE, number, percent, sameSettings, sentence, settingsText, when } from "./words.js";
+import { detailsOf, outcomeOf } from "./verdicts.js";
+import { VALUE, number, percent, sameSettings, sentence, settingsText, signedPercent, when } from "./words.js";
 
 const TRIGGERS = { request: "on request", schedule: "on schedule", drift: "after a drift" };
-const OUTCOMES = { unchanged: "Not applied", kept: "Applied", rolled_back: "Rolled back" };
+const SUMMARY = { action: "What to do", gain: "The gain", confidence: "How sure" };
 
 export function showTuning({ tuned, cache, jobs }) {
   drawMap(tuned, cache && settingsText(cache));
   drawJobs(jobs);
 }
 
+export const showSummary = onChange((summary) => {
+  const lines = Object.entries(summary ? SUMMARY : {});
+  $("summary").replaceChildren(
+    ...lines.flatMap(([name, label]) => [element("dt", "", label), element("dd", "", summary[name])]),
+  );
+  $("summary-warnings").replaceChildren(...(summary?.warnings ?? []).map(listItem));
+});
+
+// Once a trial has measured two speeds, the map gives gains, so that no setting has a second speed.
+const showsGains = (job) => Boolean(job?.summary?.measured);
+
 const drawMap = onChange((job, inForce) => {
   const advice = job?.report.advice ?? [];
   $("advice").replaceChildren(...advice.map((text) => listItem(`Needs a restart: ${text}`)));
   $("map").replaceChildren(...(job ? mapRows(job, inForce) : []));
+  setText($("map-unit"), showsGains(job) ? `gain over ${settingsText(job.report.current.settings)}` : "tokens a second");
   setText($("map-note"), noteOn(job));
 });
 
 function noteOn(job) {
-  if (!job) return "A tuning job draws this map, by replaying the logged traffic under each setting.";
+  if (!job) return "A tuning job fills this table, by replaying the logged traffic under each setting.";
   return (
     `From the job of ${when(job.created_at)}: ± ${percent(job.recommendation.uncertainty)}, prefill included. ` +
     "The framed cell is in force. ★ is recommended: it moves only for a clear gain."
   );
 }
 
-function mapRows({ report: { table }, recommendation }, inForce) {
+function mapRows(job, inForce) {
+  const [{ table, current }, { recommendation }] = [job.report, job];
+  const figure = showsGains(job) ? (speed) => signedPercent(speed / current.tokens_per_second - 1) : number;
   const columnOf = ({ policy, cpu_share }) => (policy === VALUE ? VALUE : String(cpu_share));
   const cached = table.filter((each) => each.settings.size_mib);
   const columns = [...new Set(cached.map((each) => columnOf(each.settings)))].sort();
@@ -38,7 +53,7 @@ function mapRows({ report: { table }, recommendation }, inForce) {
     if (!prediction) return element("td", "");
     const { settings, tokens_per_second: speed, uncertainty, hit_rate } = prediction;
     const best = sameSettings(settings, recommendation);
-    const made = element("td", best ? "best" : "", `${best ? "★ " : ""}${number(speed)}`);
+    const made = element("td", best ? "best" : "", `${best ? "★ " : ""}${figure(speed)}`);
     made.classList.toggle("now", settingsText(settings) === inForce);
     made.style.setProperty("--strength", `${(60 * (speed - slowest)) / (fastest - slowest || 1)}%`);
     const title = `${sentence(settingsText(settings))}: ± ${percent(uncertainty)}, ${percent(hit_rate)} hits`;
@@ -65,22 +80,3 @@ const drawJobs = onChange((jobs) => {
   });
   $("jobs").replaceChildren(...(items.length ? items : [element("li", "quiet", "None yet.")]));
 });
-
-function outcomeOf({ status, change }) {
-  if (change) return OUTCOMES[change.outcome];
-  return status === "succeeded" ? "Recommended" : sentence(status);
-}
-
-function detailsOf({ error, recommendation: best, change, stage, finished_at }) {
-  if (error) return error;
-  if (!finished_at || !best) return `${sentence(stage)}.`;
-  const what = sentence(settingsText(best));
-  if (!change && !best.gain) return `Stay at ${settingsText(best)}: nothing is clearly faster.`;
-  if (!change)
-    return `${what}: predicted ${number(best.tokens_per_second)} tokens/s, a gain of ${percent(best.gain)}.`;
-  if (change.measured_tokens_per_second === null) return `${what}. ${change.reason}`;
-  const [old, predicted, measured] = ["old", "predicted", "measured"].map((kind) =>
-    number(change[`${kind}_tokens_per_second`]),
-  );
-  return `${what}: ${old} tokens/s before, ${predicted} predicted and ${measured} measured. ${change.reason}`;
-}

@@ -1,15 +1,30 @@
-// The page's two opinions: whether the CPU share helps, and what to change. No DOM in here.
+// The page's opinions: whose figures these are, whether the CPU share helps, and what to change.
+// No DOM in here.
 
-import { VALUE, number, percent, sameSettings, sentence, settingsText } from "./words.js";
+import { VALUE, number, percent, sameSettings, sentence, settingsText, when } from "./words.js";
 
 const CLEAR_GAIN = 0.05; // of a token's time: less is within the noise of a live figure
 
 const verdict = (answer, reason, more = {}) => ({ answer, reason, tone: "", ...more });
 
-export function judgeShare({ cache, tuned }, recent) {
+const OUTCOMES = { unchanged: "Not applied", kept: "Applied", rolled_back: "Rolled back" };
+
+// Says so wherever the figures are not those of ordinary traffic under the settings in force.
+export function caveatOn(recent, { cache }) {
+  if (!recent || !cache) return "";
+  const { source, settings } = recent;
+  const stale = settings && settings !== settingsText(cache) ? ` In force now: ${settingsText(cache)}.` : "";
+  if (source === "traffic") return stale && `These figures are from before a change, at ${settings}.${stale}`;
+  if (source !== "job") return `These figures are from a tuning job’s ${source} of ${settings}.${stale}`;
+  return `These figures include a tuning job, which may probe other settings.${stale}`;
+}
+
+export function judgeShare({ cache, tuned, jobs }, recent) {
   if (!cache) return verdict("Not in use", "No experts wait in RAM behind a GPU, so nothing is ever missed.");
   if (!cache.size_mib) return verdict("Not in use", "With no cache, the CPU computes every expert in RAM.");
-  if (!recent || (recent.settings && recent.settings !== settingsText(cache))) {
+  if (cache.on_trial) return verdict("Not now", "A tuning job is trying other settings.");
+  const fromPastJob = recent?.source !== "traffic" && jobs.every((job) => job.finished_at);
+  if (!recent || fromPastJob || (recent.settings && recent.settings !== settingsText(cache))) {
     return verdict("Not measured yet", "Send a prompt to measure these settings.");
   }
   if (Number.isNaN(recent.hitRate)) return verdict("Not in use", "The cache served none of these steps.");
@@ -41,46 +56,58 @@ function byGain(gain, sure, reason) {
   return gain > 0 ? verdict(yes, reason, { tone: "good" }) : verdict(no, reason, { tone: "warn" });
 }
 
-// `step` is the button to offer: "tune", "apply" or "cancel".
+// `step` is the button to offer: "tune", "apply" or "cancel". `summary` is the opening of a job's report.
 export function suggestChange({ cache, jobs, tuned }, recent) {
   if (!cache) return verdict("Nothing", "There is no cache to tune. The placement below says why.");
   const job = jobs.findLast((each) => !each.finished_at);
   if (job) {
-    const trial = cache.on_trial ? " These settings are on trial." : "";
-    return verdict("Tuning…", `${sentence(job.stage)}.${trial}`, { step: "cancel", job });
+    const title = job.source_job ? `Trying ${settingsText(job.recommendation)}…` : "Tuning…";
+    return verdict(title, `${sentence(job.stage)}.`, { step: "cancel", job });
   }
-  if (jobs[0]?.status === "failed")
-    return verdict("Tuning failed", jobs[0].error, { tone: "warn", step: "tune" });
-  if (!tuned)
-    return verdict("Tune first", `${hint(cache, recent)} A job finds the fastest settings.`, {
-      step: "tune",
-    });
+  const [last] = jobs;
+  if (last?.status === "failed") {
+    const title = last.source_job ? "Apply failed" : "Tuning failed";
+    return verdict(title, `The job of ${when(last.created_at)}: ${last.error}`, { tone: "warn", step: "tune" });
+  }
+  const found = tuned
+    ? fromJob(tuned, cache)
+    : verdict("Tune first", `${hint(cache, recent)} A job finds the fastest settings.`);
+  const cancelled = last?.status === "cancelled" ? `The last job did not finish. ${last.error} ` : "";
+  return { step: "tune", ...found, reason: (cancelled + found.reason).trim() };
+}
 
-  const { recommendation: best, change, report } = tuned;
-  if (sameSettings(best, cache)) {
-    const reason = `The last job found nothing clearly faster than ${settingsText(cache)}.`;
-    if (!report.advice.length) return verdict("Nothing", reason, { tone: "good", step: "tune" });
-    return verdict("Only by a restart", `${reason} Its advice for a restart is under the map below.`, {
-      step: "tune",
-    });
+function fromJob(job, cache) {
+  const { recommendation: best, change, report, summary } = job;
+  if (!stillHolds(job, cache)) {
+    return verdict("Tune again", `The settings have changed since a job chose ${settingsText(best)}.`);
   }
-  if (!sameSettings(report.current.settings, cache) || change?.outcome === "kept") {
-    return verdict("Tune again", `The settings have changed since a job chose ${settingsText(best)}.`, {
-      step: "tune",
-    });
-  }
+  if (change?.outcome === "kept") return verdict(`Applied ${settingsText(best)}`, "", { tone: "good", summary });
   if (change?.outcome === "rolled_back") {
-    return verdict("Nothing", `A trial of ${settingsText(best)} was undone. ${change.reason}`, {
-      step: "tune",
-    });
+    return verdict(`Rolled back to ${settingsText(cache)}`, "", { tone: "warn", summary });
   }
-  const speeds = `${number(report.current.tokens_per_second)} to ${number(best.tokens_per_second)} tokens/s`;
-  const reason = `Predicted to go from ${speeds}. Applying checks that, and goes back if it is slower.`;
-  return verdict(`Use ${settingsText(best)}`, reason, { step: "apply", job: tuned });
+  if (!sameSettings(best, cache)) return verdict(`Use ${settingsText(best)}`, "", { step: "apply", job, summary });
+  if (!report.advice.length) return verdict("Nothing", "", { tone: "good", summary });
+  return verdict("Only by a restart", "The advice for a restart is under the table below.", { summary });
+}
+
+// Whether the settings are still those that the job left in force.
+export function stillHolds({ change, report }, settings) {
+  if (change) return sameSettings(change.outcome === "kept" ? change.new : change.old, settings);
+  return sameSettings(report.current.settings, settings);
+}
+
+export function outcomeOf({ status, change }) {
+  if (change) return OUTCOMES[change.outcome];
+  return status === "succeeded" ? "Recommended" : sentence(status);
+}
+
+export function detailsOf({ error, summary, stage, finished_at }) {
+  if (error) return error;
+  return finished_at && summary ? `${summary.action} ${summary.gain}` : `${sentence(stage)}.`;
 }
 
 function hint(cache, recent) {
   const now = `In force: ${settingsText(cache)}, with room for ${cache.largest_size_mib} MiB.`;
-  if (!recent) return now;
+  if (recent?.source !== "traffic") return now;
   return `${now} Misses take ${percent(1 - recent.rest / recent.total)} of a token’s time.`;
 }

@@ -9,6 +9,8 @@ export function number(value) {
 
 export const percent = (ratio) => (Number.isFinite(ratio) ? `${Math.round(100 * ratio)}%` : "–");
 
+export const signedPercent = (ratio) => `${ratio >= 0.005 ? "+" : ""}${percent(ratio)}`;
+
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
 export const when = (seconds) =>
