@@ -98,6 +98,8 @@ def _predictions(report: Report, measured: bool, markdown: bool) -> Iterator[str
     lines = [f"Recommended ({'bold' if markdown else '*'}): {render_prediction(best, not measured)}."]
     if current.settings != best.settings:
         lines.append(f"Compared with: {render_prediction(current, not measured)}.")
+    if any(each.tokens_per_second > best.tokens_per_second for each in report.table):
+        lines.append("The faster cells are too close to call, so the smallest change is preferred.")
     if report.size_limit_mib is not None:
         lines.append(f"The size limit ruled out caches above {report.size_limit_mib} MiB.")
     yield "\n".join(lines)

@@ -97,6 +97,13 @@ def test_a_noisy_trial_is_not_trusted(noise):
     assert "too busy to trust" in made_up_report().render(change=trial(**noise)).splitlines()[3]
 
 
+def test_it_says_why_a_faster_cell_is_passed_over():
+    report = made_up_report()
+    near = replace(report.recommendation, settings=CacheSettings(178, 0.9), tokens_per_second=30.5)
+    assert "too close to call" not in report.render()
+    assert "too close to call" in replace(report, table=(*report.table, near)).render()
+
+
 def test_thin_traffic_gets_a_warning():
     report = made_up_report(new=OLD)
     own = replace(report, workload=replace(report.workload, own_tokens=4000))
