@@ -26,7 +26,8 @@ services:
     init: true
     ulimits:
       memlock: -1 # the experts in RAM are pinned
-    stop_grace_period: 45s # running requests get 30
+      nofile: 65536 # each connection is an open file
+    stop_grace_period: 120s # running requests get 30, and saving conversations 60 more
     deploy:
       resources:
         reservations:

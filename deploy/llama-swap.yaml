@@ -2,7 +2,7 @@
 healthCheckTimeout: 900 # seconds for a model to load
 
 macros:
-  # llama-swap kills a server 5 seconds after asking it to stop.
+  # llama-swap kills a server 5 seconds after asking it to stop, which may cut short the last save of --slot-save-path.
   expertd: expertd serve --port ${PORT} --shutdown-seconds 2
 
 models:

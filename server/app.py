@@ -19,13 +19,10 @@ from expertd.server.status_page import routes as status_page
 monitoring = APIRouter(tags=["monitoring"])
 
 
-@monitoring.get("/health", responses={503: {"description": "Loading or restarting."}})
+@monitoring.get("/health", responses={503: {"description": "Loading, restarting or failed."}})
 @monitoring.get("/v1/health", include_in_schema=False)
 async def health(request: Request) -> JSONResponse:
-    model = await current_model(request)
-    if model.ready:
-        return JSONResponse({"status": "sleeping" if model.engine.sleep.asleep else "ok"})
-    return JSONResponse({"status": "restarting" if model.engine.loaded else "loading"}, 503)
+    return (await current_model(request)).health.response()
 
 
 @monitoring.get("/health/live")

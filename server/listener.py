@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 
 import uvicorn
@@ -20,7 +20,9 @@ from expertd.server.app import create_app
 from expertd.server.files import read_text
 from expertd.server.middleware.auth import Keys
 from expertd.server.middleware.connection import Connection
+from expertd.server.middleware.connection_limit import ACCEPTED_AT_ONCE, ConnectionLimit, raise_file_limit
 from expertd.server.middleware.origins import Origins
+from expertd.server.monitoring.refusals import Throttle
 from expertd.server.router.router import ModelRouter
 from expertd.server.service import Service
 from expertd.server.settings.schema import Settings
@@ -29,6 +31,7 @@ log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 30  # uvicorn's 5 is also when clients drop an idle connection, so the two would race
 GOODBYE_SECONDS = 2  # for the last error events to reach their clients
+BACKLOG = 2048
 SEND_BUFFER_BYTES = 64 << 10
 GIL_SECONDS = 0.001  # while a thread parses a large body, the loop waits this long after each system call
 
@@ -38,18 +41,28 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield  # uvicorn would raise the signal again after draining, and so not exit 0
 
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for each in sockets or ():  # asyncio has one number for the kernel's queue and for its own batch
+            each.listen(BACKLOG)
+
 
 def serve(settings: Settings, flagged: Collection[str] = ()) -> int:
     """`flagged` are the settings that came from the command line, which beat a preset file's."""
     sys.setswitchinterval(GIL_SECONDS)
+    raise_file_limit()
     api_keys = _api_keys(settings)
     # Bound first, so that a port in use is found before a long download.
     with _bind(settings.host, settings.port) as listener:
         if not api_keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Anyone who can reach %s can use the model: set --api-key.", settings.host)
-        with _service(settings, flagged) as service:
-            given = settings.admin_key
-            admin_key = given.get_secret_value() if given else state.admin_key(settings.state_dir)
+        given = settings.admin_key
+        with (
+            _service(settings, flagged) as service,
+            nullcontext(given.get_secret_value())
+            if given
+            else state.kept_admin_key(settings.state_dir) as admin_key,
+        ):
             if admin_key in api_keys:
                 raise UserError("the admin key is also an API key, so clients could use /admin: change one")
             keys = Keys(admin_key, api_keys, settings.guard_metrics)
@@ -100,10 +113,22 @@ def _bind(host: str, port: int) -> socket.socket:
 async def _run(
     service: Service | ModelRouter, keys: Keys, listener: socket.socket, settings: Settings
 ) -> None:
-    grace_seconds = settings.shutdown_seconds
+    grace_seconds, limit, throttle = (
+        settings.shutdown_seconds,
+        ConnectionLimit(settings.max_queue),
+        Throttle(),
+    )
+    asyncio.get_running_loop().set_exception_handler(limit.handle_loop_error)
+    # uvicorn warns of each request that it cannot read, and of each that asks for a WebSocket.
+    logging.getLogger("uvicorn.error").addFilter(
+        lambda record: (
+            record.levelno != logging.WARNING or throttle.allows("warnings about malformed requests")
+        )
+    )
     config = uvicorn.Config(
         create_app(service, keys, settings.pick(Origins)),
-        http=partial(Connection, settings.client_seconds),  # type: ignore[arg-type]
+        http=partial(Connection, settings.client_seconds, limit),  # type: ignore[arg-type]
+        backlog=ACCEPTED_AT_ONCE,
         ws="none",
         log_config=None,
         log_level="warning",

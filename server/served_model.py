@@ -1,15 +1,17 @@
 """The parts of one served model, and the order in which they start and stop."""
 
 import asyncio
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from fastapi import Depends, Request
+from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry
 
-from expertd.engine.client.supervisor import SHUTTING_DOWN, Engine
+from expertd.engine.client.supervisor import HOPELESS, SHUTTING_DOWN, Engine
 from expertd.engine.client.text_helper import TextHelper
-from expertd.engine.models.files import ModelFiles
+from expertd.engine.models.files import ModelFiles, fingerprint
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.hot_set import HotSetFile
@@ -29,6 +31,19 @@ from expertd.server.settings.schema import Settings
 from expertd.tuning.jobs.tuner import Tuner
 from expertd.tuning.routing_log.lengths import logged_lengths
 from expertd.tuning.routing_log.writer import RoutingLog, name_machine
+
+
+class Health(NamedTuple):
+    status: str  # ok, sleeping, loading, restarting or failed; with several models, unloaded too
+    reason: str | None = None  # why requests fail. Anyone may read it.
+
+    @property
+    def serves(self) -> bool:
+        return self.status in ("ok", "sleeping", "unloaded")
+
+    def response(self) -> JSONResponse:
+        body = {"status": self.status} | ({"reason": self.reason} if self.reason else {})
+        return JSONResponse(body, 200 if self.serves else 503)
 
 
 class ServedModel:
@@ -52,7 +67,12 @@ class ServedModel:
         self.engine = Engine(config, self.log.append if self.log else None)
         self.engine.load_listeners.append(self._name_machine)
         self.text = TextHelper(
-            files.paths, template, settings.template_seconds, settings.override_kv, config.vision
+            files.paths,
+            template,
+            settings.template_seconds,
+            settings.override_kv,
+            config.vision,
+            self.engine.files,
         )
         self.tuner = Tuner(
             self.engine,
@@ -66,7 +86,7 @@ class ServedModel:
             settings.trial_seconds,
         )
         self.registry = registry
-        registry.register(EngineCollector(self.engine))
+        registry.register(EngineCollector(self.engine, lambda: self.health.status == "failed"))
         registry.register(TuningCollector(self.tuner))
         self.inference = Inference(
             self.engine,
@@ -82,14 +102,29 @@ class ServedModel:
             Attachments(limits, sees=config.vision is not None, hosts=settings.image_hosts),
         )
         self.responses = ResponseStore(settings.response_store_mib * MIB)
-        self._started = False
+        self._started, self._files = False, files
+        self.digests = self.engine.files.digests()  # every load is held to these
 
     @property
     def ready(self) -> bool:
-        return self._started and (self.engine.ready or self.engine.sleep.asleep)
+        return self.health.serves
+
+    @property
+    def health(self) -> Health:
+        engine = self.engine
+        if not self._started:
+            return Health("loading")
+        failure = engine.failure
+        if reason := self.text.failure or (failure if failure != HOPELESS else None):
+            return Health("failed", reason)
+        if engine.sleep.asleep:
+            return Health("sleeping")
+        return Health("ok") if engine.ready else Health("restarting", failure)
 
     async def start(self) -> None:
         """Raises UserError. The engine's comes first: it knows more about a model that will not load."""
+        with suppress(OSError):  # the engine says more about a file that cannot be read
+            await asyncio.to_thread(self._check_fingerprint)
         text = asyncio.create_task(self.text.start())
         try:
             await self.engine.start()
@@ -100,6 +135,12 @@ class ServedModel:
             await asyncio.gather(text, return_exceptions=True)
         await self.tuner.start()
         self._started = True
+
+    def _check_fingerprint(self) -> None:
+        """It chose the state folder, and a projector's download may have taken minutes since."""
+        paths, headers = self._files.paths, self.engine.files.headers
+        if fingerprint([headers[path] for path in paths if path in headers]) != self._files.fingerprint:
+            raise UserError(f"{paths[0]} changed while the model was loading: try again")
 
     async def _check_grammar(self) -> None:
         """Or every request would be blamed for it."""

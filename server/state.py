@@ -1,4 +1,7 @@
-"""The state folder: one admin key at its root, and a locked folder for each running server."""
+"""The state folder: one admin key at its root, and a locked folder for each running server.
+
+Both are put back if they are deleted while the server runs.
+"""
 
 import fcntl
 import itertools
@@ -6,55 +9,133 @@ import logging
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 from expertd.engine.protocol.errors import UserError
+from expertd.engine.system.paths import make_private_folder
 from expertd.server.files import read_text
 
 log = logging.getLogger(__name__)
+
+CHECK_SECONDS = 0.5
+
+
+class _FolderLock:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._file: TextIO | None = None
+        self._is_shared = False
+
+    def take(self) -> None:
+        """Raises BlockingIOError if another server has it, and OSError if it cannot be made."""
+        make_private_folder(self.folder)
+        file = open(self.folder / "lock", "a", opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            file.close()
+            raise
+        self.close()
+        self._file, self._is_shared = file, False
+
+    def renew(self) -> None:
+        """A lock on a file that was deleted or moved keeps nobody out."""
+        with suppress(FileNotFoundError):
+            if self._file and os.path.samestat(os.fstat(self._file.fileno()), (self.folder / "lock").stat()):
+                return
+        was_held = self._file is not None
+        try:
+            self.take()
+        except BlockingIOError:
+            if not self._is_shared:
+                log.warning(
+                    "Another server has taken %s: restart one, so that each has its own.", self.folder
+                )
+            self._is_shared = True
+        else:
+            if was_held:
+                log.warning("%s was deleted or moved. It has been made and locked again.", self.folder)
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
 
 
 @contextmanager
 def claim_folder(root: Path, fingerprint: str) -> Iterator[Path]:
     """The model's folder, or the next free one when other servers hold it. The lock ends with the process."""
-    with ExitStack() as stack:
+    for number in itertools.count(1):
+        lock = _FolderLock(root / (fingerprint if number == 1 else f"{fingerprint}-{number}"))
         try:
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for number in itertools.count(1):
-                folder = root / (fingerprint if number == 1 else f"{fingerprint}-{number}")
-                folder.mkdir(mode=0o700, exist_ok=True)
-                with suppress(BlockingIOError):
-                    fcntl.flock(
-                        stack.enter_context((folder / "lock").open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB
-                    )
-                    break
-                log.info("Another server uses %s, so this one keeps its own state beside it", folder)
+            lock.take()
+        except BlockingIOError:
+            log.info("Another server uses %s, so this one keeps its own state beside it", lock.folder)
+            continue
         except OSError as error:
             log.warning(
                 "Cannot write to %s (%s): nothing will be saved. Set --state-dir.", root, error.strerror
             )
-            folder = root / fingerprint
-        yield folder
+        break
+    with closing(lock), _repeating(lock.renew):
+        yield lock.folder
 
 
 def admin_key(root: Path) -> str:
     """The key in the state folder, made on first use."""
-    path = root / "admin.key"
-    if not os.path.lexists(path):
-        try:
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=root) as file:  # mode 0600
-                print(secrets.token_urlsafe(32), file=file, flush=True)
-                os.fsync(file.fileno())
-                with suppress(FileExistsError):  # another server was first
-                    os.link(file.name, path)
-        except OSError as error:
-            log.warning(
-                "Cannot write %s (%s): give --admin-key to use the admin routes.", path, error.strerror
-            )
-            return secrets.token_urlsafe(32)
+    path, new_key = root / "admin.key", secrets.token_urlsafe(32)
+    try:
+        _write_key(path, new_key)
+    except OSError as error:
+        log.warning("Cannot write %s (%s): give --admin-key to use the admin routes.", path, error.strerror)
+        return new_key
     if not (key := read_text(path, "the admin key").strip()):
         raise UserError(f"{path} is empty: remove it to get a new admin key")
     return key
+
+
+@contextmanager
+def kept_admin_key(root: Path) -> Iterator[str]:
+    """Like `admin_key`. Without the file, nobody could learn the key that this server still wants."""
+    key = admin_key(root)
+
+    def put_back() -> None:
+        if _write_key(path := root / "admin.key", key):
+            log.warning("%s was missing, and has been written again. To change the key, stop first.", path)
+
+    with _repeating(put_back):
+        yield key
+
+
+def _write_key(path: Path, key: str) -> bool:
+    """False if there is one already."""
+    if not os.path.lexists(path):
+        make_private_folder(path.parent)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as file:  # mode 0600
+            print(key, file=file, flush=True)
+            os.fsync(file.fileno())
+            with suppress(FileExistsError):  # another server was first
+                os.link(file.name, path)
+                return True
+    return False
+
+
+@contextmanager
+def _repeating(repair: Callable[[], None]) -> Iterator[None]:
+    """On a thread, since a disk can be slow. Those who write to a broken one report it."""
+    done = threading.Event()
+
+    def run() -> None:
+        while not done.wait(CHECK_SECONDS):
+            with suppress(OSError):
+                repair()
+
+    (thread := threading.Thread(target=run, name="state-folder", daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

@@ -18,7 +18,7 @@ spec:
       # The Service would otherwise put EXPERTD_PORT=tcp://... among the settings.
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 45
+      terminationGracePeriodSeconds: 120 # 5 for preStop, 30 for running requests, 60 to save conversations
       securityContext:
         runAsNonRoot: true
         fsGroup: 10001

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -11,9 +12,16 @@ from expertd.engine.client.cache_owner import CacheOwner
 from expertd.engine.client.generations import Generation, Generations
 from expertd.engine.client.process import EXIT_GRACE_SECONDS, EngineProcess, exit_cause
 from expertd.engine.client.sleep import Sleep
+from expertd.engine.client.watched_files import (
+    FILE_CHANGED,
+    FILE_MISSING,
+    ModelChanged,
+    WatchedFiles,
+    model_paths,
+)
 from expertd.engine.protocol.config import CacheSettings, EngineConfig
 from expertd.engine.protocol.counters import Counters
-from expertd.engine.protocol.errors import UserError
+from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.engine.protocol.messages import (
     CacheStatus,
     Cancel,
@@ -40,8 +48,10 @@ log = logging.getLogger(__name__)
 WATCHDOG_TICKS = 10  # in `hang_seconds`. Counting them, not time, forgives a stall of the front end itself.
 DOZE_RETRY_SECONDS = 0.05
 REGROW_SECONDS = 60.0
+FILE_CHECK_SECONDS = 1.0
 RELOAD_TIMEOUT = 10  # times the first load's duration, on top of `hang_seconds`
 SHUTTING_DOWN = "The server is shutting down."
+HOPELESS = "The engine cannot be restarted: see the server's log."
 
 
 class EngineState(Enum):
@@ -75,6 +85,7 @@ class Engine:
         self.drafting: Drafting | None = None
         self.vram = VramUse()
         self.config = config
+        self.files = WatchedFiles(model_paths(config))
         self.sleep = Sleep(config.sleep_idle_seconds)
         self.routing_listeners = [on_routing] if on_routing else []  # with none, the engine sends no routing
         self.load_listeners: list[Callable[[], None]] = []  # called after each load, before any routing
@@ -82,7 +93,7 @@ class Engine:
         self._recovery = self.cache_owner.recovery
         self._state = EngineState.STOPPED
         self._process = EngineProcess()
-        self._supervising: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
         self._generations = Generations(self.sleep, self._cancel)
         self._load = Load()
         self._quiet_ticks = 0
@@ -102,6 +113,17 @@ class Engine:
     def loaded(self) -> bool:
         """From the end of `start` until `stop`, restarts included."""
         return self._state not in (EngineState.STOPPED, EngineState.LOADING)
+
+    @property
+    def failure(self) -> str | None:
+        """Why a request that came now would fail, in words for a client."""
+        if self.ready or not self.loaded:
+            return None
+        if self.files.changed:
+            return FILE_CHANGED
+        if self.files.missing:
+            return FILE_MISSING
+        return HOPELESS if self._recovery.hopeless else None
 
     @property
     def cache(self) -> CacheSettings:
@@ -141,21 +163,35 @@ class Engine:
             await self._launch(self.config)
         except BaseException:
             self._enter(EngineState.STOPPED)
+            await self._process.reap()
             raise
         # Clients have been told the context length, so a restart must not choose another.
         self.config = replace(self.config, promised_ctx=self.placement.n_ctx)
         timeout_seconds = self.config.hang_seconds + RELOAD_TIMEOUT * (time.monotonic() - began)
         self.sleep.end()  # idleness counts from here
-        self._supervising = asyncio.create_task(self._supervise(timeout_seconds))
+        self._tasks = [
+            asyncio.create_task(each) for each in (self._supervise(timeout_seconds), self._watch_files())
+        ]
 
     async def stop(self, reason: str = SHUTTING_DOWN) -> None:
-        supervising, self._supervising = self._supervising, None
+        tasks, self._tasks = self._tasks, []
         self._enter(EngineState.STOPPED)
         self._generations.fail(reason, queued_too=True)
-        if supervising:
-            supervising.cancel()
-            await asyncio.wait([supervising])
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
         await self._process.reap(EXIT_GRACE_SECONDS)
+
+    async def check_files(self) -> None:
+        """Raises EngineUnavailable if a file has changed, unless the engine still holds the old weights."""
+        await self.files.look()
+        if self.ready and (pid := self.pid) and await self.files.overwritten_under(pid):
+            if self.ready and self.pid == pid:
+                log.error("The engine reads its weights from a file that was overwritten: stopping it")
+                await self._process.stop()  # with no grace, so that it saves nothing more
+            raise EngineUnavailable(FILE_CHANGED)
+        if self.failure == FILE_CHANGED:
+            raise EngineUnavailable(FILE_CHANGED)
 
     def submit(self, generate: Generate) -> Generation:
         """Queues a request, during a restart too. It wakes a sleeping engine."""
@@ -201,11 +237,12 @@ class Engine:
             self.cache_owner.went_down()
 
     async def _launch(self, config: EngineConfig) -> None:
-        await self._process.spawn(self.counters.fd)
-        owner, limit_mib = self.cache_owner, self.cache_owner.limit_mib
-        reply = await self._process.load(
-            Setup(config, self.counters.fd, bool(self.routing_listeners), owner.wish, limit_mib)
-        )
+        async with self.files.unchanged():
+            await self._process.spawn(self.counters.fd)
+            owner, limit_mib = self.cache_owner, self.cache_owner.limit_mib
+            reply = await self._process.load(
+                Setup(config, self.counters.fd, bool(self.routing_listeners), owner.wish, limit_mib)
+            )
         if not self.loaded or _outcome(reply.placement) != _outcome(self.placement):
             for reason in reply.placement.reasons:
                 log.info("%s", reason)
@@ -231,6 +268,13 @@ class Engine:
             while not self.ready:
                 await asyncio.sleep(self._recovery.delay_seconds)
                 await self._relaunch(timeout_seconds)
+
+    async def _watch_files(self) -> None:
+        """For the requests that are running, and for the health of a server that gets none."""
+        while True:
+            await asyncio.sleep(FILE_CHECK_SECONDS)
+            with suppress(EngineUnavailable):
+                await self.check_files()
 
     async def _doze(self) -> None:
         """Only the end of its process gives back all that a GPU's driver holds."""
@@ -279,6 +323,11 @@ class Engine:
             async with asyncio.timeout(timeout_seconds):
                 # The flag's size was checked at the first start. From then on, less is better than nothing.
                 await self._launch(replace(self.config, moe_cache_flexible=True))
+        except ModelChanged:  # neither a death nor a setting's fault, and the log has told of it
+            if self._state is not EngineState.RESTARTING:
+                self._enter(EngineState.RESTARTING)
+            self._generations.fail(FILE_CHANGED, queued_too=True)
+            await self._process.reap()
         except Exception as error:  # whatever it is, nothing else would start the engine again
             unexpected = not isinstance(error, UserError | OSError)
             cause = str(error) or "loading took too long"
@@ -292,7 +341,7 @@ class Engine:
 
     def _give_up_if_hopeless(self) -> None:
         if self._recovery.hopeless:
-            self._generations.fail("The engine cannot be restarted: see the server's log.", queued_too=True)
+            self._generations.fail(HOPELESS, queued_too=True)
 
     async def _listen(self) -> None:
         """Until the engine dies, is killed or goes to sleep."""

@@ -3,28 +3,37 @@
 import asyncio
 import itertools
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from expertd.engine.client.text_conversations import Conversations
-from expertd.engine.client.text_link import Crashed, Link, Lost
+from expertd.engine.client.text_link import HELLO, Crashed, Link, Lost, OutOfMemory, Stalled
 from expertd.engine.client.text_parser import Parser
+from expertd.engine.client.watched_files import FILE_CHANGED, ModelChanged, WatchedFiles
 from expertd.engine.protocol.config import Vision
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.engine.protocol.text import BadInput, Chat, Open, Pieces, Prompt, Raw, TextInfo, TextSetup
 from expertd.engine.protocol.tokens import Infill, InfillPrompt, TokenRequest
 from expertd.engine.system.child import Child
 
+_log = logging.getLogger(__name__)
+
 _PREPARED_AT_ONCE = 4  # the others wait here, where no timeout runs
 _LOAD_SECONDS = 120.0
-_CRASHES_TO_BLAME = 3
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 5.0
+# How many helpers in a row a call must lose to be blamed. A crash hits every call, so it proves the least.
+_LOSSES_TO_BLAME = {Crashed: 3, Stalled: 2, OutOfMemory: 2, TimeoutError: 1}
 
 
 class TextHelper:
-    """Every call raises EngineUnavailable when the helper is stopped or cannot be started again."""
+    """Every call raises EngineUnavailable when the helper is stopped or cannot be started again.
+
+    A call gets BadInput only for what a helper that is known to be well cannot do.
+    """
 
     info: TextInfo  # set by `start`
 
@@ -35,10 +44,16 @@ class TextHelper:
         timeout: float = 20.0,
         override_kv: tuple[str, ...] = (),
         vision: Vision | None = None,
+        files: WatchedFiles | None = None,
     ) -> None:
+        """`files` are the engine's, so that the two never load different ones."""
+        self.failure: str | None = None  # why it cannot be started again, in words for a client
+        self._files = files or WatchedFiles([paths[0], *([vision.path] if vision else ())])
         self._load, self._timeout = TextSetup(paths[0], chat_template, override_kv, vision), timeout
         self._link: Link | None = None
-        self._starting: asyncio.Task[None] | None = None
+        self._restarting: asyncio.Task[None] | None = None
+        self._tried = asyncio.Event()  # clear during the first try to replace a helper, for which calls wait
+        self._tried.set()
         self._running = False
         self._preparing = asyncio.Semaphore(_PREPARED_AT_ONCE)
         self._suspects = asyncio.Lock()
@@ -49,15 +64,24 @@ class TextHelper:
     def pid(self) -> int | None:
         return self._link.child.pid if self._link and self._link.alive else None
 
+    @property
+    def loaded(self) -> bool:
+        """From the end of `start` until `stop`, restarts included."""
+        return self._running
+
     async def start(self) -> None:
         """Raises UserError for a model or a template that does not load."""
         await self._spawn()
         self._running = True
+        self._replace_if_ended()
 
     async def stop(self) -> None:
         self._running = False
-        if self._starting:
-            await asyncio.wait([self._starting])
+        self._tried.set()
+        if self._restarting:
+            self._restarting.cancel()
+            await asyncio.wait([self._restarting])
+        self.failure = self._restarting = None
         if self._link:
             await self._link.stop()
 
@@ -83,60 +107,112 @@ class TextHelper:
 
     async def pieces(self, tokens: Sequence[int]) -> list[bytes]:
         """Each token's bytes, which need not be whole UTF-8."""
-        pieces: list[bytes] = await self._ask(lambda _: Pieces(list(tokens)))
+        pieces: list[bytes] = await self._ask_own(lambda _: Pieces(list(tokens)))
         return pieces
 
     def parser(self, prompt: Prompt) -> Parser:
         opening = Open(next(self._replies), prompt.render_request, prompt.stop)
-        return Parser(self._ask, opening, partial(self._conversations.open, prompt.conversation))
+        return Parser(self._ask_own, opening, partial(self._conversations.open, prompt.conversation))
 
     async def _ask(self, message_for: Callable[[Link], object], param: str | None = None) -> Any:
         """Asks again when the process is lost. After a crash, calls take turns to show which caused it."""
-        crashes = 0
-        while crashes < _CRASHES_TO_BLAME:
+        losses: Counter[type[Exception]] = Counter()
+        while True:
             try:
-                async with self._suspects if crashes else nullcontext():
+                async with self._suspects if losses else nullcontext():
                     link = await self._live_link()
                     return await link.ask(message_for(link), self._timeout)
-            except Lost as lost:
-                crashes += isinstance(lost, Crashed)
+            except (Crashed, TimeoutError) as error:
+                losses[kind := type(error)] += 1
+                if losses[kind] == _LOSSES_TO_BLAME[kind]:
+                    raise BadInput(f"This request {self._charge(error)}.", param) from None
+            except Lost:
+                pass  # for another call's sake
             except RecursionError:
                 raise BadInput("The request is nested too deeply.", param) from None
-            except TimeoutError:
-                cause = f"takes the chat template or the grammar over {self._timeout:g} seconds"
-                raise BadInput(f"This request {cause}: shorten it or simplify its schemas.", param) from None
-        raise BadInput("This request crashes the chat template or the grammar: simplify it.", param)
+
+    async def _ask_own(self, message_for: Callable[[Link], object]) -> Any:
+        """For work that holds no input of the client's, so that no failure of it is the client's."""
+        try:
+            return await self._ask(message_for)
+        except BadInput as error:
+            _log.error("The text helper cannot read a reply. %s", error)
+            raise EngineUnavailable(
+                "The text helper failed to read the reply: see the server's log."
+            ) from None
+
+    def _charge(self, error: Exception) -> str:
+        fix = "shorten it or simplify its schemas"
+        if isinstance(error, OutOfMemory):
+            return f"takes the chat template or the grammar too much memory: {fix}"
+        if isinstance(error, Stalled | TimeoutError):
+            return f"takes the chat template or the grammar over {self._timeout:g} seconds: {fix}"
+        return "crashes the chat template or the grammar: simplify it"
 
     async def _live_link(self) -> Link:
-        if self._running and not self._starting and self.pid is None:
-            self._starting = asyncio.create_task(self._restart())
-        if self._starting:
-            await asyncio.shield(self._starting)
-        if not self._running or not self._link:
-            raise EngineUnavailable("The text helper is not running.")
+        while not self._tried.is_set():
+            await self._tried.wait()
+        if self.failure or not self._running or not self._link:
+            raise EngineUnavailable(self.failure or "The text helper is not running.")
         return self._link
 
+    def _replace_if_ended(self) -> None:
+        """It waits for no request: a server that says it is unwell may be sent none."""
+        if self._running and not self._restarting and self.pid is None:
+            self._tried.clear()
+            self._restarting = asyncio.create_task(self._restart())
+
     async def _restart(self) -> None:
+        delay_seconds, logged = _FIRST_RETRY_SECONDS, None
+        while True:
+            try:
+                await self._spawn()
+                await self._try_out()
+                break
+            except ModelChanged:  # the log has told of it
+                self.failure = FILE_CHANGED
+            except Exception as error:  # whatever it is, nothing else would start the helper again
+                self.failure = "The text helper does not start again: see the server's log."
+                if logged != (logged := str(error)):
+                    unexpected = not isinstance(error, UserError | OSError)
+                    _log.error("The text helper does not start again: %s", error, exc_info=unexpected)
+            self._tried.set()
+            await asyncio.sleep(delay_seconds)
+            delay_seconds = min(2 * delay_seconds, _LONGEST_RETRY_SECONDS)
+        if self.failure:
+            _log.info("The text helper is ready again")
+        self.failure = self._restarting = None
+        self._tried.set()
+        self._replace_if_ended()
+
+    async def _try_out(self) -> None:
+        """What fails on a new helper that has passed this is the request's own doing."""
+        assert self._link
         try:
-            await self._spawn()
-        except (UserError, OSError) as error:
-            raise EngineUnavailable(f"The text helper does not start again. {error}") from None
-        finally:
-            self._starting = None
+            with suppress(BadInput):  # some templates want more than one message
+                await self._link.ask(HELLO, self._timeout)
+        except (Lost, TimeoutError):
+            raise UserError(
+                'it hangs, crashes or runs out of memory on the message "hello". Free some RAM, raise '
+                "--template-seconds, or give another template with --chat-template-file."
+            ) from None
 
     async def _spawn(self) -> None:
         if self._link:
             await self._link.stop()
-        # Each of glibc's arenas, one a thread by default, would keep the memory of its largest request.
-        # llama.cpp prints the grammars that it rejects, and those are clients' text.
-        child = await Child.spawn(
-            "expertd.engine.text.process", env={"MALLOC_ARENA_MAX": "1"}, stderr_level=logging.DEBUG
-        )
-        self._link = Link(child)
         try:
-            self.info = await self._link.ask(self._load, _LOAD_SECONDS)
+            async with self._files.unchanged():
+                # Each of glibc's arenas, one a thread by default, would keep the memory of its largest
+                # request. llama.cpp prints the grammars that it rejects, and those are clients' text.
+                child = await Child.spawn(
+                    "expertd.engine.text.process", env={"MALLOC_ARENA_MAX": "1"}, stderr_level=logging.DEBUG
+                )
+                self._link = Link(child, self._replace_if_ended)
+                info = await self._link.ask(self._load, _LOAD_SECONDS)
+            self.info = info
         except BaseException as error:
-            await self._link.stop()
+            if self._link:
+                await self._link.stop()
             if isinstance(error, Lost | TimeoutError):
                 raise UserError(
                     f"Reading the tokenizer and chat template of {self._load.path} hangs or crashes: "

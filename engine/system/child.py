@@ -12,7 +12,7 @@ import socket
 import struct
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, ClassVar, Self
 
 from expertd.engine.system import logs
@@ -61,7 +61,10 @@ class Child:
         inherited = {name: value for name, value in os.environ.items() if not _is_key(name)}
         if not logging.getLogger().isEnabledFor(logging.DEBUG):
             inherited["GGML_NO_BACKTRACE"] = "1"  # or ggml attaches a debugger when it aborts
-        with theirs:
+        with theirs, ExitStack() as undo:
+            # First, so that no cancellation can come between the process's start and its handle.
+            reader, writer = await asyncio.open_unix_connection(sock=ours)
+            undo.callback(writer.close)
             process = await asyncio.create_subprocess_exec(
                 *[sys.executable, "-P", "-m", module, *map(str, arguments)],
                 stdin=asyncio.subprocess.DEVNULL,
@@ -72,9 +75,10 @@ class Child:
                 env={"OPENBLAS_NUM_THREADS": "1", **inherited, logs.MODEL_VARIABLE: logs.model.get(), **env},
                 start_new_session=True,  # Ctrl-C is for the parent, which decides when its children stop
             )
+            undo.pop_all()
         assert process.stderr
         relay = asyncio.create_task(_relay(process.stderr, logging.getLogger(module), stderr_level))
-        return cls(process, relay, *await asyncio.open_unix_connection(sock=ours))
+        return cls(process, relay, reader, writer)
 
     def send(self, message: object) -> None:
         if not self._writer.is_closing():

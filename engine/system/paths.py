@@ -21,5 +21,14 @@ def library_dir() -> Path:
     return Path(other or str(metadata.distribution("expertd").locate_file("expertd/lib")))
 
 
+def make_private_folder(path: Path) -> None:
+    """Each level that is missing gets mode 0700. `Path.mkdir` gives its mode to the last one alone."""
+    try:
+        path.mkdir(mode=0o700, exist_ok=True)
+    except FileNotFoundError:
+        make_private_folder(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+
+
 if __name__ == "__main__":
     print(library_dir())

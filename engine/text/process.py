@@ -1,6 +1,7 @@
 """The text helper process. Calls run on threads: the work is in C++, so a slow one holds up no other."""
 
 import logging
+import os
 import resource
 import threading
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from expertd.engine.llama.bridge import NativeError
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.text import (
     BadInput,
@@ -42,6 +44,19 @@ class _Kept:
     render_request: str | None = None
 
 
+def _as_answer(error: Exception) -> Exception:
+    """A refusal that began as a lack of memory says nothing about the request."""
+    cause: BaseException | None = error
+    while cause:
+        if isinstance(cause, MemoryError) or (isinstance(cause, NativeError) and "bad_alloc" in str(cause)):
+            return MemoryError()
+        cause = cause.__context__
+    if isinstance(error, BadInput | RecursionError):
+        return error
+    _log.error("The text helper hit a fault of its own", exc_info=error)
+    return RuntimeError(f"The text helper failed with {type(error).__name__}.")
+
+
 def serve(parent: Parent) -> None:
     call, load = parent.receive()
     try:
@@ -56,13 +71,13 @@ def serve(parent: Parent) -> None:
     def answer(call: int, work: Callable[[], object]) -> None:
         try:
             result = work()
-        except (BadInput, RecursionError) as error:
-            result = error
         except Exception as error:
-            _log.exception("A request could not be processed")
-            result = BadInput(f"This request could not be processed: {error!r}")
-        with sending:
-            parent.send((call, result))
+            result = _as_answer(error)
+        try:
+            with sending:
+                parent.send((call, result))
+        except MemoryError:
+            os._exit(1)  # silence would look like a hang, and the request would be blamed
 
     def prepare(chat: Chat, kept: _Kept) -> Prompt:
         prompt = prompter.prepare(chat)

@@ -11,6 +11,7 @@ from expertd.engine.protocol.text import BadInput
 from expertd.server.api.core.exceptions import ContextExceeded, GenerationFailed, Overloaded, fault_of
 from expertd.server.api.dialects import DIALECTS
 from expertd.server.api.openai.errors import openai_error
+from expertd.server.monitoring.refusals import refusal_log
 
 
 def install_error_handlers(app: FastAPI) -> None:
@@ -38,4 +39,6 @@ async def respond(request: Request, error: Exception) -> JSONResponse:
     response = JSONResponse(envelope(error, request_id), fault.status, fault.headers)
     if request_id:
         response.headers["X-Request-Id"] = request_id
+    else:  # a meter writes its own line
+        refusal_log(request).write(request, fault.status, fault.kind, fault.message)
     return response

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from expertd.server.api.envelopes import respond
 from expertd.server.middleware.origins import Origins
+from expertd.server.monitoring.refusals import RefusalLog
 
 OPEN = frozenset({"/", "/health", "/v1/health", "/health/live", "/openapi.json"})
 ADMIN = ("/admin", "/models/load", "/models/unload")
@@ -29,14 +30,17 @@ class Guard:
 
     def __init__(self, app: ASGIApp, keys: Keys, origins: Origins) -> None:
         self._app, self._keys, self._origins = app, keys, origins
+        self._refusals = RefusalLog([keys.admin, *keys.api])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and (refusal := self._refusal(scope["path"], Headers(scope=scope))):
-            app = await respond(Request(scope), refusal)
-        elif scope["type"] == "http":  # what is stored is kept apart by this: which of the keys it has
-            headers = Headers(scope=scope)
-            Request(scope).state.api_key = tuple(_carries(headers, [key]) for key in self._keys.api)
+        if scope["type"] == "http":
+            request = Request(scope)
+            request.state.refusals = self._refusals
+            if refusal := self._refusal(scope["path"], request.headers):
+                app = await respond(request, refusal)
+            else:  # what is stored is kept apart by this: which of the keys it has
+                request.state.api_key = tuple(_carries(request.headers, [key]) for key in self._keys.api)
         await app(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> HTTPException | None:

@@ -6,6 +6,8 @@ from typing import Any
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from expertd.server.middleware.connection_limit import ConnectionLimit
+
 
 class Connection(H11Protocol):
     """A client has `timeout_seconds` to send its whole request, and as long to take any more of a reply.
@@ -14,19 +16,24 @@ class Connection(H11Protocol):
     no way to drop a connection that still holds unsent bytes.
     """
 
-    def __init__(self, timeout_seconds: float, **arguments: Any) -> None:
+    def __init__(
+        self, timeout_seconds: float, limit: ConnectionLimit | None = None, **arguments: Any
+    ) -> None:
         super().__init__(**arguments)
         self._timeout_seconds = timeout_seconds
+        self._limit = limit or ConnectionLimit()
         self._timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(0)  # so that any unsent byte pauses the writer
         self._watch()
+        self._limit.add(transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
         self._forget()
+        self._limit.remove(self.transport)
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -50,6 +57,7 @@ class Connection(H11Protocol):
             self._forget()
         elif not self._timer:
             self._timer = self.loop.call_later(self._timeout_seconds, self._expire, unsent)
+        self._limit.mark(self.transport, waits_for_client=self._timer is not None)
 
     def _forget(self) -> None:
         if self._timer:

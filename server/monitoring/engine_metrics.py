@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,8 +35,8 @@ class RecentBandwidth:
 
 
 class EngineCollector(Collector):
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, has_failed: Callable[[], bool] = lambda: False) -> None:
+        self._engine, self._has_failed = engine, has_failed
         self._bandwidth = RecentBandwidth()
         self._prefill_bandwidth = RecentBandwidth()
         self._faults: dict[int, int] = {}  # by engine process, so that a restart loses none
@@ -167,7 +167,9 @@ class EngineCollector(Collector):
 
     def _process(self) -> Iterator[Metric]:
         engine, load, asleep = self._engine, self._engine.load, self._engine.sleep.asleep
-        yield gauge("engine_up", "1 while the engine can serve.", engine.ready or asleep)
+        yield gauge(
+            "engine_up", "1 while the engine can serve.", (engine.ready or asleep) and not self._has_failed()
+        )
         yield gauge("engine_asleep", "1 while it sleeps, which counts as up.", asleep)
         yield counter("engine_restarts", "Times that the engine was started again.", engine.restarts)
         yield gauge("num_requests_running", "Requests in prefill or decode.", load.running)

@@ -1,8 +1,11 @@
 """What requests cost: metrics with vLLM's names, meanings and buckets, and one log line for each."""
 
+import json
 import logging
+import re
 import secrets
 import time
+from collections.abc import Mapping
 from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
@@ -12,6 +15,8 @@ logger = logging.getLogger(__name__)
 ErrorKind = Literal[
     "invalid_request", "context_length", "overloaded", "unavailable", "engine", "disconnected", "internal"
 ]
+
+_PLAIN = re.compile(r"[\w.,:/-]*", re.ASCII)
 
 # fmt: off
 _FIRST_TOKEN_BUCKETS = (
@@ -25,6 +30,15 @@ _REQUEST_BUCKETS = (
     0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680,
 )
 # fmt: on
+
+
+def log_fields(fields: Mapping[str, object]) -> str:
+    """As `name=value`. All but a plain word is quoted, so that a client's text cannot pass for a field."""
+    texts = {name: "-" if value is None else str(value) for name, value in fields.items()}
+    return " ".join(
+        f"{name}={text if _PLAIN.fullmatch(text) else json.dumps(text, ensure_ascii=False)}"
+        for name, text in texts.items()
+    )
 
 
 class RequestMetrics:
@@ -125,9 +139,14 @@ class Meter:
         self._reasons.add("counted")
         self.close()
 
-    def close(self, error: ErrorKind | None = None) -> None:
+    def close(
+        self, error: ErrorKind | None = None, details: Mapping[str, object] = {}, *, quietly: bool = False
+    ) -> None:
+        """`details` go at the end of its log line. `quietly` only counts it."""
         if error:
             self._metrics.errors.labels(error).inc()
+        if quietly:
+            return
         fields = {
             "outcome": error or ",".join(sorted(self._reasons)),
             "prompt": self._prompt,
@@ -135,11 +154,12 @@ class Meter:
             "generated": self._generated,
             "first_token_s": self._first_token and round(self._first_token - self._arrived, 3),
             "total_s": round(time.monotonic() - self._arrived, 3),
+            **details,
         }
         logger.log(
             logging.WARNING if error in ("engine", "internal") else logging.INFO,
             "request %s: %s",
             self.id,
-            " ".join(f"{name}={'-' if value is None else value}" for name, value in fields.items()),
+            log_fields(fields),
             extra={"fields": {"request_id": self.id, **fields}},
         )

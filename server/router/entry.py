@@ -15,7 +15,9 @@ from expertd.engine.protocol.placement import Footprint
 from expertd.server import state
 from expertd.server.monitoring.request_metrics import RequestMetrics
 from expertd.server.router.catalog import Listing
-from expertd.server.served_model import ServedModel
+from expertd.server.served_model import Health, ServedModel
+
+RETRY_SECONDS = 30.0  # after a failed load, or a client's retries would keep unloading the others
 
 
 class Failure(NamedTuple):
@@ -60,7 +62,25 @@ class Entry:
 
     @property
     def has_failed(self) -> bool:
-        return bool(self.failure or self.listing.mistake)
+        return bool(self.failure or self.listing.mistake or (self.model and self.model.health.reason))
+
+    @property
+    def health(self) -> Health:
+        if self.is_open and self.model:
+            return self.model.health
+        if self.loading:
+            return Health("loading")
+        if self.has_failed:
+            return Health("failed", "The model did not load: the server's log says why.")
+        return Health("sleeping" if self.asleep else "unloaded")
+
+    @property
+    def refuses(self) -> bool:
+        """Whether a request would fail now, without waiting for a load."""
+        if self.is_open and self.model:
+            return bool(self.model.health.reason)
+        failed_lately = self.failure and time.monotonic() < self.failure.at + RETRY_SECONDS
+        return bool(failed_lately and not self.loading)
 
     def use(self, task: asyncio.Task[object]) -> None:
         """The model stays until the task ends."""
@@ -87,8 +107,6 @@ class Entry:
         """The model's parts, not yet started. It may download, so call it on a thread."""
         listing, given = self.listing, self.listing.preset.settings
         files = resolve(given.model or "", file=given.hf_file, offline=given.offline)
-        if self._measured != (listing, files):
-            self._measured, self.footprint = (listing, files), None
         key = files.fingerprint
         if listing.is_twin:
             key += "-" + hashlib.sha256(self.name.encode()).hexdigest()[:8]
@@ -97,7 +115,10 @@ class Entry:
         # The router puts it to sleep, so that the others get its memory.
         settings = given.model_copy(update={"alias": None, "sleep_idle_seconds": None})
         files = replace(files, name=self.name)
-        return ServedModel(settings, files, self._folders[key], CollectorRegistry(), self.metrics)
+        model = ServedModel(settings, files, self._folders[key], CollectorRegistry(), self.metrics)
+        if self._measured != (listing, model.digests):
+            self._measured, self.footprint = (listing, model.digests), None
+        return model
 
     def close(self) -> None:
         self._locks.close()

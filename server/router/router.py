@@ -5,6 +5,7 @@ import contextvars
 import logging
 import time
 from collections.abc import Collection, Coroutine
+from functools import partial
 from typing import Any
 
 from anyio import to_thread
@@ -22,12 +23,11 @@ from expertd.server.monitoring.request_metrics import Meter, RequestMetrics
 from expertd.server.router.catalog import Listing, list_models
 from expertd.server.router.entry import Entry, Failure
 from expertd.server.router.memory import SharedMemory
-from expertd.server.served_model import ServedModel
+from expertd.server.served_model import Health, ServedModel
 from expertd.server.settings.schema import Settings
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS = 30.0  # after a failed load, or a client's retries would keep unloading the others
 SHOWN_CHARS = 80  # of a name that is not known
 
 
@@ -57,6 +57,15 @@ class ModelRouter:
     @property
     def name(self) -> str:
         return ", ".join(self.entries)
+
+    @property
+    def health(self) -> Health:
+        """One model's fault does not make the server unhealthy, as long as another can serve."""
+        if not self.ready:
+            return Health("loading")
+        if all(entry.refuses or entry.listing.mistake for entry in self.entries.values()):
+            return Health("failed", "No model can serve: the server's log says why.")
+        return Health("ok")
 
     async def start(self) -> None:
         """A model that fails to load here is listed as failed, and the rest are served."""
@@ -115,7 +124,7 @@ class ModelRouter:
             autoload = entry.asleep or not self.settings.no_models_autoload
         if not autoload and not entry.loading:
             raise BadInput(f"The model {entry.name} is not loaded: POST /models/load loads it.", "model")
-        if not entry.loading and entry.failure and time.monotonic() < entry.failure.at + RETRY_SECONDS:
+        if entry.refuses:
             raise _not_loaded(entry)
         settings = entry.listing.preset.settings
         if len(entry.waiting) >= settings.parallel + settings.max_queue:
@@ -168,6 +177,8 @@ class ModelRouter:
             # It may download: so outside the turn, and on a thread that does not hold up the exit.
             model = await to_thread.run_sync(entry.build, abandon_on_cancel=True)
             model.responses = self._responses
+            model.engine.files.advice = "The new file is served from the model's next load."
+            model.engine.files.on_refusal = partial(self._outdated, entry, model)
             try:
                 async with self._turn:
                     await self._bring_in(entry, model)
@@ -227,6 +238,12 @@ class ModelRouter:
             if entry.model is model:
                 await self._stop(entry)
                 await self._memory.divide()
+
+    def _outdated(self, entry: Entry, model: ServedModel) -> None:
+        """A child cannot start again on the old files. The next request loads the new ones, wholly."""
+        if entry.is_open and entry.model is model:
+            entry.asleep = True
+            self._spawn(entry, self._unload(entry))
 
     async def _doze(self, entry: Entry) -> None:
         if not (seconds := entry.listing.preset.settings.sleep_idle_seconds):

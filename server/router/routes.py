@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.text import Json
 from expertd.server.admin import JsonRoute
+from expertd.server.api.core.exceptions import UnknownModel
 from expertd.server.api.core.route import served
 from expertd.server.api.openai.models import describe_model, properties
 from expertd.server.router.entry import Entry
@@ -82,9 +83,12 @@ async def router_properties(request: Request, models: Models, model: str | None 
 
 @router.get("/health")
 @router.get("/v1/health")
-async def router_health(models: Models) -> JSONResponse:
-    """No model's fault makes the server unhealthy: GET /models has their states."""
-    return JSONResponse({"status": "ok"}) if models.ready else JSONResponse({"status": "loading"}, 503)
+async def router_health(models: Models, model: str | None = None) -> JSONResponse:
+    """The server's, or one model's. It loads none."""
+    try:
+        return (models.find(model) if model else models).health.response()
+    except UnknownModel:
+        raise UnknownModel("There is no such model.") from None  # this route needs no key, so it lists none
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

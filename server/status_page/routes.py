@@ -58,9 +58,10 @@ def figures_of(model: ServedModel) -> Json:
 
 
 def _serving(model: ServedModel) -> Json:
-    engine, placement = model.engine, model.engine.placement
+    engine, placement, health = model.engine, model.engine.placement, model.health
     return {
-        "state": "sleeping" if engine.sleep.asleep else "ready" if engine.ready else "restarting",
+        "state": "ready" if health.status == "ok" else health.status,
+        "reason": health.reason,
         "restarts": engine.restarts,
         "load": engine.load._asdict(),
         "placement": {

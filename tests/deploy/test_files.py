@@ -13,6 +13,8 @@ import yaml
 
 from bench.servers import ROOT
 from deploy.grafana import generate
+from expertd.engine.client.process import EXIT_GRACE_SECONDS, SAVING_SECONDS
+from expertd.server.middleware.connection_limit import OPEN_FILES
 from expertd.server.settings.schema import Settings
 from tests.tools import run, tool
 
@@ -126,8 +128,18 @@ def test_nvidias_devices_are_made_first_and_outside_the_device_policy():
     assert {"-nvidia-smi -L", "-nvidia-modprobe -u -c 0"} <= set(first["ExecStart"])
 
 
-def test_the_unit_allows_more_open_files_than_systemds_default():
-    assert unit_settings("expertd.service")["LimitNOFILE"] == ["65536"]
+def test_the_files_allow_the_open_files_that_the_server_asks_for():
+    assert unit_settings("expertd.service")["LimitNOFILE"] == [str(OPEN_FILES)]
+    assert read("compose.yaml")["services"]["expertd"]["ulimits"]["nofile"] == OPEN_FILES
+
+
+def test_the_files_wait_for_a_stop_that_saves_conversations():
+    longest = Settings.model_fields["shutdown_seconds"].default + EXIT_GRACE_SECONDS + SAVING_SECONDS
+    pod = read("kubernetes/statefulset.yaml")["spec"]["template"]["spec"]
+    _, pause = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"]
+    assert pod["terminationGracePeriodSeconds"] > longest + int(pause)
+    assert int(*unit_settings("expertd.service")["TimeoutStopSec"]) > longest
+    assert int(read("compose.yaml")["services"]["expertd"]["stop_grace_period"].removesuffix("s")) > longest
 
 
 def test_the_cuda_image_states_and_enforces_its_driver_floor():

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,7 @@ class History:
         self.result: SavedResult | None = None
         self.failure: str | None = None
         self._store = store
+        self._has_file = False  # with anything in it
         self._writer = ThreadPoolExecutor(1, "expertd-store")  # one thread keeps the writes in order
         self._unsaved: dict[str | Key, Callable[[], None]] = {}  # only that thread changes it
 
@@ -43,6 +45,7 @@ class History:
         except UserError as error:
             self._note(str(error))
             return []
+        self._has_file = bool(jobs or self.result)
         return jobs
 
     async def record(self, job: Job) -> None:
@@ -67,6 +70,7 @@ class History:
 
     async def close(self) -> None:
         await asyncio.to_thread(self._writer.shutdown)
+        await asyncio.to_thread(self._flush_if_deleted)
 
     async def _save(self, job: Job, update: dict[str, Any]) -> None:
         stored = job.model_copy(update=update | {"warning": None})
@@ -80,13 +84,30 @@ class History:
             job.warning = f"This job is not saved. {self.failure}" if job.id in self._unsaved else None
 
     def _flush(self, name: str | Key, write: Callable[[], None]) -> None:
+        self._flush_if_deleted()
         self._unsaved[name] = write
         if len(self._unsaved) > KEPT_JOBS:
             del self._unsaved[next(each for each in self._unsaved if each != self.key)]
+        self._write_unsaved()
+
+    def _flush_if_deleted(self) -> None:
+        """A new file gets all that is in memory, and not only what changes from now on."""
+        if self._has_file and not os.access(self._store.path, os.F_OK):
+            logger.warning("%s was deleted or moved, and is written again.", self._store.path)
+            self._has_file = False
+            for job in list(self.jobs.values()):
+                stored = job.model_copy(update={"warning": None})
+                self._unsaved.setdefault(job.id, partial(self._store.save_job, stored))
+            if self.result:
+                self._unsaved.setdefault(self.key, partial(self._store.save_result, self.key, self.result))
+            self._write_unsaved()
+
+    def _write_unsaved(self) -> None:
         try:
             for each in list(self._unsaved):
                 self._unsaved[each]()
                 del self._unsaved[each]
+                self._has_file = True
         except UserError as error:
             self._note(str(error))
         else:

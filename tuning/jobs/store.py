@@ -10,6 +10,7 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from expertd.engine.protocol.errors import UserError, set_aside
+from expertd.engine.system.paths import make_private_folder
 from expertd.tuning.jobs.job import Job, SavedResult
 
 logger = logging.getLogger(__name__)
@@ -88,7 +89,7 @@ class Store:
     @contextmanager
     def _open(self) -> Iterator[sqlite3.Connection]:
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            make_private_folder(self.path.parent)
             if not self.path.exists():
                 self.path.touch(mode=0o600)
             with closing(sqlite3.connect(self.path)) as db:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import queue
 import threading
 import time
@@ -14,6 +15,7 @@ from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import Placement
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
+from expertd.engine.system.paths import make_private_folder
 from expertd.tuning.routing_log import segment
 
 QUEUE_RECORDS = 1024
@@ -81,6 +83,8 @@ class RoutingLog:
     def flush(self) -> None:
         """Blocks until readers can see all that was appended."""
         if self._thread.is_alive():
+            if self._in_force and self._is_deleted():  # a reader needs at least the settings in force
+                self._queue.put((self.machine, self._in_force, None))
             self._queue.join()
 
     def close(self) -> None:
@@ -110,6 +114,11 @@ class RoutingLog:
         self.bytes_on_disk = sum(size for _, size in self._segments)
 
     def _write(self, machine: str, checkpoint: CacheCheckpoint, step: Step | None) -> None:
+        if self._is_deleted():
+            _log.warning("The routing log in %s was deleted or moved, and starts anew.", self.folder)
+            self._end_segment()
+            self._segments.clear()
+            self._adopt()
         if machine != self._written_machine:
             self._end_segment()
             self._written_machine = machine
@@ -132,6 +141,10 @@ class RoutingLog:
             data = data[count:]
         self._written = checkpoint
 
+    def _is_deleted(self) -> bool:
+        """Writing to a file that has no name succeeds, and is lost."""
+        return (file := self._file) is not None and not os.access(file.name, os.F_OK)
+
     def _make_room(self, count: int) -> None:
         while self._segments and self.bytes_on_disk + count > self._max_bytes:
             path, size = self._segments.popleft()
@@ -139,7 +152,7 @@ class RoutingLog:
             path.unlink(missing_ok=True)
 
     def _create(self) -> BinaryIO:
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private_folder(self.folder)
         numbers = [int(path.stem) for path in segment.list_segments(self.folder) if path.stem.isdecimal()]
         return segment.create(self.folder / f"{max(numbers, default=0) + 1:010d}{segment.SUFFIX}")
 

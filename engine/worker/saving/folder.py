@@ -13,6 +13,7 @@ from typing import BinaryIO, TypeVar
 
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
+from expertd.engine.system.paths import make_private_folder
 from expertd.engine.worker.batching.conversations import Parked
 from expertd.engine.worker.saving import file_format
 from expertd.engine.worker.saving.file_format import DamagedFile, Saved, StaleFile
@@ -29,7 +30,7 @@ T = TypeVar("T")
 
 def make_folder(path: Path) -> None:
     try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_private_folder(path)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # a full disk loses only the saving
             raise UserError(

@@ -55,8 +55,8 @@ class Inference:
         self.created = int(time.time())
 
     def context_length(self) -> int:
-        """Raises EngineUnavailable until the engine has first loaded."""
-        if not self.engine.loaded:
+        """Raises EngineUnavailable until the engine and the text helper have first loaded."""
+        if not (self.engine.loaded and self.text.loaded):
             raise EngineUnavailable("The model is not loaded yet. Try again shortly.")
         return self.engine.placement.n_ctx
 

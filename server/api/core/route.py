@@ -15,6 +15,7 @@ from expertd.engine.protocol.text import Json
 from expertd.server.api.core.admission import Admission
 from expertd.server.api.core.exceptions import fault_of
 from expertd.server.api.core.inference import Inference
+from expertd.server.monitoring.refusals import refusal_log
 from expertd.server.monitoring.request_metrics import Meter, RequestMetrics
 
 Envelope = Callable[[Exception, str | None], Json]  # from an error and the request's id to a response's body
@@ -57,9 +58,11 @@ class MeteredRoute(APIRoute):
                         name = getattr(body, "model", None) or request.query_params.get("model")
                         request.state.model = await models.hold(name, _autoload(request), meter)
                         request.state.model.inference.intake.admit()
+                    await (await _inference(request)).engine.check_files()
                     return await handle(request)
             except Exception as error:
-                meter.close(fault_of(error).kind)
+                fault = fault_of(error)
+                refusal_log(request).write(request, fault.status, fault.kind, fault.message)
                 raise
 
         return metered

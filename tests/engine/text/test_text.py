@@ -1,5 +1,6 @@
 import asyncio
 import os
+import resource
 import signal
 
 import psutil
@@ -7,6 +8,7 @@ import pytest
 
 from expertd.engine.protocol.errors import EngineUnavailable
 from expertd.engine.protocol.text import BadInput, Chat, Content, Options, Raw
+from expertd.server.api.core.exceptions import fault_of
 from tests.engine.dialects import (
     DIALECTS,
     END,
@@ -25,6 +27,11 @@ pytestmark = pytest.mark.anyio
 QWEN = "Qwen-Qwen3-0.6B"
 LOOP = "{% for _ in range(1000) %}"
 HANGS_ON_REQUEST = "{% if hang %}" + LOOP * 4 + "{% endfor %}" * 4 + "{% endif %}"
+HANGS_ON_HELLO = HANGS_ON_REQUEST.replace("if hang", "if messages[0].content == 'hello'")
+DOUBLES_A_TEXT = (
+    "{% set ns = namespace(text=seed) %}"
+    "{% for _ in range(doublings or 0) %}{% set ns.text = ns.text + ns.text %}{% endfor %}"
+)
 HANGING = Chat(USER, chat_template_kwargs={"hang": True})
 
 
@@ -125,6 +132,52 @@ async def test_the_request_that_every_crash_comes_with_is_blamed(path):
             await asyncio.wait([suspect], timeout=0.1)
         with pytest.raises(BadInput, match="crashes"):
             await suspect
+
+
+async def test_a_frozen_helper_is_not_the_requests_fault(path):
+    async with running(path) as helper:
+        os.kill(helper.pid, signal.SIGSTOP)
+        helper._timeout = 0.1
+        asking = asyncio.create_task(helper.prepare(Raw("a")))
+        await asyncio.sleep(0)
+        helper._timeout = 60  # for the next helper
+        assert (await asking).tokens == [ord("a")]
+
+
+async def test_a_template_that_hangs_on_hello_is_not_the_requests_fault(path):
+    async with running(path, HANGS_ON_HELLO + template(QWEN), timeout=0.2) as helper:
+        with pytest.raises(EngineUnavailable, match="does not start again"):
+            await helper.prepare(Chat([{"role": "user", "content": "hello"}]))
+        assert helper.failure
+
+
+async def test_a_lack_of_memory_is_the_requests_fault_only_on_a_new_helper(path, monkeypatch):
+    def starve():
+        process = psutil.Process(helper.pid)
+        process.rlimit(resource.RLIMIT_DATA, (process.memory_info().data + (40 << 20),) * 2)
+
+    async def try_out_and_starve():
+        await try_out()
+        starve()
+
+    greedy = Chat(USER, chat_template_kwargs={"seed": "x" * 16384, "doublings": 11})
+    async with running(path, DOUBLES_A_TEXT + template(QWEN), timeout=120) as helper:
+        pid, try_out = helper.pid, helper._try_out
+        starve()
+        assert (await helper.prepare(greedy)).tokens
+        assert helper.pid != pid
+
+        monkeypatch.setattr(helper, "_try_out", try_out_and_starve)
+        await helper._link.stop()
+        with pytest.raises(BadInput, match="too much memory"):
+            await helper.prepare(greedy)
+
+
+async def test_a_bug_in_the_helper_is_not_the_requests_fault(path):
+    async with running(path) as helper:
+        with pytest.raises(RuntimeError) as raised:
+            await helper.prepare(Raw("Hi", options=None))
+    assert fault_of(raised.value).status == 500
 
 
 async def test_a_stopped_helper_is_unavailable(path):

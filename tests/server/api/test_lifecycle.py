@@ -5,6 +5,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import islice
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import openai
@@ -16,7 +17,7 @@ from openai.types.chat import ChatCompletionChunk
 from prometheus_client import CollectorRegistry
 
 from bench.servers import serve, wait_until
-from expertd.engine.client.supervisor import Engine
+from expertd.engine.client.supervisor import Engine, EngineState
 from expertd.engine.client.text_helper import TextHelper
 from expertd.engine.protocol.config import EngineConfig
 from expertd.server.api import install_error_handlers, router
@@ -180,7 +181,7 @@ def test_a_request_is_counted_and_logged_without_its_text(parrot):
 
     log = parrot.log()
     assert log.count(f"request {first.id.removeprefix('chatcmpl-')}: outcome=stop ") == 1
-    assert log.count(f"request {refused.headers['x-request-id']}: outcome=invalid_request ") == 1
+    assert refused.status_code == 400
     assert "secret" not in log and "Traceback" not in log
 
 
@@ -202,11 +203,14 @@ def test_an_engine_failure_is_an_error_event_in_a_stream_and_a_503_otherwise(par
         assert chat(server, **say("greeting")).choices[0].message.content == "Hello, world."
 
 
-def test_every_route_says_503_until_the_model_has_loaded(parrot_model):
+@pytest.mark.parametrize("engine_is_first", [False, True])
+def test_every_route_says_503_until_the_model_has_loaded(parrot_model, engine_is_first):
     app = FastAPI()
     app.include_router(router)
     install_error_handlers(app)
     engine, text = Engine(EngineConfig((parrot_model,))), TextHelper((parrot_model,))
+    if engine_is_first:
+        engine.placement, engine._state = SimpleNamespace(n_ctx=256), EngineState.READY
     app.state.inference = Inference(
         engine, text, "parrot", Defaults(), RequestMetrics(CollectorRegistry()), Limits()
     )

@@ -1,15 +1,21 @@
 import codecs
+import logging
 import re
 from types import SimpleNamespace
 
 import psutil
 import pytest
 from fastapi.routing import iter_route_contexts
+from prometheus_client import CollectorRegistry
+from starlette.requests import Request
 
 from bench.servers import ADMIN_KEY, serve
 from expertd.server.app import create_app
 from expertd.server.middleware.auth import Keys
 from expertd.server.middleware.origins import Origins
+from expertd.server.monitoring import refusals
+from expertd.server.monitoring.request_metrics import Meter, RequestMetrics
+from tests.engine.cards import eventually
 
 FLAGS = ("--device", "cpu", "-t", "1", "-c", "256")
 API_KEYS = ("key-from-flag", "key-from-variable-or-file", "second-key-from-file")
@@ -146,6 +152,50 @@ def test_a_listed_page_passes_its_preflight_and_reads_the_reply(keyless):
             200,
             page["Origin"],
         )
+
+
+def test_a_refusal_is_logged_with_its_route_reason_and_client(keyless):
+    bad = keyless.http.post("/v1/completions", json=HI | {"max_tokens": "many"})
+    keyless.http.get('/no" status=200\u2028route', params={"token": "in-the-query"})
+    keyless.http.get("/admin/cache", headers=bearer("a-wrong-key"))
+    keyless.http.get(f"/v1/{ADMIN_KEY}")
+    keyless.http.get("/props", headers={"Origin": FOREIGN})
+    log = keyless.log()
+    (line,) = [line for line in log.splitlines() if bad.headers["x-request-id"] in line]
+    assert "outcome=invalid_request " in line
+    assert 'status=400 method=POST route=/v1/completions client=127.0.0.1 reason="max_tokens: ' in line
+    assert (
+        r'status=404 method=GET route="/no\" status=200\u2028route" client=127.0.0.1 reason="Not Found"'
+        in log
+    )
+    assert (
+        'status=401 method=GET route=/admin/cache client=127.0.0.1 reason="This route needs the admin' in log
+    )
+    assert 'status=403 method=GET route=/props client=127.0.0.1 reason="Pages from' in log
+    assert 'route="/v1/[key]"' in log
+    assert not re.search(f"in-the-query|a-wrong-key|{ADMIN_KEY}", log)
+
+
+@pytest.mark.anyio
+async def test_a_flood_of_refusals_is_counted_and_hides_no_other_line(monkeypatch, caplog):
+    def refuse(status, kind):
+        request = Request({"type": "http", "method": "POST", "path": "/" * 5000})
+        request.state.meter = Meter(metrics)
+        log.write(request, status, kind, "a reason")
+
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(refusals, "WINDOW_SECONDS", 0)
+    log, metrics = refusals.RefusalLog(), RequestMetrics(registry := CollectorRegistry())
+    for _ in range(100):
+        refuse(503, "unavailable")
+    refuse(400, "invalid_request")
+    refuse(503, "engine")  # it had been accepted
+    assert len(caplog.messages) == refusals.LINES_IN_WINDOW + 2
+    assert max(map(len, caplog.messages)) < 1000
+    assert registry.get_sample_value("expertd_request_errors_total", {"kind": "unavailable"}) == 100
+    await eventually(lambda: "80 more refusals with status 503" in caplog.text)
+    refuse(503, "unavailable")
+    assert "outcome=unavailable" in caplog.messages[-1]
 
 
 def test_on_loopback_there_is_no_warning(keyless):
