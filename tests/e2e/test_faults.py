@@ -67,7 +67,10 @@ def assert_all_refuse(server, words):
         assert (path, reply.status_code, words in reply.text) == (path, 503, True)
     wait_until(lambda: words in server.http.get("/health").json().get("reason", ""))
     assert (server.http.get("/health").status_code, health(server)) == (503, "failed")
-    assert (server.metrics()["expertd_engine_up"], server.http.get("/status").json()["state"]) == (0, "failed")
+    assert (server.metrics()["expertd_engine_up"], server.http.get("/status").json()["state"]) == (
+        0,
+        "failed",
+    )
 
 
 def with_another_tokenizer(data):
