@@ -57,5 +57,6 @@ def test_the_history_and_the_saved_result_open(folder):
     assert Report.from_json(job.report).recommendation.settings == job.recommendation.settings
     assert job.summary.action.endswith(f"from {job.change.old} to {job.change.new}.")
     assert f"to {job.change.measured_tokens_per_second:.1f} tokens/s" in job.summary.gain
+    assert job.summary.confidence.startswith(job.change.reason)
     assert job.summary.gain in Report.from_json(job.report).render(change=job.change).splitlines()[1]
     assert (result.size_mib, result.policy) == (job.change.new.size_mib, job.change.new.policy)

@@ -99,8 +99,10 @@ def _measured(report: Findings, change: Change, benefit: float) -> Summary:
         gain += f" The {limit} is the cause."
         if change.outcome == "rolled_back":
             action += " To shrink the cache anyway, use PATCH /admin/cache."
-    over = f" over {change.tokens:,} tokens" if change.tokens else ""
-    confidence = f"{level}. A trial measured it{over}."
+    # An older trial has its length and its verdict in words alone.
+    confidence = (
+        f"{level}. A trial measured it over {change.tokens:,} tokens." if change.tokens else change.reason
+    )
     if change.old == report.current.settings:
         confidence += (
             f" The log had predicted a {'loss' if report.gain < 0 else 'gain'} of {abs(report.gain):.0%}."
