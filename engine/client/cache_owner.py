@@ -30,6 +30,7 @@ class CacheOwner:
         self.automatic_mib: int | None = None  # in place of the size that a crowded card allowed at loading
         self.limit_mib: int | None = None  # what other models leave it when the context is full
         self._shortfall: str | None = None
+        self._provisional = False
         self._send, self._ready = send, ready
         self._turn = asyncio.Lock()  # fair, so changes are made in the order asked
         self._changes: set[asyncio.Task[Exception | None]] = set()
@@ -83,14 +84,24 @@ class CacheOwner:
     def answered(self, state: CacheStatus) -> None:
         """With the state that the engine has loaded in, or is in after a change."""
         self.in_force, self.largest_mib = state.settings, state.largest_mib
-        if state.shortfall and not (self._asked and state.shortfall == self._shortfall):
-            log.log(logging.WARNING if self.limit_mib is None else logging.INFO, "%s", state.shortfall)
+        is_news = not (self._asked and state.shortfall == self._shortfall)
         self._shortfall = state.shortfall
+        if is_news and not self._provisional:
+            self._log_shortfall()
         if self._asked:
             (proposed, answer), self._asked = self._asked, None
             if not state.refusal:
                 self._adopt(proposed)
             answer.set_result(state)
+
+    def mark_provisional(self) -> None:
+        """A saved result may yet replace the settings, so nothing is logged of them until `mark_final`."""
+        self._provisional = True
+
+    def mark_final(self) -> None:
+        if self._provisional:
+            self._provisional = False
+            self._log_shortfall()
 
     def went_down(self) -> None:
         """A trial ends with its engine."""
@@ -122,6 +133,10 @@ class CacheOwner:
             if (state := await answer) is None:
                 return EngineUnavailable("The engine stopped before the change was made.")
             return UserError(state.refusal) if state.refusal else None
+
+    def _log_shortfall(self) -> None:
+        if self._shortfall:
+            log.log(logging.WARNING if self.limit_mib is None else logging.INFO, "%s", self._shortfall)
 
     def _adopt(self, wanted: Wanted) -> None:
         self.wanted = wanted

@@ -102,6 +102,7 @@ def place(
         kv_step=kv_step,
         largest_chunk=largest_chunk,
         projector_bytes=model.projector.device,
+        cacheable_bytes=planner.cacheable_bytes(plan),
     )
     return replace(placement, reasons=tuple(explain(planner, placement)))
 
@@ -173,22 +174,13 @@ def choose_policy(speeds: Speeds) -> str:
 
 def with_share(placement: Placement, speeds: Speeds, policy: str | None) -> Placement:
     share, policy = choose_share(speeds), policy or choose_policy(speeds)
-    choice = (
-        "The value policy decides who computes each miss"
-        if policy == VALUE
-        else f"The CPU share is {share:g}"
-    )
-    reason = (
-        f"{choice}: the CPU computes experts at {speeds.cpu_gibs:.1f} GiB/s "
-        f"and the link uploads them at {speeds.upload_gibs:.1f}."
-    )
     terms = replace(
         placement.cache.terms,
         upload_cost=speeds.cpu_gibs / speeds.upload_gibs,
         device_cost=speeds.cpu_gibs / (speeds.device_gibs or math.inf),
     )
     cache = replace(placement.cache, cpu_share=share, policy=policy, terms=terms)
-    return replace(placement, cache=cache, speeds=speeds, reasons=(*placement.reasons, reason))
+    return replace(placement, cache=cache, speeds=speeds)
 
 
 def with_pinning(placement: Placement, pinned: float) -> Placement:

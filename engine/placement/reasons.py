@@ -13,12 +13,9 @@ def explain(planner: Planner, placement: Placement) -> Iterator[str]:
     yield from _weight_reasons(planner, placement)
     if config.vision:
         yield _projector_reason(planner, config.vision.path.name)
-    if needs.cacheable:
-        yield _cache_reason(planner, placement)
-        if placement.load_mode == "mmap" and config.load_mode in (None, "auto") and planner.may_pin:
-            yield _mapping_reason(planner, placement)
-    if config.moe_cache_cpu_share and not placement.cache.size_mib:
-        yield "The CPU share has no effect while there is no cache."
+    chose_to_map = placement.load_mode == "mmap" and config.load_mode in (None, "auto")
+    if needs.cacheable and chose_to_map and planner.may_pin:
+        yield _mapping_reason(planner, placement)
     usual = planner.contexts()[0] if config.ctx_size is not None else planner.model.n_ctx_train
     if plan.n_ctx < usual:
         gain = "leave room for the cache" if placement.cache.size_mib else "fit in memory"
@@ -84,14 +81,3 @@ def _mapping_reason(planner: Planner, placement: Placement) -> str:
         f"The experts of {len(placement.pinned_layers)} of those layers are to be pinned, and the rest of "
         f"the file mapped: pinning more {limit}."
     )
-
-
-def _cache_reason(planner: Planner, placement: Placement) -> str:
-    size_mib, asked = placement.cache.size_mib, planner.config.moe_cache_mib
-    if not size_mib:
-        why = "the device has no room for one" if asked != 0 else "--moe-cache-mib is 0"
-        return f"There is no cache, because {why}: the CPU computes the experts in RAM."
-    part = min(1, size_mib * MIB / planner.cacheable_bytes(placement.plan))
-    left = f"what is left after the KV cache, the compute buffers and a margin of {placement.margin_mib} MiB"
-    why = "as asked" if asked and size_mib >= asked else left if part < 1 else "all that it can use"
-    return f"The cache has {size_mib} MiB, {part:.0%} of those experts: {why}."

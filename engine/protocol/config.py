@@ -1,5 +1,6 @@
 """What the engine is asked to run. None means that expertd chooses."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -212,3 +213,5 @@ class EngineConfig:
     pooling: Pooling | None = None
     slot_save_path: Path | None = None  # the folder in which conversations outlive the engine
     slot_save_mib: int = 16384  # of all models' conversations there
+    # By setting, where it was given, such as "the flag --moe-cache-mib". It is only for the log.
+    sources: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)

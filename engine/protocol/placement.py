@@ -127,7 +127,7 @@ class Placement:
     devices: tuple[str, ...]  # empty on the CPU alone
     pinned: bool  # all experts in RAM. `place` says what it intends; the loader, what the buffers are
     speeds: Speeds | None  # measured only to choose the share
-    reasons: tuple[str, ...]
+    reasons: tuple[str, ...]  # for all but `cache`, which a saved tuning result may replace
     pinned_part: float = 0.0  # of the cacheable experts' bytes; intended and then found, like `pinned`
     pinned_layers: tuple[int, ...] = ()  # whose experts are to be pinned, also where the rest is mapped
     drafts: DraftConfig | None = None  # those that it has room for
@@ -135,6 +135,7 @@ class Placement:
     largest_chunk: int | None = None  # that a prompt may get; None where every one gets `n_ubatch`
     link_gibs: float | None = None  # measured only where prompts upload experts
     projector_bytes: int = 0  # on the first device
+    cacheable_bytes: int = 0  # of the experts of the `cacheable` layers
 
     @property
     def first_cells(self) -> int:

@@ -1,23 +1,29 @@
 """`expertd doctor` and --list-devices: the build, the devices, their speeds, and a model's placement."""
 
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from expertd.engine.placement.choices import choose_share, default_threads, with_share
+from expertd.engine.protocol.cache_origins import CacheOrigins
 from expertd.engine.protocol.config import GIB, MIB, Emulation, EngineConfig
-from expertd.engine.protocol.placement import Device, Machine, Speeds, mixed_gibs
+from expertd.engine.protocol.placement import Device, Machine, Placement, Speeds, mixed_gibs
+from expertd.engine.protocol.wanted import Wanted
 from expertd.engine.system.paths import library_dir
 
 # The modules that load llama.cpp are imported where they are used: `verdict` needs none of them.
 
+# What tuning has saved for a placement, by field of `CacheSettings`, and the job that it came from.
+FindSaved = Callable[[Placement], tuple[Mapping[str, Any], str]]
 
-def run(config: EngineConfig) -> int:
+
+def run(config: EngineConfig, find_saved: FindSaved = lambda _: ({}, "")) -> int:
     """Prints the report. Raises UserError for a GPU that fails, and for a setting that `serve` refuses."""
     from expertd.engine.worker.loading.failures import aborts_reported
 
     with aborts_reported():
-        for line in _report(config):
+        for line in _report(config, find_saved):
             print(line, flush=True)
     return 0
 
@@ -37,15 +43,16 @@ def list_devices(device: str, rpc: tuple[str, ...], emulation: Emulation) -> Non
 
 
 def verdict(speeds: Speeds) -> str:
-    share, ratio = choose_share(speeds), speeds.cpu_gibs / speeds.upload_gibs
-    if not share:
-        return f"is unlikely to pay: the link is {1 / ratio:.1f} times as fast as the CPU. Leave it at 0."
+    """It names no share: giving one would turn the value policy off."""
+    ratio = speeds.cpu_gibs / speeds.upload_gibs
+    if not choose_share(speeds):
+        return f"is unlikely to pay: the link is {1 / ratio:.1f} times as fast as the CPU."
     if ratio < 2:
-        return f"may pay a little: the CPU is {ratio:.1f} times as fast as the link. Try {share:g} and 0."
-    return f"is likely to pay: the CPU is {ratio:.1f} times as fast as the link. Start at {share:g}."
+        return f"may pay a little: the CPU is {ratio:.1f} times as fast as the link."
+    return f"is likely to pay: the CPU is {ratio:.1f} times as fast as the link."
 
 
-def _report(config: EngineConfig) -> Iterator[str]:
+def _report(config: EngineConfig, find_saved: FindSaved) -> Iterator[str]:
     from expertd.engine.worker.loading import devices, probe
 
     build = devices.build()
@@ -88,11 +95,13 @@ def _report(config: EngineConfig) -> Iterator[str]:
 
     if config.paths:
         yield f"Placement of {config.paths[0].name}"
-        yield from (f"  {line}" for line in _placement(config, machine, links))
+        yield from (f"  {line}" for line in _placement(config, machine, links, find_saved))
+    elif links:
+        yield "  Name a model to see the cache size, the policy and the share that `serve` would use."
 
 
 def _placement(
-    config: EngineConfig, machine: Machine, links: dict[tuple[Device, bool], Speeds]
+    config: EngineConfig, machine: Machine, links: dict[tuple[Device, bool], Speeds], find_saved: FindSaved
 ) -> Iterator[str]:
     from expertd.engine.worker.loading.loader import propose
 
@@ -107,6 +116,12 @@ def _placement(
     yield from placement.reasons
     if placement.pinned:
         yield "The experts in RAM would be pinned, if the driver allows it."
+    saved, job = find_saved(placement)
+    wanted = Wanted.from_flags(config).with_saved(saved)
+    used = wanted.wish.over(placement.cache)
+    room_mib = max(placement.cache_room_mib, placement.cache.size_mib)
+    used = replace(used, size_mib=min(used.size_mib, room_mib))
+    yield from CacheOrigins(config, placement, wanted, job).explain(used)
 
 
 def _memory(pinned: bool) -> str:

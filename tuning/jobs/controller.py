@@ -8,10 +8,11 @@ from dataclasses import replace
 from typing import Any
 
 from expertd.engine.client.supervisor import Engine, EngineState
-from expertd.engine.protocol.config import CLASSLRU, POLICIES, VALUE, CacheSettings, EngineConfig
+from expertd.engine.protocol.config import CLASSLRU, VALUE, CacheSettings, EngineConfig
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.engine.protocol.wanted import Wanted, complete
 from expertd.tuning.jobs.job import SavedResult
+from expertd.tuning.jobs.saved import changes_of
 
 logger = logging.getLogger(__name__)
 
@@ -69,18 +70,13 @@ class CacheController:
 
     async def start_from(self, saved: SavedResult) -> None:
         """Takes the result that was saved for this placement, in place of any other."""
-        changes = saved.model_dump(exclude_none=True)
-        if changes.get("policy") not in POLICIES:
-            changes.pop("policy", None)
+        changes = changes_of(saved)
         if self._owner.wanted.with_saved(changes) == self._owner.wanted:
             return
-        before = self.settled
         try:
             await self._owner.change(lambda wanted: wanted.with_saved(changes), exact=False)
         except (UserError, EngineUnavailable) as error:
             logger.warning("The saved tuning result is not used. %s", error)
-        if changes and self.settled != before:
-            logger.info("The saved tuning result replaces the choice above: %s.", self.settled)
 
     async def override(self, changes: dict[str, Any], interrupt: Callable[[], None]) -> None:
         """The operator's change. Once it is made, `interrupt` stops the jobs that would undo it."""

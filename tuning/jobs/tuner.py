@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.client.text_helper import TextHelper
+from expertd.engine.protocol.cache_origins import CacheOrigins
 from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.tuning.jobs import autotune
@@ -20,6 +21,7 @@ from expertd.tuning.jobs.history import History
 from expertd.tuning.jobs.job import Job, SavedResult, Status
 from expertd.tuning.jobs.offer import check_fit, check_offer
 from expertd.tuning.jobs.run import Run
+from expertd.tuning.jobs.saved import FILE_NAME, key_of, name_job
 from expertd.tuning.jobs.store import Key, Store
 from expertd.tuning.jobs.traffic import Traffic
 from expertd.tuning.reports.change import Outcome
@@ -52,7 +54,7 @@ class Tuner:
     ) -> None:
         self.log, self.started = log, False
         self.control = CacheController(engine, config, trial_seconds)
-        self.history = History(Store(folder / "tuning.sqlite"))
+        self.history = History(Store(folder / FILE_NAME))
         self.ended: Counter[Status] = Counter()  # since the start
         self.outcomes: Counter[Outcome] = Counter()
         self._engine, self._fingerprint = engine, fingerprint
@@ -65,11 +67,14 @@ class Tuner:
         self._watching: asyncio.Task[None] | None = None
         self._following: asyncio.Task[None] | None = None
         self._last_job_at, self._tokens_seen = 0.0, 0
+        self._announced: object = None
+        engine.cache_owner.mark_provisional()
 
     async def start(self) -> None:
         """Call it once the engine has loaded."""
         await self.history.load(self._key())
         await self.control.start_from(self.history.result or SavedResult())
+        self._announce()
         self._engine.load_listeners.append(self._reloaded)
         if self.log:  # even with nothing to cache: a later load may find less VRAM
             self._engine.routing_listeners.append(self._pulse.observe)
@@ -85,6 +90,13 @@ class Tuner:
             self._interrupt(job, "The server shut down.")
         await asyncio.gather(*self._endings.values())
         await self.history.close()
+
+    def explain_cache(self) -> list[str]:
+        """The size, the policy and the share that are in force, and where each came from."""
+        engine, history = self._engine, self.history
+        job = name_job(history.result, history.jobs.values(), self._key())
+        origins = CacheOrigins(engine.config, engine.placement, engine.cache_owner.wanted, job)
+        return origins.explain(engine.cache)
 
     async def change(self, changes: dict[str, Any]) -> None:
         """The operator's own change, by field of `CacheSettings`. No job that is under way undoes it."""
@@ -137,17 +149,29 @@ class Tuner:
             )
 
     def _key(self) -> Key:
-        placement = self._engine.placement
-        return Key(self._fingerprint, ", ".join(placement.devices), placement.load_mode)
+        return key_of(self._fingerprint, self._engine.placement)
+
+    def _announce(self) -> None:
+        """After a load, unless the log has said the same."""
+        owner = self._engine.cache_owner
+        if self._announced != (now := (owner.in_force, owner.wanted.origins)):
+            self._announced = now
+            for line in self.explain_cache():
+                logger.info("%s", line)
+        owner.mark_final()
 
     def _reloaded(self) -> None:
         if self.started and self._key() != self.history.key:
+            self._engine.cache_owner.mark_provisional()
             self._following = asyncio.create_task(self._follow_placement())
+        elif self.started:
+            asyncio.get_running_loop().call_soon(self._announce)  # once the owner has heard of this load
 
     async def _follow_placement(self) -> None:
         """A saved result holds for one device and load mode."""
         await self.history.switch(self._key())
         await self.control.start_from(self.history.result or SavedResult())
+        self._announce()
 
     def _unfinished(self) -> list[Job]:
         return [job for job in self.history.jobs.values() if not job.finished]

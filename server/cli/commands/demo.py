@@ -23,7 +23,8 @@ def run(args: argparse.Namespace) -> int:
 
     settings = configure(args, model=STARTER, ctx_size=8192)
     if "moe_cache_mib" not in settings.model_fields_set:
-        settings = settings.model_copy(update={"moe_cache_mib": CACHE_MIB, "moe_cache_flexible": True})
+        small = {"moe_cache_mib": CACHE_MIB, "moe_cache_flexible": True}
+        settings = settings.updated(small, {"moe_cache_mib": "the demo's default"})
     if settings.device == "auto" and not settings.rpc and not _has_gpu():
         log.info("No GPU found: the demo runs on the emulated one, whose speed says nothing of a real one.")
         settings = settings.model_copy(update={"device": "emulated"})

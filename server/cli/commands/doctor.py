@@ -1,6 +1,7 @@
 """Show the build, the devices, the speeds of the link and the RAM, and how MODEL would be placed."""
 
 import argparse
+from functools import partial
 
 from expertd.server.cli.commands.serve import add_arguments as add_serve_arguments
 from expertd.server.settings.sources import configure
@@ -14,8 +15,13 @@ def run(args: argparse.Namespace) -> int:
     from expertd.engine.models.files import resolve
     from expertd.engine.tools import doctor
     from expertd.server.engine_config import engine_config
+    from expertd.tuning.jobs.saved import peek_saved
+    from expertd.tuning.routing_log.lengths import logged_lengths
 
     settings = configure(args)
-    name = settings.model
-    paths = resolve(name, file=settings.hf_file, offline=settings.offline).paths if name else ()
-    return doctor.run(engine_config(settings, paths))
+    if not settings.model:
+        return doctor.run(engine_config(settings, ()))
+    files = resolve(settings.model, file=settings.hf_file, offline=settings.offline)
+    folder = settings.state_dir / files.fingerprint  # it is only read, and a server may hold its lock
+    config = engine_config(settings, files.paths, lengths=logged_lengths(folder / "routing"))
+    return doctor.run(config, partial(peek_saved, folder, files.fingerprint))

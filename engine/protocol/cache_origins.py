@@ -1,0 +1,92 @@
+"""The cache's size, policy and share, and where each came from, in the words of the log and of `doctor`."""
+
+from dataclasses import dataclass
+
+from expertd.engine.protocol.config import MIB, VALUE, CacheSettings, EngineConfig
+from expertd.engine.protocol.placement import Placement
+from expertd.engine.protocol.wanted import Origin, Wanted
+
+_SETTINGS = {"size_mib": "moe_cache_mib", "cpu_share": "moe_cache_cpu_share", "policy": "moe_cache_policy"}
+_SPEED_TEST = "the speed test at start"
+
+
+@dataclass(frozen=True)
+class CacheOrigins:
+    config: EngineConfig
+    placement: Placement
+    wanted: Wanted
+    tuned_by: str  # the job whose result is saved, as it follows "comes from"
+
+    def explain(self, used: CacheSettings) -> list[str]:
+        """`used` is what is wanted, fitted to the device."""
+        has_share = bool(self.config.moe_cache_cpu_share)
+        unused_share = ["The CPU share has no effect while there is no cache."] * has_share
+        if not self.placement.cacheable:
+            return unused_share
+        if not used.size_mib:
+            no_cache = "There is no cache, so the CPU computes the experts in RAM."
+            return [f"{no_cache} {self._size(used)}", *unused_share]
+        part = min(1, used.size_mib * MIB / self.placement.cacheable_bytes)
+        size = f"The cache has {used.size_mib} MiB, {part:.0%} of the experts in RAM. {self._size(used)}"
+        return [size, self._policy(used), self._share(used)]
+
+    def _size(self, used: CacheSettings) -> str:
+        source, asked = self._source("size_mib"), self.wanted.wish.size_mib
+        if not source and self.config.moe_cache_mib is not None:  # --moe-cache-flexible
+            source = f"{self._flag('size_mib')}, and tuning may change it"
+            asked = self.config.moe_cache_mib
+        if source and asked is not None and used.size_mib != asked:
+            why = "does not fit" if used.size_mib < asked else "is too small"
+            return f"The size of {asked} MiB {why}. It comes from {source}."
+        if source:
+            return f"That {'size ' * bool(asked)}comes from {source}."
+        if not used.size_mib:
+            return "The device has no room for one."
+        if used.size_mib < self.placement.cache.size_mib:
+            return "That size is the default: all that there is room for."
+        if used.size_mib * MIB >= self.placement.cacheable_bytes:
+            return "That size is the default: all that the cache can use."
+        return (
+            "That size is the default: what is left after the KV cache, the compute buffers and a margin of "
+            f"{self.placement.margin_mib} MiB."
+        )
+
+    def _policy(self, used: CacheSettings) -> str:
+        said = f"The cache's policy is {used.policy}."
+        if self.wanted.origins["policy"] == Origin.FLAG and not self.config.moe_cache_policy:
+            return f"{said} It goes with the fixed share from {self._flag('cpu_share')}."
+        return f"{said} {self._origin('policy', self._speed_test())}"
+
+    def _share(self, used: CacheSettings) -> str:
+        if used.policy == VALUE:
+            return "The CPU share is not fixed, because the value policy decides who computes each miss."
+        said = f"The CPU share is {used.cpu_share:g}."
+        if self.wanted.origins["cpu_share"] == Origin.AUTOMATIC and "cpu_share" in self.wanted.choices:
+            return f"{said} It stayed as it was when the policy was changed."
+        test = self._speed_test() if self._source("policy") else _SPEED_TEST  # the speeds are said once
+        return f"{said} {self._origin('cpu_share', test)}"
+
+    def _origin(self, name: str, speed_test: str) -> str:
+        source = self._source(name) or (self.placement.speeds and speed_test)
+        return f"It comes from {source}." if source else "That is the default."
+
+    def _speed_test(self) -> str:
+        if not (speeds := self.placement.speeds):
+            return ""
+        return (
+            f"{_SPEED_TEST}: the CPU computes experts at {speeds.cpu_gibs:.1f} GiB/s "
+            f"and the link uploads them at {speeds.upload_gibs:.1f}"
+        )
+
+    def _source(self, name: str) -> str | None:
+        """None where expertd chose."""
+        return {
+            Origin.FLAG: self._flag(name),
+            Origin.SAVED: self.tuned_by,
+            Origin.PATCH: "a change that was made while the server ran",
+            Origin.TRIAL: "a tuning job that is trying it",
+        }.get(self.wanted.origins[name])
+
+    def _flag(self, name: str) -> str:
+        setting = _SETTINGS[name]
+        return self.config.sources.get(setting, f"--{setting.replace('_', '-')}")
