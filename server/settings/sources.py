@@ -33,6 +33,16 @@ _RIVALS = (
     ("grammar", "grammar_file"),
 )
 _SHOWN_CHARS = 80  # of a bad value
+# By what the line that TOML refuses looks like. The first match counts.
+_TOML_HINTS = {
+    "[\u00a0\u2018\u2019\u201c\u201d]": "Look for a no-break space or a curly quote",
+    r"^\s*```": "Remove the ``` lines that were copied with it",
+    r"^[^=]*$": "Write each setting as key = value, as in jinja = true",
+    r"=\s*(True|False|TRUE|FALSE)\b": "Write true and false in lower case",
+    r"=\s*\d+,\d": "Write a number without a comma, as in 0.5, and a list in brackets, as in [3, 1]",
+    r'=\s*".*\\': "Put text that holds a backslash in single quotes",
+    "": "Text values need quotes, and a key can stand only once",
+}
 
 
 class _Given(NamedTuple):
@@ -227,6 +237,7 @@ def _read_toml(path: Path) -> Values:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        pasted = re.search("[\u00a0\u2018\u2019\u201c\u201d]", text)
-        hint = "Look for a no-break space or a curly quote" if pasted else "Text values need quotes"
+        at = re.search(r"at line (\d+)", str(error))
+        line = text.split("\n")[int(at[1]) - 1] if at else text.rstrip().rpartition("\n")[2]
+        hint = next(hint for pattern, hint in _TOML_HINTS.items() if re.search(pattern, line))
         raise UserError(f"{path} is not valid TOML: {error}. {hint}.") from None
