@@ -196,9 +196,10 @@ def test_the_operator_chats_sees_the_hit_rate_move_tunes_and_applies(browser, se
         assert [path for path, _ in posts[1:]] == ["/admin/tune", f"/admin/tune/{offered['id']}/apply"]
         assert in_force(server) == (best["size_mib"], best["cpu_share"])
         assert page.locator("#jobs strong").all_inner_texts() == ["Applied", "Recommended"]
-        expect(change).to_contain_text(f"Applied {best['size_mib']} MiB")
+        expect(change).to_contain_text(f"Applied: {best['size_mib']} MiB")
         assert page.locator("#change dd").all_inner_texts() == opening_lines(applied)
         assert applied["summary"]["measured"]
+        expect(page.locator("#jobs")).not_to_contain_text(offered["summary"]["gain"])
         expect(page.locator("#map .best.now")).to_have_text(re.compile(r"^★ \+\d+%$"))
         expect(page.locator("#token-caveat")).to_contain_text(re.compile("tuning job|before a change"))
         expect(page.locator("#share-answer")).to_have_text("Not measured yet")
@@ -317,15 +318,25 @@ def test_a_trials_values_stay_out_of_the_fields_and_a_double_click_starts_one_jo
     expect(button(page, "Tune")).to_be_enabled()
 
 
-def test_a_share_that_cannot_be_set_says_why(page):
+def test_a_share_that_cannot_be_set_says_why(page, server):
     why = page.get_by_text("The value policy finds its own CPU share")
-    expect(why).to_be_hidden()
-    page.get_by_label("Policy").select_option("value")
+    patch(server, policy="value")
+    page.reload()
+    expect(page.get_by_label("Policy")).to_have_value("value")
+    expect(page.locator(".edited")).to_have_count(0)
     expect(page.locator("#share")).to_be_disabled()
     expect(why).to_be_visible()
     page.get_by_label("Policy").select_option("classlru")
     expect(page.locator("#share")).to_be_enabled()
     expect(why).to_be_hidden()
+
+
+def test_a_cache_that_was_turned_off_shows_no_experts_in_it(page, server):
+    wait_until(lambda: server.http.get("/status").json()["experts"])
+    patch(server, size_mib=0)
+    poll(page)
+    expect(page.locator("#heat-summary")).to_have_text("There is no cache.")
+    expect(page.locator("#heat")).to_be_hidden()
 
 
 def test_a_probes_figures_are_labelled_and_give_way_when_the_job_ends(page, server):
@@ -371,13 +382,14 @@ def test_an_apply_that_is_refused_fails_or_is_undone_says_so_where_the_button_wa
     expect(card).to_contain_text(re.compile(f"{re.escape(MARKUP)}.*It was busy", re.DOTALL))
     button(page, "Apply").click()
     give_key(page, ADMIN_KEY)
-    expect(card).to_contain_text("No tuning job")
+    refusal = server.admin.post("/admin/tune/gone/apply").json()["error"]["message"]
+    expect(card).to_contain_text(refusal)
     expect(button(page, "Apply")).to_be_enabled()
 
     trial = job | {"id": "trial", "source_job": "gone"}
     pretend(page, status | {"jobs": [trial | {"status": "failed", "error": "No room."}], "tuned": job})
     expect(card).to_contain_text(re.compile("Apply failed.*No room", re.DOTALL))
-    expect(card).not_to_contain_text("No tuning job")
+    expect(card).not_to_contain_text(refusal)
     trial["change"] = {"outcome": "rolled_back", "old": old, "new": new}
     pretend(page, status | {"jobs": [trial], "tuned": trial})
     expect(card).to_contain_text("Rolled back to 4 MiB at share 0")
@@ -508,6 +520,7 @@ def test_another_model_keeps_the_key_and_shows_none_of_the_last_ones_figures(pag
 
 
 def test_the_heat_map_agrees_with_the_engines_own_counts(server):
+    patch(server, size_mib=4)
     server.http.post("/v1/completions", json={"prompt": "Tides", "max_tokens": 20}).raise_for_status()
 
     def cached(status):

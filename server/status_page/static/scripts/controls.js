@@ -37,7 +37,7 @@ const following = (id) => (status) => {
   if (job?.id !== id) return "";
   if (!job.finished_at) return `${sentence(job.stage)}…`;
   const outdated = status.tuned?.id === id && !stillHolds(status.tuned, status.settled);
-  return !outdated && `${outcomeOf(job)}. ${detailsOf(job)}`;
+  return !outdated && `${outcomeOf(job)}. ${detailsOf(job, status.jobs)}`;
 };
 
 $("tuning").addEventListener("input", () => {

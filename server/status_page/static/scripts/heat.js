@@ -14,14 +14,14 @@ let layers = [];
 let chosen = null; // [row, expert]
 
 export function showExperts({ experts, cache }) {
-  layers = experts;
+  layers = cache?.size_mib ? experts : []; // a cache that was turned off leaves its last snapshot behind
   canvas.hidden = !layers.length;
   const count = layers.reduce((sum, layer) => sum + layer.use.length, 0);
   const held =
     cache && `In force: ${settingsText(cache)}, with ${cache.slots_filled} of ${cache.slots} slots filled`;
   setText(
     $("heat-summary"),
-    cache ? `${held}${count ? `, for ${count} experts` : ""}.` : "There is no cache.",
+    cache?.size_mib ? `${held}${count ? `, for ${count} experts` : ""}.` : "There is no cache.",
   );
   draw();
 }

@@ -67,7 +67,7 @@ const STALLED = {
   state: "no progress",
   reason:
     `Requests are open, and the engine has finished no step in the last ${STALL_SECONDS} seconds. ` +
-    "If it has hung, the server will restart it.",
+    "A long prompt can take that long on a slow device. If the engine has hung, the server will restart it.",
 };
 
 // The front end can answer while its engine hangs.

@@ -28,9 +28,10 @@ export function showSettings({ cache, settled, policies }) {
   );
 }
 
-const listPolicies = onChange((policies) =>
-  $("policy").replaceChildren(...policies.map((name) => new Option(name))),
-);
+const listPolicies = onChange((policies) => {
+  $("policy").replaceChildren(...policies.map((name) => new Option(name)));
+  $("policy").value = onServer.policy; // the browser's choice of the first would pass for an edit
+});
 
 function take(settings) {
   const following = Object.keys(FIELDS).filter((name) => !isEdited(name));

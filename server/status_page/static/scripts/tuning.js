@@ -35,7 +35,7 @@ function noteOn(job) {
   if (!job) return "A tuning job fills this table, by replaying the logged traffic under each setting.";
   return (
     `From the job of ${when(job.created_at)}: ± ${percent(job.recommendation.uncertainty)}, prefill included. ` +
-    "The framed cell is in force. ★ is recommended: it moves only for a clear gain."
+    "The framed cell is in force. ★ is recommended, and differs from it only for a clear gain or a size limit."
   );
 }
 
@@ -76,7 +76,7 @@ const drawJobs = onChange((jobs) => {
   const items = jobs.map((job) => {
     const outcome = element("strong", job.status === "failed" ? "failed" : "", outcomeOf(job));
     const started = element("span", "quiet", `${when(job.created_at)}, ${TRIGGERS[job.trigger]}`);
-    return element("li", "", element("p", "heading", outcome, started), element("p", "", detailsOf(job)));
+    return element("li", "", element("p", "heading", outcome, started), element("p", "", detailsOf(job, jobs)));
   });
   $("jobs").replaceChildren(...(items.length ? items : [element("li", "quiet", "None yet.")]));
 });

@@ -22,7 +22,7 @@ export function caveatOn(recent, { cache }) {
 export function judgeShare({ cache, tuned, jobs }, recent) {
   if (!cache) return verdict("Not in use", "No experts wait in RAM behind a GPU, so nothing is ever missed.");
   if (!cache.size_mib) return verdict("Not in use", "With no cache, the CPU computes every expert in RAM.");
-  if (cache.on_trial) return verdict("Not now", "A tuning job is trying other settings.");
+  if (cache.on_trial) return verdict("Wait for the job", "A tuning job is trying other settings.");
   const fromPastJob = recent?.source !== "traffic" && jobs.every((job) => job.finished_at);
   if (!recent || fromPastJob || (recent.settings && recent.settings !== settingsText(cache))) {
     return verdict("Not measured yet", "Send a prompt to measure these settings.");
@@ -81,7 +81,7 @@ function fromJob(job, cache) {
   if (!stillHolds(job, cache)) {
     return verdict("Tune again", `The settings have changed since a job chose ${settingsText(best)}.`);
   }
-  if (change?.outcome === "kept") return verdict(`Applied ${settingsText(best)}`, "", { tone: "good", summary });
+  if (change?.outcome === "kept") return verdict(`Applied: ${settingsText(best)}`, "", { tone: "good", summary });
   if (change?.outcome === "rolled_back") {
     return verdict(`Rolled back to ${settingsText(cache)}`, "", { tone: "warn", summary });
   }
@@ -101,9 +101,12 @@ export function outcomeOf({ status, change }) {
   return status === "succeeded" ? "Recommended" : sentence(status);
 }
 
-export function detailsOf({ error, summary, stage, finished_at }) {
+// Once a later job has measured this one's recommendation, the predicted speeds would only compete.
+export function detailsOf({ id, error, summary, stage, finished_at }, jobs) {
   if (error) return error;
-  return finished_at && summary ? `${summary.action} ${summary.gain}` : `${sentence(stage)}.`;
+  if (!finished_at || !summary) return `${sentence(stage)}.`;
+  const tried = jobs.some((job) => job.source_job === id && job.summary?.measured);
+  return tried ? summary.action : `${summary.action} The gain: ${summary.gain}`;
 }
 
 function hint(cache, recent) {
