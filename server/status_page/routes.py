@@ -67,7 +67,7 @@ def _serving(model: ServedModel) -> Json:
         "placement": {
             "emulated": any(device.startswith("Emulated") for device in placement.devices),
             "upload_gibs": placement.speeds and placement.speeds.upload_gibs,
-            "reasons": placement.reasons,
+            "reasons": [*placement.reasons, *model.tuner.explain_cache()],
         },
         "totals": engine.counters.tally()._asdict() | engine.counters.decoding()._asdict(),
         "prefill": _prefill(engine),

@@ -7,8 +7,7 @@ from bench.servers import expertd, serve
 from expertd.engine.models.files import resolve
 from expertd.engine.protocol.config import CacheSettings
 from expertd.tuning.jobs.job import Job, SavedResult
-from expertd.tuning.jobs.saved import FILE_NAME
-from expertd.tuning.jobs.store import Key, Store
+from expertd.tuning.jobs.store import FILE_NAME, Key, Store
 from expertd.tuning.reports.change import Change
 
 DEVICE = "Emulated0 (emulated GPU, computing on the CPU)"
@@ -35,6 +34,7 @@ def test_both_name_a_kept_job_and_a_file_and_announce_nothing_else(synthetic, tm
         assert policy.endswith(f"is classlru. It goes with the fixed share from the file {config}.")
         assert share == f"The CPU share is 0.25. It comes from the file {config}."
         assert server.metrics()["expertd_cache_size_bytes"] == 3 << 20
+        assert server.http.get("/status").json()["placement"]["reasons"][-3:] == logged
 
         stored = store.path.read_bytes(), store.path.stat().st_mtime_ns
         doctor = subprocess.run(expertd("doctor", model, *flags), capture_output=True, text=True, check=True)

@@ -1,11 +1,8 @@
 """The saved tuning result: what it asks of the cache, and which job it came from."""
 
 import logging
-import sqlite3
-import tempfile
 import time
 from collections.abc import Iterable
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +10,9 @@ from expertd.engine.protocol.config import POLICIES
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import Placement
 from expertd.tuning.jobs.job import Job, SavedResult
-from expertd.tuning.jobs.store import Key, Store
+from expertd.tuning.jobs.store import FILE_NAME, Key, Store
 
 logger = logging.getLogger(__name__)
-
-FILE_NAME = "tuning.sqlite"  # in a model's folder
 
 
 def key_of(fingerprint: str, placement: Placement) -> Key:
@@ -49,19 +44,8 @@ def peek_saved(folder: Path, fingerprint: str, placement: Placement) -> tuple[di
     """The changes that a start would take from this model's folder, and their job. It writes nothing."""
     key = key_of(fingerprint, placement)
     try:
-        jobs, saved = _load_copy(folder / FILE_NAME, key)
-    except (UserError, OSError, sqlite3.Error) as error:
-        logger.warning("This report leaves out any tuning result in %s: %s", folder / FILE_NAME, error)
+        jobs, saved = Store(folder / FILE_NAME).peek(key)
+    except UserError as error:
+        logger.warning("This report leaves out any saved tuning result. %s", error)
         jobs, saved = [], None
     return changes_of(saved), name_job(saved, jobs, key)
-
-
-def _load_copy(path: Path, key: Key) -> tuple[list[Job], SavedResult | None]:
-    """A `Store` makes its file, and sets a damaged one aside, so it gets a copy."""
-    if not path.exists():
-        return [], None
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, path.name)
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as source:
-            source.execute("VACUUM INTO ?", (str(copy),))
-        return Store(copy).load(key)

@@ -1,6 +1,7 @@
 """Job history and saved results, in SQLite. Its calls block."""
 
 import logging
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -16,6 +17,7 @@ from expertd.tuning.jobs.job import Job, SavedResult
 logger = logging.getLogger(__name__)
 
 VERSION = 1
+FILE_NAME = "tuning.sqlite"  # in a model's folder
 KEPT_JOBS = 200
 
 _SCHEMA = f"""
@@ -55,6 +57,15 @@ class Store:
             self._set_aside(error)
             return [], None
 
+    def peek(self, key: Key) -> tuple[list[Job], SavedResult | None]:
+        """As `load`, for another process than the server's: it makes, changes and moves no file."""
+        if not os.path.exists(self.path):  # noqa: PTH110  (Path's raises where a folder may not be entered)
+            return [], None
+        try:
+            return self._read(key, read_only=True)
+        except _Damaged as error:
+            raise UserError(f"{self.path} is damaged ({error}): the next start sets it aside.") from None
+
     def save_job(self, job: Job) -> None:
         self._write(
             ("REPLACE INTO jobs VALUES (?, ?, ?)", job.id, job.created_at, job.model_dump_json()),
@@ -67,8 +78,8 @@ class Store:
     def save_result(self, key: Key, result: SavedResult) -> None:
         self._write(("REPLACE INTO results VALUES (?, ?, ?, ?)", *key, result.model_dump_json()))
 
-    def _read(self, key: Key) -> tuple[list[Job], SavedResult | None]:
-        with self._open() as db:
+    def _read(self, key: Key, read_only: bool = False) -> tuple[list[Job], SavedResult | None]:
+        with self._open(read_only) as db:
             (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
             if verdict != "ok":
                 raise _Damaged("it fails SQLite's check")
@@ -87,12 +98,13 @@ class Store:
             raise UserError(f"{self.path} is damaged ({error}): restart to set it aside.") from None
 
     @contextmanager
-    def _open(self) -> Iterator[sqlite3.Connection]:
+    def _open(self, read_only: bool = False) -> Iterator[sqlite3.Connection]:
         try:
-            make_private_folder(self.path.parent)
-            if not self.path.exists():
+            if not (read_only or self.path.exists()):
+                make_private_folder(self.path.parent)
                 self.path.touch(mode=0o600)
-            with closing(sqlite3.connect(self.path)) as db:
+            uri = f"{self.path.absolute().as_uri()}?mode={'ro' if read_only else 'rwc'}"
+            with closing(sqlite3.connect(uri, uri=True)) as db:
                 db.text_factory = bytes.decode  # bad UTF-8 is then an error that can be told from the others
                 self._check_version(db)
                 yield db

@@ -21,8 +21,8 @@ from expertd.tuning.jobs.history import History
 from expertd.tuning.jobs.job import Job, SavedResult, Status
 from expertd.tuning.jobs.offer import check_fit, check_offer
 from expertd.tuning.jobs.run import Run
-from expertd.tuning.jobs.saved import FILE_NAME, key_of, name_job
-from expertd.tuning.jobs.store import Key, Store
+from expertd.tuning.jobs.saved import key_of, name_job
+from expertd.tuning.jobs.store import FILE_NAME, Key, Store
 from expertd.tuning.jobs.traffic import Traffic
 from expertd.tuning.reports.change import Outcome
 from expertd.tuning.routing_log.writer import RoutingLog

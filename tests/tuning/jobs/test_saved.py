@@ -10,8 +10,8 @@ from expertd.engine.protocol.config import MIB, CacheSettings, EngineConfig
 from expertd.engine.protocol.placement import Speeds
 from expertd.engine.protocol.wanted import Wanted
 from expertd.tuning.jobs.job import SavedResult
-from expertd.tuning.jobs.saved import FILE_NAME, key_of, peek_saved
-from expertd.tuning.jobs.store import Store
+from expertd.tuning.jobs.saved import key_of, peek_saved
+from expertd.tuning.jobs.store import FILE_NAME, Store
 
 PLACEMENT = SimpleNamespace(
     cache=CacheSettings(50, 0.75, "value"),
@@ -63,5 +63,5 @@ def test_a_peek_makes_no_folder_and_sets_no_damaged_file_aside(tmp_path, caplog)
     assert not caplog.text
     (folder / FILE_NAME).write_text("Damaged, and long enough for SQLite to notice." * 9)
     assert peek_saved(folder, "model", PLACEMENT)[0] == {}
-    assert "is not a database" in caplog.text
+    assert "is damaged" in caplog.text
     assert [path.name for path in folder.iterdir()] == [FILE_NAME]
