@@ -14,7 +14,7 @@ from expertd.tuning.analysis.answers import count_tokens, describe_speeds, score
 from expertd.tuning.analysis.cost import BATCH_CLASSES, Costs, Work
 from expertd.tuning.analysis.fit import Fit, fit
 from expertd.tuning.analysis.recording import Recording, load_log, record
-from expertd.tuning.analysis.search import SHARES, TIE, Sample, price
+from expertd.tuning.analysis.search import SHARES, Sample, price
 from expertd.tuning.reports.figures import FittedSpeeds, Prediction
 from expertd.tuning.reports.forecast import Forecast, Upgrade
 from expertd.tuning.routing_log.trace import is_mct, read_trace
@@ -25,6 +25,7 @@ __all__ = ["ASSUMED", "Forecast", "make_plan"]
 ASSUMED = {"upload_gibs": 10.0, "cpu_gibs": 40.0, "step_ms": 12.0}
 PARTS = (0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1.0)  # of the experts
 FIRST_CACHE = 0.2  # of the experts: the step up from no cache
+AS_FAST = 0.003  # a wider tie would show a larger cache as slower than a smaller one
 AS_IT_IS = "as it is"
 MACHINES = {AS_IT_IS: (1, 1), "link x2": (2, 1), "RAM x2": (1, 2), "both x2": (2, 2)}
 FASTER = {"link x2": "a link that is twice as fast", "RAM x2": "RAM that is twice as fast"}
@@ -121,7 +122,7 @@ def _with_speeds(measured: Fit | None, speeds: FittedSpeeds | None, values: dict
 def _first_good(sample: Sample, model: Fit, works: dict[CacheSettings, Work | None]) -> Prediction:
     table = [price(sample, replace(model, others=()), settings, work) for settings, work in works.items()]
     least = min(priced.seconds for priced in table)
-    return next(priced.prediction for priced in table if priced.seconds <= least * (1 + TIE))
+    return next(priced.prediction for priced in table if priced.seconds <= least * (1 + AS_FAST))
 
 
 def _gain(old: Prediction, new: Prediction) -> float:
