@@ -112,7 +112,8 @@ def fetch_sdist(local: Path | None = None) -> Path:
             subprocess.run([*pip, "--no-binary=llama-cpp-python", f"llama-cpp-python=={VERSION}"], check=True)
             (Path(folder) / archive.name).replace(archive)
     if not archive.is_file() or hashlib.sha256(archive.read_bytes()).hexdigest() != SHA256:
-        sys.exit(f"{archive} is not {SDIST}.tar.gz with sha256 {SHA256}: replace or remove it.")
+        fix = "name that file instead" if local else "remove it, and it is fetched again"
+        sys.exit(f"{archive} is not {SDIST}.tar.gz with sha256 {SHA256}: {fix}.")
     return archive
 
 
