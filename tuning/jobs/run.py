@@ -4,13 +4,14 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Literal
 
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.config import CacheSettings
 from expertd.engine.protocol.errors import UserError
+from expertd.engine.system.contention import CoreWait
 from expertd.tuning.jobs import autotune
 from expertd.tuning.jobs.analyst import Analyst
 from expertd.tuning.jobs.controller import CacheController
@@ -44,6 +45,7 @@ class Run:
     interval_seconds: float
     _probed: bool = field(default=False, init=False)
     _fresh_from: int | None = field(default=None, init=False)  # the step before which times do not count
+    _core_wait: CoreWait | None = field(default=None, init=False)  # over this job's measurements
 
     @property
     def _held(self) -> frozenset[str]:
@@ -110,7 +112,16 @@ class Run:
         )
         progress = self._stage("replaying the routing log")
         await asyncio.to_thread(self.log.flush)
-        return await self.analyst.analyse(question, progress)
+        answer = await self.analyst.analyse(question, progress)
+        if isinstance(answer, NeedsProbes):
+            return answer
+        return replace(answer, speeds=replace(answer.speeds, core_wait=self._waited()))
+
+    def _waited(self) -> float:
+        """A job that has measured nothing rests on the engine's whole life."""
+        if not (wait := self._core_wait):
+            (wait := CoreWait()).add(self.engine.pid)
+        return wait.fraction
 
     async def _probe(self, missing: NeedsProbes) -> None:
         if not (probes := list(filter(self._may_try, missing.probes))):
@@ -135,6 +146,7 @@ class Run:
             if new == old:
                 await self._confirm(new)
             return
+        self._core_wait = None  # a trial is judged by its own steps
         await self._measure(TRIAL_STEPS, f"measuring {old}")
         async with self._trial("trial"):
             await self.control.try_out(new)
@@ -209,6 +221,7 @@ class Run:
             uncertainty=answer.uncertainty,
             step_error=answer.step_error,
             stalled=answer.stalled,
+            core_wait=self._waited(),
         )
 
     async def _await_clients(self) -> None:
@@ -217,12 +230,12 @@ class Run:
             await self._measure(1, "waiting for traffic")
 
     async def _measure(self, steps: int, stage: str) -> None:
-        if self.job.automatic:
-            await self.traffic.wait(steps, self._stage(stage), max(self.interval_seconds, LEAST_WAIT_SECONDS))
-        else:  # a trial's own deadline comes first
-            await self.traffic.make(
-                steps, self._stage(stage), self.control.trial_seconds + LEAST_WAIT_SECONDS
-            )
+        progress, self._core_wait = self._stage(stage), self._core_wait or CoreWait()
+        with self._core_wait.watching(self.engine.pid):
+            if self.job.automatic:
+                await self.traffic.wait(steps, progress, max(self.interval_seconds, LEAST_WAIT_SECONDS))
+            else:  # a trial's own deadline comes first
+                await self.traffic.make(steps, progress, self.control.trial_seconds + LEAST_WAIT_SECONDS)
         if self.log.failed:
             raise UserError(
                 f"The routing log cannot be written, so nothing can be measured: free some space in "

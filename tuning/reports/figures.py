@@ -29,6 +29,7 @@ class FittedSpeeds:
     overlap: float  # how far the CPU's work hides behind the uploads and the device's, from 0 to 1
     fit_error: float  # a step's typical distance from the model, as a fraction
     stalled: float = 0.0  # the fraction of the logged time that something else took
+    core_wait: float = 0.0  # the fraction of its time for which the engine waited for a core
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from pydantic import BaseModel, Field
 
 from expertd.engine.protocol.config import CacheSettings
 from expertd.tuning.reports.change import Change
-from expertd.tuning.reports.figures import Findings
+from expertd.tuning.reports.figures import Findings, FittedSpeeds
 
 BUSY_ERROR = 0.10  # a step's typical distance from the model
 BUSY_STALLS = 0.10  # of the time
+BUSY_CORE_WAIT = 0.30  # of the time; the server's own processes make the engine wait a little too
 SHORT_LOG_TOKENS = 2000
 FLATTERING_HIT_RATE = 0.9
 
@@ -58,12 +59,12 @@ def summarize(report: Findings, change: Change | None = None) -> Summary:
 
 
 def looks_busy(report: Findings) -> bool:
-    return any(_busy(report.speeds.fit_error, report.speeds.stalled))
+    return any(_busy(report.speeds.fit_error, report.speeds))
 
 
 def _predicted(report: Findings) -> Summary:
     now, best, doubt = report.current, report.recommendation, report.gain_uncertainty
-    warnings = [*_busy(report.speeds.fit_error, report.speeds.stalled), *_thin_traffic(report)]
+    warnings = [*_busy(report.speeds.fit_error, report.speeds), *_thin_traffic(report)]
     basis = f"predicted from {report.workload.decode_tokens:,} logged tokens"
     if best.settings == now.settings:
         action = f"Keep {now.settings}."
@@ -91,7 +92,7 @@ def _measured(report: Findings, change: Change, benefit: float) -> Summary:
     else:
         action = f"Keep {change.old}. The trial of {change.new} was undone."
         gain = f"None. The trial was {gain}"
-    warnings = list(_busy(change.step_error, change.stalled))
+    warnings = list(_busy(change.step_error, change))
     level = "Not sure" if warnings else "Sure"
     if change.uncertainty and abs(log1p(benefit)) <= change.uncertainty:
         level = "Not sure, as the difference is within the noise"
@@ -124,10 +125,12 @@ def _forcing_limit(report: Findings, old: CacheSettings) -> str | None:
     return "size limit" if old == report.current.settings and old.size_mib > max(sizes) else None
 
 
-def _busy(step_error: float, stalled: float) -> Iterator[str]:
-    """The typical error shows a steady load, and the stalls one that comes in bursts."""
-    if stalled > BUSY_STALLS:
-        sign = f"stalls took {stalled:.0%} of the time"
+def _busy(step_error: float, timed: FittedSpeeds | Change) -> Iterator[str]:
+    """The fit takes a steady load for a slow machine, so only the kernel can tell of that one."""
+    if timed.core_wait > BUSY_CORE_WAIT:
+        sign = f"the engine waited for a core for {timed.core_wait:.0%} of its time"
+    elif timed.stalled > BUSY_STALLS:
+        sign = f"stalls took {timed.stalled:.0%} of the time"
     elif step_error > BUSY_ERROR:
         sign = f"a typical step was {step_error:.0%} off its expected time"
     else:

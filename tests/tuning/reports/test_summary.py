@@ -90,11 +90,18 @@ def test_a_size_limit_is_named_as_the_cause_of_a_slowdown(limit, named):
     assert "limit" not in summarize(made_up_report(size_limit_mib=800), trial("rolled_back", 12.4)).gain
 
 
-@pytest.mark.parametrize("noise", [{"step_error": 0.2}, {"stalled": 0.3}])
+@pytest.mark.parametrize("noise", [{"step_error": 0.2}, {"stalled": 0.3}, {"core_wait": 0.5}])
 def test_a_noisy_trial_is_not_trusted(noise):
     summary = summarize(made_up_report(), trial(**noise))
     assert summary.confidence.startswith("Not sure")
     assert "too busy to trust" in made_up_report().render(change=trial(**noise)).splitlines()[3]
+
+
+def test_a_steady_load_that_the_fit_absorbs_is_not_trusted():
+    report = made_up_report()
+    summary = summarize(replace(report, speeds=replace(report.speeds, core_wait=0.8)))
+    assert summary.confidence.startswith("Not sure")
+    assert "waited for a core for 80% of its time" in summary.warnings[0]
 
 
 def test_it_says_why_a_faster_cell_is_passed_over():
