@@ -100,6 +100,14 @@ class Prefilling(NamedTuple):
     upload_bytes: int = 0
 
 
+class Moving(NamedTuple):
+    """How often VRAM changed its use, and how long that took."""
+
+    moves: int = 0
+    ns: int = 0
+
+
+_MOVING = struct.Struct(f"{len(Moving._fields)}Q")
 _PREFILLING = struct.Struct(f"{len(Prefilling._fields)}Q")
 _DECODING = struct.Struct(f"{len(Decoding._fields)}Q")
 _TOTALS = struct.Struct(f"{len(Totals._fields)}Q")
@@ -124,15 +132,16 @@ class Counters:
     The front end owns it, so the counts outlive an engine that crashes.
     """
 
-    size = _FILLED_AT + _FILLED.size  # of the native part, which `Decoding` and `Prefilling` follow
+    size = _FILLED_AT + _FILLED.size  # of the native part, which `Decoding`, `Prefilling` and `Moving` follow
 
     def __init__(self, fd: int | None = None) -> None:
         self.fd = _anonymous_file() if fd is None else fd
         if fd is None:
             weakref.finalize(self, os.close, self.fd)  # a server with several models makes one for each load
         self._prefilling_at = self.size + _DECODING.size
-        os.ftruncate(self.fd, self._prefilling_at + _PREFILLING.size)
-        self._memory = mmap.mmap(self.fd, self._prefilling_at + _PREFILLING.size)
+        self._moving_at = self._prefilling_at + _PREFILLING.size
+        os.ftruncate(self.fd, self._moving_at + _MOVING.size)
+        self._memory = mmap.mmap(self.fd, self._moving_at + _MOVING.size)
 
     @property
     def address(self) -> int:
@@ -173,7 +182,16 @@ class Counters:
         uploaded = tally.decode_upload_bytes + tally.prefill_upload_bytes + tally.restored_bytes
         on_cpu = tally.cpu_ns + tally.prefill_share_ns, tally.cpu_bytes + tally.prefill_share_bytes
         step = Prefilling(tokens, int(seconds * 1e9), *on_cpu, uploaded)
-        self._memory[self._prefilling_at :] = _PREFILLING.pack(*map(int.__add__, self.prefilling(), step))
+        self._memory[self._prefilling_at : self._moving_at] = _PREFILLING.pack(
+            *map(int.__add__, self.prefilling(), step)
+        )
+
+    def moving(self) -> Moving:
+        return Moving._make(_MOVING.unpack_from(self._memory, self._moving_at))
+
+    def add_move(self, seconds: float) -> None:
+        moves, ns = self.moving()
+        self._memory[self._moving_at :] = _MOVING.pack(moves + 1, ns + int(seconds * 1e9))
 
     def layers(self) -> dict[int, CacheStats]:
         """The layers whose experts have been read from the host."""

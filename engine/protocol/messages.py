@@ -128,8 +128,6 @@ class VramUse(NamedTuple):
     cache: int = 0
     kv_tokens: int = 0  # that the KV cache has room for just now
     chunk_tokens: int = 0  # that the buffers have room for just now
-    moves: int = 0  # of memory between those uses, since the engine process started
-    move_seconds: float = 0.0
 
     @property
     def total(self) -> int:

@@ -56,7 +56,7 @@ class Worker:
         self._drafter = drafter = Drafter(placement.drafts, loaded) if placement.drafts else None
         memory = drafter.memory if drafter else Sequences(model, context)
         config = setup.config
-        self._mover = Mover(loaded.workspaces, placement, self._cache, config)
+        self._mover = Mover(loaded.workspaces, placement, self._cache, config, self._counters)
         self._reported_moves = 0
         pool = _make_pool(loaded, memory, self._mover, config.disable)
         self._archive = open_archive(config, placement, pool)

@@ -132,14 +132,14 @@ class EngineCollector(Collector):
         yield counter("cache_admission_wait_seconds", meaning, totals.admission_wait_ns / 1e9)
 
     def _memory(self) -> Iterator[Metric]:
-        vram = self._engine.vram
+        vram, moving = self._engine.vram, self._engine.counters.moving()
         uses = by("use", weights=vram.weights, kv=vram.kv, buffers=vram.buffers, cache=vram.cache)
         yield gauge("vram_bytes", "What the engine holds on its devices.", uses)
         yield gauge("kv_cache_allocated_tokens", "Tokens that the KV cache has room for now.", vram.kv_tokens)
         yield gauge("prefill_chunk_tokens", "Tokens that the buffers have room for now.", vram.chunk_tokens)
-        yield counter("memory_moves", "Times that memory changed its use.", vram.moves)
+        yield counter("memory_moves", "Times that memory changed its use.", moving.moves)
         yield counter(
-            "memory_move_seconds", "Time of those moves, refilling the cache included.", vram.move_seconds
+            "memory_move_seconds", "Time of those moves, refilling the cache included.", moving.ns / 1e9
         )
 
     def _layers(self) -> Iterator[Metric]:

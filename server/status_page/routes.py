@@ -79,7 +79,7 @@ def _prefill(engine: Engine) -> Json:
     large = engine.counters.large_batches()
     return engine.counters.prefilling()._asdict() | {
         "wait_ns": engine.counters.totals().prompt_wait_ns,
-        "move_ns": round(engine.vram.move_seconds * 1e9),
+        "move_ns": engine.counters.moving().ns,
         "timed_bytes": large.timed_bytes,
         "timed_ns": large.timed_ns,
     }

@@ -8,6 +8,7 @@ from expertd.engine.llama import bridge
 from expertd.engine.placement.lending import Lending, Outlook, Sizes, UploadCosts
 from expertd.engine.placement.planner import CACHE_KEEPS
 from expertd.engine.protocol.config import GIB, MIB, EngineConfig
+from expertd.engine.protocol.counters import Counters
 from expertd.engine.protocol.messages import VramUse
 from expertd.engine.protocol.placement import Placement, round_up
 from expertd.engine.worker.batching.space import Demand, Grant
@@ -28,8 +29,9 @@ class Mover:
         placement: Placement,
         cache: ExpertCache,
         config: EngineConfig,
+        counters: Counters,
     ) -> None:
-        self._workspace, self._cache = workspaces[0], cache
+        self._workspace, self._cache, self._counters = workspaces[0], cache, counters
         self._asked_mib = config.moe_cache_mib or 0  # this much lends nothing to a prompt's buffers
         self._projector_bytes = placement.projector_bytes
         self._budget = Budget(workspaces, cache, placement.margin_mib * MIB)
@@ -44,12 +46,12 @@ class Mover:
         self._limit_mib: int | None = None
         self._refused = False  # a loan was, since the prompts of now began
         self._steps = 0  # since a prompt last needed more than the least chunk
-        self.moves, self._seconds = 0, 0.0
+        self.moves = 0
 
     def use(self) -> VramUse:
         used = Use(*(sum(column[:-1]) for column in zip(*self._budget.held(), strict=True)))
         by_use = used.weights + self._projector_bytes, used.kv, used.buffers + used.lookahead, used.cache
-        return VramUse(*by_use, self._held.cells, self._held.chunk, self.moves, self._seconds)
+        return VramUse(*by_use, self._held.cells, self._held.chunk)
 
     def provide(self, demand: Demand) -> Grant:
         lending, cells = self._lending, 0
@@ -117,7 +119,8 @@ class Mover:
         if sizes.cells < cells:
             log.warning("The KV cache cannot grow to %d tokens: the memory is not free.", wanted.cells)
         seconds = bridge.clock() - started
-        self.moves, self._seconds = self.moves + 1, self._seconds + seconds
+        self.moves += 1
+        self._counters.add_move(seconds)
         log.debug(
             "From %s to %s in %.3f s: %d MiB of cache", before, sizes, seconds, self._cache.settings.held_mib
         )

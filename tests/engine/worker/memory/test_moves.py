@@ -116,7 +116,7 @@ async def test_a_prompt_borrows_from_the_cache_and_the_kv_cache_follows_the_conv
 
 
 async def test_moves_mix_with_changes_cancels_and_refusals(served, calm, model):
-    engine, chance, moves = served.engine, random.Random(model.name), served.engine.vram.moves
+    engine, chance, moves = served.engine, random.Random(model.name), served.engine.counters.moving().moves
     conversations, streams, ended = [[seed] for seed in (10, 11, 12)], {}, []
 
     async def end(index):
@@ -150,7 +150,7 @@ async def test_moves_mix_with_changes_cancels_and_refusals(served, calm, model):
 
     for _, prompt, reply in sorted(ended, key=lambda each: each[0]):
         assert_same(reply, await ask(calm, prompt, len(reply.tokens)))
-    assert engine.vram.moves > moves
+    assert engine.counters.moving().moves > moves
     served.assert_replays()
 
 
@@ -225,7 +225,10 @@ async def test_a_quantized_kv_cache_grows_on_two_cards_and_a_drafts_with_it(synt
     for kv_step in (0, 256):
         async with running(synthetic("tiny-mtp"), kv_step=kv_step, **same) as engine:
             replies[kv_step] = await ask(engine, text(1, 210), 60)
-            assert (engine.vram.moves, engine.vram.kv_tokens) == ((1, 512) if kv_step else (0, 1024))
+            assert (engine.counters.moving().moves, engine.vram.kv_tokens) == (
+                (1, 512) if kv_step else (0, 1024)
+            )
+        assert engine.counters.moving().moves >= bool(kv_step)  # the count outlives the process
     assert_same(replies[256], replies[0])
     assert replies[256].timings.drafted_tokens == replies[0].timings.drafted_tokens > 0
 
