@@ -69,8 +69,8 @@ expertd: error: expertd serve does not have the flag --ctx: did you mean --ctx-s
 TAIL = """
 ## Moving from llama-server
 
-Keep your command line and your environment, and replace `llama-server` with `expertd serve`. This section lists
-the details that differ.
+[Moving from llama-server](from-llama-server.md) says which flags to keep and which to drop. This section lists
+the smaller differences.
 
 ### Variables
 
@@ -107,7 +107,8 @@ own, as they do in llama-server: {renamed}.
 The following flags are accepted and change nothing. They ask for something that expertd always does, or they tune
 a part that it does not have: {ignored}.
 
-Any other flag of llama-server's stops the start, with a message that names it as unsupported."""  # noqa: E501
+Any other flag of llama-server's stops the start, with a message that names it as
+[unsupported](from-llama-server.md#what-is-refused)."""  # noqa: E501
 
 
 def listed(words: Iterable[str], separator: str = ", ") -> str:
