@@ -24,6 +24,12 @@ $("prompt").addEventListener("keydown", (event) => {
   if (!event.repeat) $("chat").requestSubmit();
 });
 
+export function forgetReply() {
+  if (action.busy) return;
+  action.clear();
+  setText($("reply"), "");
+}
+
 async function chat() {
   const body = {
     messages: [{ role: "user", content: $("prompt").value }],

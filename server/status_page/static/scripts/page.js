@@ -2,7 +2,7 @@
 
 import { keepTo } from "./api.js";
 import { drawCharts } from "./charts.js";
-import "./chat.js";
+import { forgetReply } from "./chat.js";
 import { showControls } from "./controls.js";
 import { $, element, listItem, onChange, setText } from "./dom.js";
 import { Figures } from "./figures.js";
@@ -37,7 +37,10 @@ function show(status) {
     keepTo(model);
     showModels(model, status.models);
   }
-  if (model !== shownModel) discardEdits();
+  if (model !== shownModel) {
+    discardEdits();
+    forgetReply();
+  }
   if (model !== shownModel || !placement) tracks = null;
   shownModel = model;
   $("main").classList.toggle("unloaded", !placement);
