@@ -50,6 +50,8 @@ def summarize(report: Findings, change: Change | None = None) -> Summary:
         summary = _predicted(report)
         if change and change.old != change.new:
             summary.action += f" Autotune did not try it. {change.reason}"
+        elif change:
+            summary.action += " The result is saved for the next start." * (not change.overridden_by)
     if change and change.overridden_by:
         summary.warnings.append(
             f"The next start will use {' and '.join(change.overridden_by)} again. "

@@ -13,6 +13,7 @@ from expertd.engine.client.text_helper import TextHelper
 from expertd.engine.protocol.config import MIB, CacheSettings, Emulation
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
+from expertd.engine.system.contention import CoreWait
 from expertd.tuning.jobs import analyst, autotune, run
 from expertd.tuning.jobs.analyst import Analyst
 from expertd.tuning.jobs.job import Job, SavedResult
@@ -32,7 +33,9 @@ SAMPLED = {"temperature": 1.0, "seed": 1, "ignore_eos": True}
 
 
 @pytest.fixture
-def tuning(synthetic, tmp_path):
+def tuning(synthetic, tmp_path, monkeypatch):
+    monkeypatch.setattr(CoreWait, "fraction", 0.0)  # whatever else runs beside the tests
+
     @asynccontextmanager
     async def tuning(mode="off", interval=3600, logged=True, **settings):
         model, routing = synthetic("tiny"), []
@@ -158,12 +161,16 @@ async def test_a_job_that_still_cannot_tell_says_what_is_missing(tuning, monkeyp
         assert "No upload was timed." in job.error
 
 
-async def test_a_requested_job_measures_anew_if_the_log_is_from_a_busy_machine(tuning, monkeypatch):
+@pytest.mark.parametrize(("stalled", "core_wait"), [(0.5, 0.0), (0.0, 0.8)], ids=["bursts", "steady"])
+async def test_a_requested_job_measures_anew_if_the_log_is_from_a_busy_machine(
+    tuning, monkeypatch, stalled, core_wait
+):
     quiet, asked = made_up_report(GOOD, GOOD), []
-    busy = replace(quiet, speeds=replace(quiet.speeds, stalled=0.5))
+    busy = replace(quiet, speeds=replace(quiet.speeds, stalled=stalled))
 
     async def analyse(_, question, progress):
         asked.append(question.fresh_steps)
+        monkeypatch.setattr(CoreWait, "fraction", 0.0 if question.fresh_steps else core_wait)
         return quiet if question.fresh_steps else busy
 
     monkeypatch.setattr(Analyst, "analyse", analyse)

@@ -75,6 +75,13 @@ def test_a_setting_that_lost_its_trial_is_not_offered_as_flags():
     assert "--moe-cache-mib" not in made_up_report().render(change=trial("rolled_back", 12.4))
 
 
+def test_applying_the_setting_in_force_says_that_it_is_saved():
+    report, change = made_up_report(new=OLD), trial("unchanged", None, new=OLD)
+    assert summarize(report, change).action == f"Keep {OLD}. The result is saved for the next start."
+    overridden = trial("unchanged", None, new=OLD, overridden_by=("--moe-cache-mib 9",))
+    assert summarize(report, overridden).action == f"Keep {OLD}."
+
+
 def test_with_nothing_faster_it_says_so_and_points_to_a_restart():
     summary = summarize(made_up_report(new=OLD, advice=("Pin them.",)))
     assert summary.action == f"Keep {OLD}. A restart with other flags may gain more."
