@@ -54,10 +54,19 @@ class CacheOwner:
         return replace(wish, size_mib=self.automatic_mib) if wish.size_mib is None else wish
 
     async def limit(self, mib: int | None) -> None:
-        """Returns once the cache is within it. An engine that is down takes it as it starts."""
-        if mib != self.limit_mib:
-            self.limit_mib = mib
-            await self.refit()
+        """Returns once the cache is within it. An engine that is down takes it as it starts.
+
+        A trial goes on if both of its sizes are below the old limit and the new.
+        """
+        if mib == self.limit_mib:
+            return
+        lower, self.limit_mib = min(each for each in (mib, self.limit_mib) if each is not None), mib
+
+        def edit(wanted: Wanted) -> Wanted:
+            return wanted if max(self.settled.size_mib, self.in_force.size_mib) < lower else wanted.settled()
+
+        with suppress(EngineUnavailable):
+            await self.change(edit, exact=False)
 
     async def refit(self) -> None:
         """Takes as much of the wanted size as there is room for now. That ends a trial."""

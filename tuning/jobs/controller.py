@@ -123,7 +123,10 @@ class CacheController:
         while self._owner.changing:  # noqa: ASYNC110
             await asyncio.sleep(RETRY_SECONDS)
         if not self.in_trial:
-            raise UserError("The trial was cut short by a restart, by sleep or by a change of the cache.")
+            raise UserError(
+                "The trial was cut short by a restart, by sleep, by a change of the cache or by another "
+                "model's need for its memory: tune again."
+            )
         self._owner.note(Wanted.kept)
         if self._deadline:
             self._deadline.reschedule(None)

@@ -48,6 +48,19 @@ async def test_the_way_back_from_no_cache_is_open_after_the_driver_has_spent_som
         assert engine.cache == automatic
 
 
+async def test_another_model_ends_a_trial_only_if_it_needs_its_memory(card):
+    await card.leave_room(7)
+    async with running(card.model, **ON_CARD | FLAGS) as engine:
+        control, old, tried = CacheController(engine, engine.config), engine.cache, CacheSettings(5, 0.9)
+        async with control.trial():
+            await control.try_out(tried)
+            for limit_mib in (6, None):
+                await engine.cache_owner.limit(limit_mib)
+                assert (engine.cache, control.in_trial) == (tried, True)
+            await engine.cache_owner.limit(4)
+            assert (engine.cache, control.in_trial) == (old, False)
+
+
 async def test_where_the_old_size_is_gone_the_largest_that_fits_comes_back(card, caplog):
     await card.leave_room(7)
     async with running(card.model, **ON_CARD) as engine:
