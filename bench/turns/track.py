@@ -66,7 +66,7 @@ class Track:
     def peer_vram_mib(self, binary: Path, flags: Sequence[object]) -> float:
         """What llama-server says that it takes of the device with these flags."""
         with self._serve(*self._peer_command(binary, [*flags, "-lv", 4], {})) as (server, _):
-            wait_until(lambda: "listening on" in server.log())  # its log is written by another thread
+            wait_until(lambda: "model loaded" in server.log())  # its log is written by another thread
             sizes = re.findall(rf"{self.device} +([\w ]+?) buffer size += +([\d.]+) MiB", server.log())
         # A context may reserve its compute buffer more than once.
         compute = [float(size) for use, size in sizes if use == "compute"]
