@@ -15,7 +15,7 @@ endif
 # are used. That wheel stays out of pip's cache, where other projects would find it.
 define pip-install
 CMAKE_ARGS=-DLLAMA_BUILD=OFF $(1)/pip install --quiet --no-cache-dir -c constraints.txt llama-cpp-python
-@echo "Building the engine. The first build takes about 7 minutes on two cores, and longer for a GPU."
+@echo "Building the engine. The first build takes several minutes, and longer for a GPU."
 $(1)/pip install --quiet -c constraints.txt $(2)
 endef
 
