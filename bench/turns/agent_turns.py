@@ -109,6 +109,13 @@ def print_times(servers: dict[str, Phases], limits: dict[str, float], has_parts:
             print_row(phase, name, *(f"{each:.1f}" for each in times + [limits.get(phase)] * bool(limits)))
 
 
+def speedups(theirs: Phases, ours: Phases) -> dict[str, float]:
+    if any(spent.seconds < 0 for spent in (*theirs.values(), *ours.values())):
+        sys.exit("A phase was shorter than the simulated clock's error: give longer turns.")
+    ratios = {phase: theirs[phase].seconds / ours[phase].seconds for phase in ours if ours[phase].seconds}
+    return {"total": total(theirs).seconds / total(ours).seconds} | ratios
+
+
 def race(args: argparse.Namespace, track: Track, workload: Workload) -> dict[str, float]:
     servers, vram_mib = {}, {}
     if not args.no_peer:
@@ -129,11 +136,7 @@ def race(args: argparse.Namespace, track: Track, workload: Workload) -> dict[str
     if all(vram_mib.values()):
         free = (f"{name} {track.vram_mib - most} MiB" for name, most in vram_mib.items())
         print(f"\nLeast free VRAM: {', '.join(free)}.")
-    if args.no_peer:
-        return {}
-    theirs = servers["llama-server"]
-    ratios = {phase: theirs[phase].seconds / ours[phase].seconds for phase in ours if ours[phase].seconds}
-    return {"total": total(theirs).seconds / total(ours).seconds} | ratios
+    return {} if args.no_peer else speedups(servers["llama-server"], ours)
 
 
 def prepare(args: argparse.Namespace) -> tuple[dict[str, Workload], Track]:

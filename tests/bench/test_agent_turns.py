@@ -7,19 +7,22 @@ import sys
 
 import pytest
 
+from bench.agent_turns import speedups
 from bench.machines import MACHINES
 from bench.servers import ROOT, build_peer
 from bench.shapes import SHAPES
 from bench.speed_limit import SpeedLimit
-from bench.timing_mode import generated_trace
+from bench.timing_mode import Spent, generated_trace
 from bench.workloads import AgentConversation
 from tests.tools import tool
 
 SHAPE = "tiny-swa"
 TURNS = [[300, 8], [340, 8], [344, 4]]
+# Slow ops cost no real time, and make each phase far longer than the clock's error on a busy host.
+MACHINE = 'like = "12gb-pinned"\nvram_mib = 1037\nnode_us = 5000'
 
 
-def race(folder, *flags, turns=TURNS, machine='like = "12gb-pinned"\nvram_mib = 1037'):
+def race(folder, *flags, turns=TURNS, machine=MACHINE):
     (folder / "turns.json").write_text(json.dumps({"short": turns}), "utf-8-sig")
     (folder / "machine.toml").write_text(f"[small]\n{machine}", "utf-8-sig")
     command = [sys.executable, "-m", "bench.agent_turns", "--shape", SHAPE, "--context", "512", *flags]
@@ -60,6 +63,13 @@ def test_a_short_race_sweeps_the_peer_and_shows_where_the_wait_goes(tmp_path):
 def test_bad_input_is_named(tmp_path, given, error):
     result = race(tmp_path, **given)
     assert result.returncode == 1 and error in result.stderr
+
+
+def test_a_phase_that_did_not_run_has_no_ratio_and_one_below_zero_is_refused():
+    ours = {"first_prompt": Spent(2), "decode": Spent()}
+    assert speedups(ours | {"first_prompt": Spent(3)}, ours) == {"total": 1.5, "first_prompt": 1.5}
+    with pytest.raises(SystemExit, match="give longer turns"):
+        speedups(ours | {"first_prompt": Spent(-0.001)}, ours)
 
 
 def test_a_prompt_shorter_than_the_last_with_its_reply_extends_the_last_alone():
