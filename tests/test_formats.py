@@ -10,9 +10,13 @@ from expertd.engine.protocol.hot_set import HotSetFile
 from expertd.engine.protocol.routing import CacheCheckpoint
 from expertd.engine.tools.replay import replay, total
 from expertd.engine.worker.saving.folder import SaveFolder
+from expertd.server.cli.program import parse
+from expertd.server.engine_config import engine_config
+from expertd.server.settings.sources import load_settings
 from expertd.tuning.jobs.store import Key, Store
 from expertd.tuning.reports.report import Report
 from expertd.tuning.routing_log.trace import read_trace
+from expertd.tuning.routing_log.writer import name_machine
 
 FINGERPRINT = "92dab58f32679792"  # of the tiny model that they were written for
 
@@ -33,6 +37,24 @@ def test_the_routing_log_replays_to_the_counts_that_it_holds(folder):
     assert replayed.tokens == 71
     assert replayed.hits == sum(tally.hits for tally in tallies) > 0
     assert replayed.cpu_misses == sum(tally.cpu_misses for tally in tallies) > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "stored"),
+    [
+        ("", "ee290e7e3c2324ad"),
+        ("--device CUDA0 -t 8 -tb 12 -ngl 20", "6731e88e9933ef44"),
+        ("--device CUDA0,CUDA1 -ts 3,1 --load-mode none --no-host", "41d95b75203ed4ca"),
+        ("--rpc 127.0.0.1:50052 --load-mode mmap -ngl auto", "8964e3f41771a0db"),
+        ("--device emulated --emulated-link-gibs 0.5 --emulated-vram-mib 600", "b87beb2852aa6c75"),
+        ("--device cpu -ngl all", "58e471f67cb0da9c"),
+        ("--mlock", "440d66e68573344d"),
+    ],
+)
+def test_the_same_flags_name_the_machine_as_in_a_stored_log(flags, stored):
+    """Or the tuner would pass over that log as another machine's."""
+    config = engine_config(load_settings(parse(["serve", *flags.split()])), ())
+    assert name_machine(config) == stored
 
 
 def test_the_hot_set_fills_a_cache(folder):

@@ -82,12 +82,12 @@ class Lengths:
 
 @dataclass(frozen=True)
 class Emulation:
-    """The machine that `--device emulated` plays."""
+    """The machine that `--device emulated` plays. Its repr must not change: stored logs hold its digest."""
 
     link_gibs: float | None = None
     cpu_gibs: float | None = None
     vram_mib: int | None = None
-    taken_file: Path | None = None  # holds the MiB that other processes have of the card
+    taken_file: Path | None = field(default=None, repr=False)  # holds the MiB that other processes have
 
 
 @dataclass(frozen=True)
