@@ -1,0 +1,84 @@
+#include "general.h"
+
+#include "ggml-cpu-impl.h"
+#include "ggml_cpu.h"
+#include "prefetch.h"
+#include "tiled/tiled.h"
+
+namespace expertd {
+namespace {
+
+ggml_tensor matrix(ggml_type type, int64_t width, int64_t n_rows, size_t row_bytes, const void * data) {
+    ggml_tensor tensor = {};
+    tensor.type        = type;
+    tensor.data        = const_cast<void *>(data);
+    tensor.ne[0]       = width;
+    tensor.ne[1]       = n_rows;
+    tensor.ne[2] = tensor.ne[3] = 1;
+    tensor.nb[0]                = ggml_type_size(type);
+    tensor.nb[1]                = row_bytes;
+    tensor.nb[2] = tensor.nb[3] = row_bytes * n_rows;
+    return tensor;
+}
+
+} // namespace
+
+const ggml_type_traits_cpu & cpu_traits(ggml_type type) {
+    static const auto traits = EXPERTD_CPU_FUNCTION(ggml_get_type_traits_cpu);
+    return *traits(type);
+}
+
+general_matmul::general_matmul(ggml_type type, int64_t width) :
+    type_(type),
+    width_(width),
+    row_bytes_(ggml_row_size(type, width)),
+    traits_(cpu_traits(type)),
+    input_bytes_(ggml_row_size(traits_.vec_dot_type, width)) {}
+
+void general_matmul::set_input(const float * const * rows, int64_t n_rows) {
+    const ggml_from_float_t quantize = cpu_traits(traits_.vec_dot_type).from_float;
+    n_rows_                          = n_rows;
+    input_.resize(n_rows * input_bytes_);
+    places_.resize(2 * n_rows);
+    for (int64_t row = 0; row < n_rows; ++row) {
+        quantize(rows[row], input_.data() + row * input_bytes_, width_);
+        places_[2 * row] = row;
+    }
+}
+
+void general_matmul::multiply(const void * weights, int64_t n_out, float * out, int64_t out_stride) {
+    const char * bytes = static_cast<const char *>(weights);
+    if (!multiply_tiles(bytes, n_out, out, out_stride)) {
+        multiply_rows(bytes, n_out, out, out_stride);
+    }
+}
+
+// As one thread's part of one expert, which needs no thread pool. ggml declines most types, and few rows.
+bool general_matmul::multiply_tiles(const char * weights, int64_t n_out, float * out, int64_t out_stride) {
+    static const auto scratch_bytes = EXPERTD_CPU_FUNCTION(ggml_tiled_wdata_size);
+    static const auto compute       = EXPERTD_CPU_FUNCTION(ggml_compute_forward_mul_mat_id_tiled);
+    if (n_rows_ == 1) {
+        return false;
+    }
+    ggml_tensor expert = matrix(type_, width_, n_out, row_bytes_, weights);
+    ggml_tensor inputs = matrix(traits_.vec_dot_type, width_, n_rows_, input_bytes_, input_.data());
+    ggml_tensor result = matrix(GGML_TYPE_F32, n_out, n_rows_, out_stride * sizeof(float), out);
+    result.src[0]      = &expert;
+    result.src[1]      = &inputs;
+    tiles_.resize(scratch_bytes(1, &result)); // with room to align it
+
+    ggml_compute_params alone = {};
+    alone.nth                 = 1;
+    char * scratch            = tiles_.data() + -reinterpret_cast<uintptr_t>(tiles_.data()) % CACHE_LINE;
+    return compute(&alone, &result, 0, n_rows_, places_.data(), scratch);
+}
+
+void general_matmul::multiply_rows(const char * weights, int64_t n_out, float * out, int64_t out_stride) const {
+    for (int64_t i = 0; i < n_out; ++i, weights += row_bytes_) {
+        for (int64_t row = 0; row < n_rows_; ++row) {
+            traits_.vec_dot(width_, out + row * out_stride + i, 0, weights, 0, input(row), 0, 1);
+        }
+    }
+}
+
+} // namespace expertd
