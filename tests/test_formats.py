@@ -1,22 +1,25 @@
-"""What version 1 of each format stored. The files never change: every later release must open them."""
+"""What earlier releases stored. The files never change: every later release must open them."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from expertd.engine.protocol.config import CacheSettings
+from bench.simulation import Machine, Router, Simulation
+from expertd.engine.protocol.config import VALUE, CacheSettings
 from expertd.engine.protocol.hot_set import HotSetFile
-from expertd.engine.protocol.routing import CacheCheckpoint
+from expertd.engine.protocol.routing import CacheCheckpoint, Step
 from expertd.engine.tools.replay import replay, total
 from expertd.engine.worker.saving.folder import SaveFolder
 from expertd.server.cli.program import parse
 from expertd.server.engine_config import engine_config
 from expertd.server.settings.sources import load_settings
+from expertd.tuning.analysis.answers import analyse
 from expertd.tuning.jobs.store import Key, Store
-from expertd.tuning.reports.report import Report
-from expertd.tuning.routing_log.trace import read_trace
-from expertd.tuning.routing_log.writer import name_machine
+from expertd.tuning.reports.report import AnalysisRequest, NeedsProbes, Report
+from expertd.tuning.routing_log.trace import find_segments, read_trace
+from expertd.tuning.routing_log.writer import RoutingLog, name_machine
 
 FINGERPRINT = "92dab58f32679792"  # of the tiny model that they were written for
 
@@ -37,6 +40,49 @@ def test_the_routing_log_replays_to_the_counts_that_it_holds(folder):
     assert replayed.tokens == 71
     assert replayed.hits == sum(tally.hits for tally in tallies) > 0
     assert replayed.cpu_misses == sum(tally.cpu_misses for tally in tallies) > 0
+
+
+@pytest.fixture
+def second_log(tmp_path):
+    """Four streams under `value`, on an emulated GPU with a link of 0.1 GiB/s and a CPU of 0.5."""
+    return shutil.copytree(Path(__file__).with_name("formats") / "2" / "routing", tmp_path / "routing")
+
+
+def tune(log, **options):
+    question = AnalysisRequest(
+        log, FINGERPRINT, CacheSettings(4, 0.0, VALUE), 4, fixed_size=True, fixed_policy=True, **options
+    )
+    return analyse(question, lambda _: None)
+
+
+def test_a_log_of_version_2_replays_to_its_counts_by_the_rules_of_its_time(second_log):
+    records = list(read_trace(second_log))
+    tallies = [record.tally for record in records if isinstance(record, Step)]
+    replayed = total(records)
+    assert replayed.hits == sum(tally.hits for tally in tallies) > 0
+    assert replayed.cpu_misses == sum(tally.cpu_misses for tally in tallies) > 0
+    assert replayed.uploaded_bytes == sum(tally.decode_upload_bytes for tally in tallies) > 0
+    today = [each if isinstance(each, Step) else replace(each, older_engine=False) for each in records]
+    assert total(today).hits > replayed.hits
+
+
+def test_an_older_engines_times_give_advice_until_there_are_new_ones(second_log):
+    older = tune(second_log)
+    assert older.speeds.upload_gibs == pytest.approx(0.1, rel=0.2)
+    assert isinstance(tune(second_log, older_times=False), NeedsProbes)
+
+    layout = next(read_trace(second_log)).layout
+    server = Simulation(layout, Machine(upload_gibs=0.3, cpu_gibs=0.6))
+    for settings in (CacheSettings(4, 0.0), CacheSettings(4, 0.0, VALUE)):
+        server.run(settings, Router(layout, seed=len(server.records)).chat(100, streams=4))
+    (header,) = find_segments(second_log).values()
+    log = RoutingLog(second_log, FINGERPRINT, 1 << 30, header.machine)
+    for record in server.records:
+        log.append(record)
+    log.close()
+    newer = tune(second_log)
+    assert (newer.speeds.upload_gibs, newer.speeds.cpu_gibs) == pytest.approx((0.3, 0.6), rel=0.1)
+    assert newer.workload.decode_tokens == older.workload.decode_tokens + 800
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,8 @@ import os
 import shutil
 import signal
 import subprocess
-from contextlib import contextmanager, suppress
+import sys
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 import pytest
@@ -35,6 +36,14 @@ def background(*command, **options):
             yield process
         finally:
             process.kill()
+
+
+@contextmanager
+def busy(core, count):
+    """The ids of processes that spin on that core until the block ends, or by themselves for a minute."""
+    spin = f"import os, signal\nos.sched_setaffinity(0, [{core}])\nsignal.alarm(60)\nwhile True: pass"
+    with ExitStack() as stack:
+        yield [stack.enter_context(background(sys.executable, "-c", spin)).pid for _ in range(count)]
 
 
 @contextmanager

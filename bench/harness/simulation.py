@@ -69,7 +69,7 @@ class Machine:
     overlap: float = 1.0
     noise: float = 0.03
     stalls: float = 0.0  # the fraction of steps that take several times as long
-    idle_parts: bool = False  # a CPU part with no miss runs too, as with --disable packed-rows
+    core_wait: float = 0.0  # as its log says; the speeds above are what that leaves
 
 
 @dataclass
@@ -96,7 +96,10 @@ class Simulation:
             for step, outcomes in zip(chunk, replayed.outcomes.reshape(len(chunk), -1), strict=True):
                 seconds, tally = self._clock(step, outcomes)
                 stall = self._random.uniform(2, 10) if self._random.random() < self.machine.stalls else 1
-                self.records.append(replace(step, seconds=seconds * stall * self._jitter(), tally=tally))
+                timed = seconds * stall * self._jitter()
+                self.records.append(
+                    replace(step, seconds=timed, tally=tally, core_wait=self.machine.core_wait)
+                )
                 total += seconds
         return total
 
@@ -123,10 +126,9 @@ class Simulation:
                 link + (hits + uploads + on_cpu) * (route != Route.ON_CPU) * size / GIB / machine.device_gibs
             )
             seconds += device + cpu - machine.overlap * min(device, cpu)
-            if route in (Route.SHARED, Route.ON_CPU) and (on_cpu or machine.idle_parts):
+            if route in (Route.SHARED, Route.ON_CPU) and on_cpu:
                 timer = "share" if route == Route.SHARED else "uncached"
                 seconds += machine.cpu_part_ms / 1e3
-                counts["share_idle_ns"] += 1000 * (not on_cpu)
                 counts[f"{timer}_bytes"] += on_cpu * size
                 counts[f"{timer}_ns"] += round(1e9 * cpu * self._jitter())
             if route in (Route.CACHED, Route.SHARED) and uploads:

@@ -116,6 +116,15 @@ def expert_cache() -> Dashboard:
             {"upload": UPLOAD_SPEED, "CPU": CPU_SPEED},
         ),
         chart(
+            "Waiting for a core",
+            "percentunit",
+            "The part of its time in which the engine could have run and had no core. Above "
+            "--contention-limit, other programs are using the CPU. The value policy then uploads more of "
+            "the misses, and a fixed share does not adapt. Stop those programs, or give them other cores.",
+            {"{{instance}} {{model_name}}": series("engine_core_wait_ratio")},
+            span=24,
+        ).max(1),
+        chart(
             "CPU-share time by phase",
             "percentunit",
             "Prefill is a prompt's mid-size batches. If it stays at 0 under such prompts, look for "

@@ -42,6 +42,7 @@ from expertd.engine.protocol.messages import (
 from expertd.engine.protocol.placement import Placement
 from expertd.engine.protocol.routing import CacheCheckpoint, Layout, Step
 from expertd.engine.protocol.wanted import Origin, Wanted, fields_of
+from expertd.engine.system.contention import CoreWait
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +97,7 @@ class Engine:
         self._tasks: list[asyncio.Task[None]] = []
         self._generations = Generations(self.sleep, self._cancel)
         self._load = Load()
+        self._core_wait = CoreWait()
         self._quiet_ticks = 0
         self._stale_limit = False  # it changed while the engine loaded
         self._largest_placed_mib = 0
@@ -137,6 +139,15 @@ class Engine:
     @property
     def pid(self) -> int | None:
         return self._process.pid
+
+    @property
+    def core_wait(self) -> float:
+        """The fraction of its last few seconds of work that the engine spent waiting for a core."""
+        return self._core_wait.recent(self.pid)
+
+    @property
+    def contended(self) -> bool:
+        return self.core_wait > self.config.contention_limit
 
     @property
     def load(self) -> Load:
@@ -380,8 +391,9 @@ class Engine:
         self._load, self.cache_owner.in_force, self.drafting = message.load, message.cache, message.drafting
         self.vram = message.vram or self.vram
         self._recovery.stepped()
+        core_wait = self.core_wait  # with no routing too, so that the samples keep up with the work
         for record in message.routing:
-            self._route(record)
+            self._route(replace(record, core_wait=core_wait) if isinstance(record, Step) else record)
         for id, event in message.events:
             self._generations.emit(id, event)
             if isinstance(event, Finished) and event.timings.generated_tokens:

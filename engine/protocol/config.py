@@ -10,6 +10,8 @@ MIB = 1 << 20
 GIB = 1 << 30
 UNLIMITED_MIB = (1 << 31) - 1  # what --cache-ram -1 stands for
 
+CONTENTION_LIMIT = 0.3  # of its time; the server's own processes make the engine wait for a core a little too
+
 CLASSLRU = "classlru"  # upstream's: a fixed share of the misses goes to the CPU
 VALUE = "value"  # decides for each miss whether an upload will pay back
 POLICIES = (CLASSLRU, VALUE)
@@ -193,6 +195,7 @@ class EngineConfig:
     batch_reports: bool = False  # as `Outbox` says; otherwise each step is reported as it ends
     hang_seconds: float = 300.0  # a step that takes longer counts as a hang, and the engine is restarted
     sleep_idle_seconds: float | None = None  # None: never
+    contention_limit: float = CONTENTION_LIMIT  # a longer wait for a core means that the CPU is contended
 
     rope: Rope = Rope()
     override_kv: tuple[str, ...] = ()  # KEY=TYPE:VALUE

@@ -63,6 +63,7 @@ class CacheCheckpoint:
     layout: Layout
     settings: CacheSettings
     snapshot: bytes  # the hot set with its scores; empty for a cold cache
+    older_engine: bool = False  # from log version 1 or 2: `value` kept zero slots, and the CPU was slower
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +79,7 @@ class Step:
     rejected: int = 0  # of `n_tokens`: drafted, computed and thrown away
     other_seconds: float = 0.0  # beside `seconds`: scheduling, moving memory, drafting and sampling
     pipelined: bool = False  # its uploads ran ahead of the layers that read them
+    core_wait: float = 0.0  # `Engine.core_wait` when the front end heard of the step
 
     @property
     def kept(self) -> int:

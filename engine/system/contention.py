@@ -1,40 +1,63 @@
 """How long a process waits for a core, by the kernel's scheduler statistics."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+import time
+from collections import deque
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
+
+SAMPLE_SECONDS = 0.25  # at least, between two reads of every thread's statistics
+WINDOW_SECONDS = 3.0  # a thread of idle priority can wait a second or two, and is booked only once it runs
+LEAST_SECONDS = 0.5  # that a wait is set against, so that a few unlucky milliseconds count for little
+
+
+class Interval(NamedTuple):
+    """The seconds that all threads spent on a core and in the queue for one, between two reads."""
+
+    start: float
+    end: float
+    ran: float
+    waited: float
 
 
 class CoreWait:
-    """Of the time in which a process's threads could have run, the fraction in which they had no core."""
+    """Follows one process at a time. It reads only when it is asked, so an idle server does no work."""
 
     def __init__(self) -> None:
-        self._ran = self._waited = 0
+        self._read_at = time.monotonic()
+        self._threads: dict[Path, tuple[float, float]] = {}
+        self._intervals: deque[Interval] = deque()
 
-    @property
-    def fraction(self) -> float:
-        return self._waited / (self._ran + self._waited or 1)
+    def recent(self, pid: int | None) -> float:
+        """Of the recent time in which its threads could have run, the fraction in which they had no core."""
+        now = time.monotonic()
+        if now - self._read_at >= SAMPLE_SECONDS:
+            self._sample(pid, now)
+        since = now - WINDOW_SECONDS
+        while self._intervals and self._intervals[0].end <= since:
+            self._intervals.popleft()
+        ran = waited = 0.0
+        for interval in self._intervals:
+            # After a long silence, most of an interval lies before the window.
+            inside = min(1, (interval.end - since) / (interval.end - interval.start))
+            ran, waited = ran + inside * interval.ran, waited + inside * interval.waited
+        return waited / max(ran + waited, LEAST_SECONDS)
 
-    def add(self, pid: int | None, before: Mapping[str, tuple[int, int]] = {}) -> None:
-        """By default, all since the process began."""
-        for thread, (ran, waited) in _read(pid).items():
-            ran_before, waited_before = before.get(thread, (0, 0))
-            self._ran += ran - ran_before
-            self._waited += waited - waited_before
-
-    @contextmanager
-    def watching(self, pid: int | None) -> Iterator[None]:
-        before = _read(pid)
-        yield
-        self.add(pid, before)
+    def _sample(self, pid: int | None, now: float) -> None:
+        threads, ran, waited = _read(pid), 0.0, 0.0
+        for thread, (ran_now, waited_now) in threads.items():
+            ran_before, waited_before = self._threads.get(thread, (0, 0))
+            ran, waited = ran + ran_now - ran_before, waited + waited_now - waited_before
+        self._intervals.append(Interval(self._read_at, now, ran, waited))
+        self._read_at, self._threads = now, threads
 
 
-def _read(pid: int | None) -> dict[str, tuple[int, int]]:
-    """Nanoseconds on a core and in the queue for one, by thread."""
+def _read(pid: int | None) -> dict[Path, tuple[float, float]]:
+    """Seconds on a core and in the queue for one, by thread."""
     times = {}
     with suppress(OSError):  # the process has ended
         for thread in Path(f"/proc/{pid}/task").iterdir():
             with suppress(OSError):  # the thread has
-                ran, waited, _ = map(int, (thread / "schedstat").read_text().split())
-                times[thread.name] = ran, waited
+                ran_ns, waited_ns, _ = map(int, (thread / "schedstat").read_bytes().split())
+                times[thread] = ran_ns / 1e9, waited_ns / 1e9
     return times

@@ -69,7 +69,7 @@ def replay(start: CacheCheckpoint, steps: Sequence[Step]) -> Replayed:
             size=len(lookups),
             capacity=len(outcomes),
             layout=asdict(start.layout),
-            settings=asdict(start.settings),
+            settings=asdict(start.settings) | {"zero_slots": start.older_engine},
             snapshot=base64.b64encode(start.snapshot).decode(),
         )
     except bridge.NativeError as error:

@@ -175,6 +175,9 @@ class EngineCollector(Collector):
         yield gauge("num_requests_running", "Requests in prefill or decode.", load.running)
         yield gauge("num_requests_waiting", "Requests in the queue.", load.waiting)
         yield gauge("kv_cache_usage_perc", "KV pool in use; 1 is all of it.", load.kv_used_fraction)
+        meaning = "Of the engine's last few seconds of work, the part spent waiting for a core."
+        yield gauge("engine_core_wait_ratio", meaning, engine.core_wait)
+        yield gauge("cpu_contended", "1 while that part is above --contention-limit.", engine.contended)
         resident = 0
         if pid := engine.pid:
             with suppress(psutil.Error, OSError):  # it may have just died

@@ -44,7 +44,7 @@ class TuningCollector(Collector):
         yield counter("tuning_jobs", "Jobs that have ended.", by("status", **ended))
 
     def _is_waiting(self, job: Job | None) -> bool:
-        if not (job and job.recommendation and self._tuner.started):
+        if not (job and job.recommendation and self._tuner.started) or job.contended:
             return False
         tried = job.change is not None and job.change.outcome != "unchanged"
         return not tried and job.recommendation.settings != self._tuner.control.settled

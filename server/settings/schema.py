@@ -415,6 +415,10 @@ class Settings(SettingsBase):
     trial_seconds: Positive = TRIAL_SECONDS
     """The longest time that a tuning job may keep a setting on trial. After that, the job fails and the old
     setting comes back."""
+    contention_limit: Fraction = EngineConfig.contention_limit
+    """The CPU counts as contended while the engine waits for a core for more than this fraction of its time.
+    The status page then says so, and tuning applies nothing that it measures then. Use 1 to tune a machine
+    that is always busy."""
     routing_log_mib: Amount = 256
     """The most disk space that the routing log may take. Tuning reads this log. With 0, there is no log and
     no tuning."""

@@ -63,6 +63,7 @@ def _serving(model: ServedModel) -> Json:
         "state": "ready" if health.status == "ok" else health.status,
         "reason": health.reason,
         "restarts": engine.restarts,
+        "cpu": {"core_wait": engine.core_wait, "contended": engine.contended},
         "load": engine.load._asdict(),
         "placement": {
             "emulated": any(device.startswith("Emulated") for device in placement.devices),
@@ -90,6 +91,7 @@ def _cache(model: ServedModel) -> Json:
     return {
         "policies": POLICIES,
         "cache": CacheState.of(engine, model.tuner).model_dump() if layout else None,
+        "share_given": engine.cache_owner.wish.cpu_share is not None,  # otherwise classlru's follows the CPU
         "settled": asdict(model.tuner.control.settled) if layout else None,
         "experts": _experts(engine.peek(), layout) if layout else [],
     }

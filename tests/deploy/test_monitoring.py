@@ -25,6 +25,7 @@ RULES = ROOT / "deploy/prometheus/alerts.yaml"
 # On so slow a link, tuning has a higher share to try.
 FLAGS = "--device emulated -t 1 -c 2048 --emulated-link-gibs 0.1 --emulated-cpu-gibs 0.5"
 FLAGS += " --moe-cache-mib 4 --moe-cache-cpu-share 0.25 --autotune off"
+FLAGS += " --contention-limit 1"  # other tests run beside these, and a job must still make its trial
 SCRAPE_SECONDS = 0.2
 
 

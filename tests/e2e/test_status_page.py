@@ -1,13 +1,16 @@
 import json
 import re
 from contextlib import contextmanager
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from bench.servers import ADMIN_KEY, serve, wait_until
+from expertd.engine.protocol.config import CacheSettings
 from tests.tools import engines, paused, tool
+from tests.tuning.reports.made_up import made_up_job, made_up_report
 
 EMULATED = (
     "--device",
@@ -24,6 +27,7 @@ EMULATED = (
     0,
 )
 SLOW_LINK = ("--emulated-link-gibs", 0.1, "--emulated-cpu-gibs", 0.5)
+SHARED_MACHINE = ("--contention-limit", 1)  # other tests run beside these, and a job must still be applied
 MARKUP = "<img class=injected src=x onerror=alert(1)><b class=injected>&amp;</b>"
 OFFLINE = (
     "--disable-background-networking",
@@ -45,7 +49,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def server(synthetic):
-    with serve(synthetic("tiny"), *EMULATED, *SLOW_LINK, "--alias", MARKUP) as server:
+    with serve(synthetic("tiny"), *EMULATED, *SLOW_LINK, *SHARED_MACHINE, "--alias", MARKUP) as server:
         yield server
 
 
@@ -316,6 +320,36 @@ def test_a_trials_values_stay_out_of_the_fields_and_a_double_click_starts_one_jo
     expect(page.locator("#tuning-result")).to_have_text("Cancelled. It was cancelled on request.")
     assert posts == [("/admin/tune", {"apply": True, "max_size_mib": None})]
     expect(button(page, "Tune")).to_be_enabled()
+
+
+def test_a_contended_cpu_is_shown_with_what_the_server_does_about_it(page, server):
+    notice, status = page.locator("#contention"), server.http.get("/status").json()
+    expect(notice).to_be_hidden()
+    status["cpu"] = {"core_wait": 0.62, "contended": True}
+    for settings, effect in (
+        ({"cpu_share": 0.5}, "fixed at 0.5, so it does not adapt"),
+        ({"policy": "value"}, "uploads more of the misses"),
+        ({"size_mib": 0}, "With no cache"),
+    ):
+        pretend(page, status | {"cache": status["cache"] | settings})
+        expect(notice).to_be_visible()
+        expect(notice).to_contain_text(effect)
+    pretend(page, status | {"share_given": False})
+    expect(notice).to_contain_text("uploads more of the misses")
+    expect(notice).to_contain_text("62% of its time")
+    page.unroute_all()
+    poll(page)
+    expect(notice).to_be_hidden()
+
+
+def test_what_was_measured_on_a_contended_cpu_is_not_offered(page, server):
+    report = made_up_report(CacheSettings(4, 0.0))
+    for core_wait, step in ((0.1, "Apply"), (0.8, "Tune now")):
+        job = made_up_job(replace(report, speeds=replace(report.speeds, core_wait=core_wait)), finished_at=1)
+        shown = job.model_dump(mode="json")
+        pretend(page, server.http.get("/status").json() | {"jobs": [shown], "tuned": shown})
+        expect(page.locator("#next-step")).to_have_text(step)
+    expect(page.locator("#summary")).to_contain_text("Other programs were using the CPU")
 
 
 def test_a_share_that_cannot_be_set_says_why(page, server):

@@ -19,6 +19,9 @@ SLOW_LINK = (
     0.1,
     "--emulated-cpu-gibs",
     0.5,
+    # Other tests run beside these, whose gains are large enough to show through that.
+    "--contention-limit",
+    1,
 )
 START = {"size_mib": 4, "cpu_share": 0.0, "policy": "classlru"}
 QUESTIONS = (

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from expertd.engine.protocol.config import CLASSLRU, CacheSettings
+from expertd.engine.protocol.config import CLASSLRU, CONTENTION_LIMIT, CacheSettings
 from expertd.engine.tools.replay import Route
 from expertd.tuning.analysis.advice import advise
 from expertd.tuning.analysis.comparison import judge
@@ -17,6 +17,7 @@ from expertd.tuning.analysis.recording import Mask, Recording, load_log
 from expertd.tuning.analysis.search import Estimate, Sample, candidates, choose, gain, price
 from expertd.tuning.reports.figures import FittedSpeeds, Workload
 from expertd.tuning.reports.report import AnalysisRequest, Comparison, NeedsProbes, Report
+from expertd.tuning.reports.summary import explain_contention
 
 MIN_TOKENS = 96  # of decode, for a log to stand for the traffic
 OWN_TRAFFIC_BELOW = 256  # tokens from clients: with fewer, a job's own traffic is scored too
@@ -30,9 +31,22 @@ def analyse(question: AnalysisRequest, progress: Callable[[float], None]) -> Rep
     if recording is None:
         return NeedsProbes("The routing log is empty.", (current,), 2 * MIN_TOKENS)
     if question.fresh_steps is not None:
-        recording.distrust_all_but(question.fresh_steps)
+        recording = recording.trusting(recording.last(question.fresh_steps))
+    if not question.older_times:
+        recording = recording.trusting(~recording.older)
+    quiet = recording.core_wait <= question.contention_limit
+    answer = _search(question, recording.trusting(quiet), progress)
+    if isinstance(answer, NeedsProbes) and not quiet[-1]:
+        # The CPU is still contended, so no probe would count either. The report says what it rests on.
+        answer = _search(question, recording, progress)
+    return replace(answer, warnings=tuple(map(str, errors))) if isinstance(answer, Report) else answer
+
+
+def _search(
+    question: AnalysisRequest, recording: Recording, progress: Callable[[float], None]
+) -> Report | NeedsProbes:
     progress(0.1)
-    traffic = scored_steps(recording)
+    current, traffic = question.current, scored_steps(recording)
     workload = count_tokens(recording, traffic)
     if workload.decode_tokens < MIN_TOKENS:
         looping = f", apart from {workload.looping_tokens} of looping output" * bool(workload.looping_tokens)
@@ -41,7 +55,8 @@ def analyse(question: AnalysisRequest, progress: Callable[[float], None]) -> Rep
         )
         return NeedsProbes(reason, (current,), 2 * MIN_TOKENS)
     if (model := fit(recording, recording.warm)) is None:
-        return NeedsProbes("Every logged step ran while the cache was filling.", (current,), MIN_TOKENS)
+        reason = "Every logged step ran while the cache filled, beside busy programs or before an upgrade."
+        return NeedsProbes(reason, (current,), MIN_TOKENS)
 
     sample, allowed = Sample(recording, traffic, in_rooms=True), candidates(recording.layout, question)
     table: list[Estimate] = []
@@ -69,7 +84,7 @@ def analyse(question: AnalysisRequest, progress: Callable[[float], None]) -> Rep
         speeds=describe_speeds(sample, model),
         workload=workload,
         advice=tuple(advise(question, sample, model, best)),
-        warnings=tuple(map(str, errors)),
+        contention_limit=question.contention_limit,
         size_limit_mib=question.max_size_mib if question.max_size_mib < (question.room_mib or 0) else None,
     )
     progress(1.0)
@@ -77,11 +92,20 @@ def analyse(question: AnalysisRequest, progress: Callable[[float], None]) -> Rep
 
 
 def compare(
-    folder: Path, fingerprint: str, old: CacheSettings, new: CacheSettings
+    folder: Path,
+    fingerprint: str,
+    old: CacheSettings,
+    new: CacheSettings,
+    contention_limit: float = CONTENTION_LIMIT,
 ) -> Comparison | NeedsProbes:
     """Judges the log's last change, from `old` to `new`, once both have enough warm steps."""
     recording, _ = load_log(folder, fingerprint)
-    return judge(recording, old, new) if recording else NeedsProbes("The routing log is empty.")
+    if recording is None:
+        return NeedsProbes("The routing log is empty.")
+    answer = judge(recording.trusting(recording.core_wait <= contention_limit), old, new)
+    if isinstance(answer, NeedsProbes) and isinstance(busy := judge(recording, old, new), Comparison):
+        return replace(answer, reason=explain_contention(busy.core_wait))
+    return answer
 
 
 def scored_steps(recording: Recording) -> Mask:
@@ -113,4 +137,5 @@ def describe_speeds(sample: Sample, model: Fit) -> FittedSpeeds:
         overlap=costs.overlap,
         fit_error=model.error,
         stalled=model.stalled,
+        core_wait=model.core_wait,
     )

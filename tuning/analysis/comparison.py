@@ -76,6 +76,7 @@ def judge(recording: Recording, old: CacheSettings, new: CacheSettings) -> Compa
         tokens=tokens,
         step_error=max(typical_error(*side) for side in sides),
         stalled=max(stalled(*side) for side in sides),
+        core_wait=float(recording.core_wait[np.concatenate([before, after[kept]])].max()),
     )
 
 

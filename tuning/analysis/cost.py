@@ -35,16 +35,15 @@ class Costs(NamedTuple):
     # As fractions of an expert's cost:
     cpu_row: float = 0.0  # each token after the first that chose it
     device_row: float = 0.0
-    zero_slot: float = 1.0  # the device computes a slot of zeros for each expert that the CPU takes
+    dropped_row: float = 1.0  # for each of the CPU's rows, the device computes one that is thrown away
 
     # Each lookup:
-    cpu_start: float = 0.0  # the CPU's own time for a part with no experts
+    cpu_start: float = 0.0  # the CPU's time to start and end a job, whatever its experts
     cpu_part: float = 0.0  # splitting a cached layer's work, and merging it again
     handoff: float = 0.0  # taking an uncached layer to the CPU and back
 
     overlap: float = 1.0  # the fraction of the shorter side that hides behind the longer one
 
-    idle_part: float = 1.0  # the fraction of `cpu_start` and `cpu_part` that a lookup with no CPU miss pays
     admission: float = 0.0  # each GiB that is uploaded in the background
     split_part: float = 0.0  # as `cpu_part`, for each token of a prompt's split batch
     bulk: float = 1.0  # a large batch's uploads, as a fraction of `upload`: staging is faster
@@ -58,6 +57,7 @@ class Work:
     decode: NDArray[np.bool_]
     tokens: Floats
     depth: Floats  # in a prefill step, the average under each token
+    pipelined: NDArray[np.bool_]
     # By lookup:
     step: NDArray[np.intp]
     kind: NDArray[np.intp]
@@ -67,13 +67,9 @@ class Work:
     upload_gib: Floats
     cpu_gib: Floats
     extra_rows: Floats  # tokens for each expert, less one
-    cpu_extra_rows: Floats | None = (
-        None  # where the CPU has experts that few tokens chose, and the device the rest
-    )
-    admitted_gib: Floats | float = 0.0
-    split_tokens: Floats | float = 0.0
-    # By step:
-    pipelined: NDArray[np.bool_] | bool = False
+    cpu_extra_rows: Floats  # in a split batch the CPU has experts that few tokens chose
+    admitted_gib: Floats
+    split_tokens: Floats
 
     def by_step(self, by_kind: NDArray[Any]) -> Floats:
         return np.bincount(self.step, by_kind[self.kind], len(self.tokens)).astype(float)
@@ -137,10 +133,9 @@ def lookup_seconds(costs: Costs, work: Work) -> Floats:
     """By kind. The device computes once its uploads are done, and the CPU works beside both."""
     device_side = upload_seconds(costs, work) + device_seconds(costs, work)
     cpu_side = cpu_seconds(costs, work)
-    switching = costs.cpu_part * cpu_parts(costs, work) + costs.handoff * (work.route == Route.ON_CPU)
-    switching += (
-        costs.split_part * work.split_tokens * (work.cpu_gib > 0) + costs.admission * work.admitted_gib
-    )
+    sharing = costs.cpu_part + costs.split_part * work.split_tokens
+    switching = np.where(work.route == Route.ON_CPU, costs.handoff, sharing * (work.cpu_gib > 0))
+    switching += costs.admission * work.admitted_gib
     seconds: Floats = switching + device_side + cpu_side - costs.overlap * np.minimum(device_side, cpu_side)
     return seconds
 
@@ -152,24 +147,15 @@ def upload_seconds(costs: Costs, work: Work) -> Floats:
 
 def device_seconds(costs: Costs, work: Work) -> Floats:
     """By kind."""
-    gib = work.hit_gib + work.upload_gib + costs.zero_slot * work.cpu_gib * (work.route == Route.SHARED)
+    gib = work.hit_gib + work.upload_gib + costs.dropped_row * work.cpu_gib * (work.route == Route.SHARED)
     seconds: Floats = costs.device * gib * (1 + costs.device_row * work.extra_rows)
     return seconds
 
 
-def cpu_parts(costs: Costs, work: Work) -> Floats:
-    """By kind: 1 where the CPU takes some of a cached layer's misses."""
-    parts: Floats = np.where(work.cpu_gib > 0, 1, costs.idle_part) * (
-        (work.route == Route.SHARED) | (work.route == Route.SPLIT)
-    )
-    return parts
-
-
 def cpu_seconds(costs: Costs, work: Work) -> Floats:
-    """By kind."""
-    parts = cpu_parts(costs, work) + (work.route == Route.ON_CPU)
-    extra_rows = work.extra_rows if work.cpu_extra_rows is None else work.cpu_extra_rows
-    seconds: Floats = costs.cpu_start * parts + costs.cpu * work.cpu_gib * (1 + costs.cpu_row * extra_rows)
+    """By kind. A lookup that leaves the CPU any experts is one job, and otherwise none."""
+    gib = work.cpu_gib * (1 + costs.cpu_row * work.cpu_extra_rows)
+    seconds: Floats = costs.cpu_start * (work.cpu_gib > 0) + costs.cpu * gib
     return seconds
 
 

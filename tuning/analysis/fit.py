@@ -33,12 +33,11 @@ SPREAD = Costs(
     device=1.0,
     cpu_row=1.0,
     device_row=1.0,
-    zero_slot=0.3,
+    dropped_row=0.3,
     cpu_start=1.5,
     cpu_part=1.2,
     handoff=1.2,
     overlap=1.5,
-    idle_part=0.5,
     admission=1.0,
     split_part=1.5,
     bulk=0.3,
@@ -55,6 +54,7 @@ class Fit:
     knows_upload: bool
     knows_cpu: bool
     stalled: float = 0.0  # the fraction of the time that something else took
+    core_wait: float = 0.0  # the highest among the fitted steps
 
     def seconds(self, work: Work, costs: Costs | None = None) -> Floats:
         return step_seconds(costs or self.costs, work) * self.pace[work.batch_class]
@@ -92,8 +92,6 @@ class TimerSamples:
         cpu_ns = np.array([t.share_ns + t.prefill_share_ns for t in tallies]) + ours * [
             t.uncached_ns for t in tallies
         ]
-        # Older engines ran a CPU part that had no miss, as `--disable packed-rows` does.
-        self.runs_idle_parts = any(tally.share_idle_ns for tally in tallies)
         self.cpu = cpu_ns / 1e9 * (self.cpu_gib > 0) * (ours | (uncached_gib == 0))
 
         measured = np.stack([self.seconds, self.cpu, self.upload, self.bulk])
@@ -151,6 +149,7 @@ def fit(recording: Recording, among: Mask) -> Fit | None:
         knows_upload=int(np.count_nonzero(timings.upload)) >= MIN_TIMINGS,
         knows_cpu=int(np.count_nonzero(timings.cpu)) >= MIN_TIMINGS,
         stalled=stalled(timings.seconds[decode], modelled[decode]),
+        core_wait=float(recording.core_wait[indices].max()),
     )
 
 
@@ -214,12 +213,11 @@ def _first_guess(timings: TimerSamples) -> Costs:
         device=0.35 * rest / gib,
         cpu_row=0.2,
         device_row=0.3,
-        zero_slot=0.9,
+        dropped_row=0.9,
         cpu_start=0.02 * layer,
         cpu_part=0.06 * layer,
         handoff=0.06 * layer,
         overlap=0.85,
-        idle_part=1.0 if timings.runs_idle_parts else 0.01,
         admission=0.3 * cpu,
         split_part=0.005 * layer,
         bulk=_median(timings.bulk[in_bulk] / timings.bulk_gib[in_bulk], upload) / upload,

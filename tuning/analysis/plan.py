@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from expertd.engine.protocol.config import CLASSLRU, VALUE, CacheSettings
+from expertd.engine.protocol.config import CLASSLRU, CONTENTION_LIMIT, VALUE, CacheSettings
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.tools.replay import count_slots
 from expertd.tuning.analysis.answers import count_tokens, describe_speeds, scored_steps
@@ -38,7 +38,8 @@ def make_plan(path: Path, sizes_mib: Sequence[int], given: dict[str, float], pol
     workload = count_tokens(recording, traffic)
     if not workload.decode_tokens:
         raise UserError(f"{path} has no generated tokens but looping ones: record some ordinary traffic.")
-    sample, measured = Sample(recording, traffic), fit(recording, recording.warm)
+    sample = Sample(recording, traffic)
+    measured = fit(recording, recording.core_wait <= CONTENTION_LIMIT) or fit(recording, recording.warm)
     speeds = describe_speeds(sample, measured) if measured else None
     assumed = {
         key: value for key, value in ASSUMED.items() if key not in given and not getattr(speeds, key, None)

@@ -2,9 +2,11 @@
 
 from collections import deque
 from collections.abc import Iterable
+from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +15,7 @@ from expertd.engine.protocol.config import MIB, CacheSettings
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
 from expertd.engine.tools.replay import replay
-from expertd.tuning.analysis.cost import Work, describe
+from expertd.tuning.analysis.cost import Floats, Work, describe
 from expertd.tuning.analysis.loops import find_loops
 from expertd.tuning.routing_log import trace
 from expertd.tuning.routing_log.segment import SegmentHeader
@@ -21,6 +23,7 @@ from expertd.tuning.routing_log.segment import SegmentHeader
 WINDOW_BYTES = 16 * MIB  # of log: older traffic says little about today's, and this bounds a job's memory
 STEP_BYTES = 256  # that a step counts for, beside its lookups
 SETTLING_STEPS = 2  # after a change: they rebuild the graph and touch new memory
+WAIT_LAG_SECONDS = 1.0  # after which a wait for a core shows in the log
 
 Mask = NDArray[np.bool_]
 Indices = NDArray[np.intp]
@@ -53,6 +56,8 @@ class Recording:
         self.rooms = [span.start.settings.room_mib for span in spans for _ in span.steps]
         self.decode = np.array([step.phase == "decode" for step in self.steps], bool)
         self.background = np.array([step.background for step in self.steps], bool)
+        self.older = np.repeat([span.start.older_engine for span in spans], np.diff(self.first))
+        self.core_wait = _core_waits(self.steps)
         self.looping = find_loops(self.layout, self.steps)
         # A cache with room for more experts than are in use never fills, and is warm once it stops missing.
         self.filling = np.array(
@@ -66,15 +71,23 @@ class Recording:
                 or not span.start.snapshot
             ):
                 self.warm[self.first[index] :][:SETTLING_STEPS] = False
+        # An older engine's times say little about this one's, and stand in only until it has its own.
+        if (self.warm & self.decode & ~self.older).any():
+            self.warm &= ~self.older
 
     @property
     def settings(self) -> list[CacheSettings]:
         """Those that steps ran under, the most recent first."""
         return list(dict.fromkeys(span.start.settings for span in reversed(self.spans) if span.steps))
 
-    def distrust_all_but(self, decode_steps: int) -> None:
-        """Earlier steps still show the traffic, but their times no longer count."""
-        self.warm &= np.cumsum(self.decode[::-1])[::-1] <= decode_steps
+    def trusting(self, steps: Mask) -> Self:
+        """A copy in which the other steps still show the traffic, but their times no longer count."""
+        trusted = copy(self)
+        trusted.warm = self.warm & steps
+        return trusted
+
+    def last(self, decode_steps: int) -> Mask:
+        return np.cumsum(self.decode[::-1])[::-1] <= decode_steps
 
     def under(self, *settings: CacheSettings) -> Mask:
         return np.repeat([span.start.settings in settings for span in self.spans], np.diff(self.first))
@@ -98,6 +111,14 @@ class Recording:
         kept = np.isin(self._step, indices)
         step = np.searchsorted(indices, self._step[kept])
         return describe(self.layout, self.select(indices), self._outcomes[kept], step)
+
+
+def _core_waits(steps: list[Step]) -> Floats:
+    """By step, the highest that was logged from that step until WAIT_LAG_SECONDS of work later."""
+    clock = np.cumsum([step.seconds for step in steps])
+    ranges = np.column_stack([np.arange(len(steps)), clock.searchsorted(clock + WAIT_LAG_SECONDS, "right")])
+    waits = [*(step.core_wait for step in steps), 0.0]  # one more, for the last range to end at
+    return np.maximum.reduceat(waits, ranges.ravel())[::2]
 
 
 def load_log(path: Path, fingerprint: str | None) -> tuple[Recording | None, list[UserError]]:

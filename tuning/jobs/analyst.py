@@ -29,9 +29,9 @@ class Analyst:
         return answer
 
     async def compare(
-        self, folder: Path, fingerprint: str, old: CacheSettings, new: CacheSettings
+        self, folder: Path, fingerprint: str, old: CacheSettings, new: CacheSettings, contention_limit: float
     ) -> Comparison | NeedsProbes:
-        self._child.send((folder, fingerprint, old, new))
+        self._child.send((folder, fingerprint, old, new, contention_limit))
         answer: Comparison | NeedsProbes = await self._receive()
         return answer
 

@@ -31,7 +31,8 @@ def reason_to_stay(report: Report, history: Iterable[Job], now: float, interval:
         if job.change and job.change.outcome != "unchanged"
     ]
     for _, change in recent:
-        if report.recommendation.settings == (change.old if change.outcome == "kept" else change.new):
+        loser = change.old if change.outcome == "kept" else change.new
+        if change.gain is not None and report.recommendation.settings == loser:  # not an unchecked trial
             return "These settings lost a recent comparison."
     if recent and min(age for age, _ in recent) < interval * 2 ** (len(recent) - 1):
         return "The last change is too recent."

@@ -75,6 +75,11 @@ class Job(BaseModel):
     def finished(self) -> bool:
         return self.status not in ("queued", "running")
 
+    @property
+    def contended(self) -> bool:
+        """Whether its recommendation rests on times from a contended CPU."""
+        return bool(self.summary and self.summary.contended)
+
     def summarize(self) -> None:
         if self.report:
             self.summary = summarize(Report.from_json(self.report), self.change)

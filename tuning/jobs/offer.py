@@ -17,6 +17,11 @@ def check_offer(job: Job, key: Key, room_mib: int, max_size_mib: int | None) -> 
     if not (job.recommendation and job.summary):
         cause = f" {job.error}" if job.error else ""
         raise CannotApply(f"Job {job.id} has no recommendation, so run a new tuning job.{cause}")
+    if job.contended:
+        raise CannotApply(
+            f"Job {job.id} measured while other programs were using the CPU: run a new tuning job when the "
+            "machine is quiet."
+        )
     if max_size_mib is not None and job.recommendation.size_mib > max_size_mib:
         raise CannotApply(
             f"The recommended {job.recommendation.size_mib} MiB is above the size limit of {max_size_mib} "

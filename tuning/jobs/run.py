@@ -4,14 +4,13 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Literal
 
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.config import CacheSettings
 from expertd.engine.protocol.errors import UserError
-from expertd.engine.system.contention import CoreWait
 from expertd.tuning.jobs import autotune
 from expertd.tuning.jobs.analyst import Analyst
 from expertd.tuning.jobs.controller import CacheController
@@ -20,7 +19,7 @@ from expertd.tuning.jobs.job import Job, Recommendation, SavedResult, TunedFor
 from expertd.tuning.jobs.traffic import Traffic
 from expertd.tuning.reports.change import Change
 from expertd.tuning.reports.report import AnalysisRequest, Comparison, NeedsProbes, Report
-from expertd.tuning.reports.summary import looks_busy
+from expertd.tuning.reports.summary import explain_contention, looks_busy
 from expertd.tuning.routing_log.writer import RoutingLog
 
 ROUNDS = 3  # of measuring, before a job says what is still missing
@@ -45,7 +44,6 @@ class Run:
     interval_seconds: float
     _probed: bool = field(default=False, init=False)
     _fresh_from: int | None = field(default=None, init=False)  # the step before which times do not count
-    _core_wait: CoreWait | None = field(default=None, init=False)  # over this job's measurements
 
     @property
     def _held(self) -> frozenset[str]:
@@ -109,19 +107,12 @@ class Run:
             room_mib=room,
             pinned=self.engine.placement.mostly_pinned,
             fresh_steps=None if self._fresh_from is None else self.traffic.steps - self._fresh_from,
+            older_times=not self.job.apply,
+            contention_limit=self.engine.config.contention_limit,
         )
         progress = self._stage("replaying the routing log")
         await asyncio.to_thread(self.log.flush)
-        answer = await self.analyst.analyse(question, progress)
-        if isinstance(answer, NeedsProbes):
-            return answer
-        return replace(answer, speeds=replace(answer.speeds, core_wait=self._waited()))
-
-    def _waited(self) -> float:
-        """A job that has measured nothing rests on the engine's whole life."""
-        if not (wait := self._core_wait):
-            (wait := CoreWait()).add(self.engine.pid)
-        return wait.fraction
+        return await self.analyst.analyse(question, progress)
 
     async def _probe(self, missing: NeedsProbes) -> None:
         if not (probes := list(filter(self._may_try, missing.probes))):
@@ -142,20 +133,16 @@ class Run:
     async def _apply(self, report: Report) -> None:
         old, new = self.control.settled, report.recommendation.settings
         if reason := self._reason_to_stay(report):
-            self._decide(Change(outcome="unchanged", reason=reason, old=old, new=new))
-            if new == old:
-                await self._confirm(new)
+            unchanged = Change(outcome="unchanged", reason=reason, old=old, new=new)
+            await self._decide(unchanged, save=new == old and not report.contended)
             return
-        self._core_wait = None  # a trial is judged by its own steps
         await self._measure(TRIAL_STEPS, f"measuring {old}")
         async with self._trial("trial"):
             await self.control.try_out(new)
             change = self._judge(old, new, await self._compare(old, new))
             if change.outcome == "kept":
                 await self.control.keep()
-            self._decide(change)
-            if change.outcome == "kept":
-                await self._confirm(new)
+            await self._decide(change, save=change.outcome == "kept")
 
     @asynccontextmanager
     async def _trial(self, kind: Literal["probe", "trial"]) -> AsyncIterator[None]:
@@ -166,11 +153,13 @@ class Run:
         finally:
             self.job.trying = None
 
-    def _decide(self, change: Change) -> None:
-        if change.outcome == "kept" or change.new == change.old:
+    async def _decide(self, change: Change, *, save: bool) -> None:
+        if save:
             change.overridden_by = self.control.flags_against(change.new)
         self.job.change = change
         self.job.summarize()
+        if save:
+            await self._confirm(change.new)
 
     async def _confirm(self, settings: CacheSettings) -> None:
         """Saves what was tuned, for the next start."""
@@ -181,6 +170,8 @@ class Run:
         await self.history.confirm(SavedResult(**tuned))
 
     def _reason_to_stay(self, report: Report) -> str | None:
+        if report.contended:
+            return explain_contention(report.speeds.core_wait)
         if report.recommendation.settings == self.control.settled:
             return (
                 "These settings are already in force."
@@ -195,11 +186,12 @@ class Run:
 
     async def _compare(self, old: CacheSettings, new: CacheSettings) -> Comparison | NeedsProbes:
         """A close result gets more steps, which narrow its uncertainty."""
+        limit = self.engine.config.contention_limit
         for _ in range(ROUNDS):
             await self._measure(TRIAL_STEPS, f"measuring {new}")
             self._stage("comparing")
             await asyncio.to_thread(self.log.flush)
-            answer = await self.analyst.compare(self.log.folder, self.fingerprint, old, new)
+            answer = await self.analyst.compare(self.log.folder, self.fingerprint, old, new, limit)
             if isinstance(answer, Comparison) and answer.verdict != "same":
                 break
         return answer
@@ -221,7 +213,7 @@ class Run:
             uncertainty=answer.uncertainty,
             step_error=answer.step_error,
             stalled=answer.stalled,
-            core_wait=self._waited(),
+            core_wait=answer.core_wait,
         )
 
     async def _await_clients(self) -> None:
@@ -230,12 +222,11 @@ class Run:
             await self._measure(1, "waiting for traffic")
 
     async def _measure(self, steps: int, stage: str) -> None:
-        progress, self._core_wait = self._stage(stage), self._core_wait or CoreWait()
-        with self._core_wait.watching(self.engine.pid):
-            if self.job.automatic:
-                await self.traffic.wait(steps, progress, max(self.interval_seconds, LEAST_WAIT_SECONDS))
-            else:  # a trial's own deadline comes first
-                await self.traffic.make(steps, progress, self.control.trial_seconds + LEAST_WAIT_SECONDS)
+        progress = self._stage(stage)
+        if self.job.automatic:
+            await self.traffic.wait(steps, progress, max(self.interval_seconds, LEAST_WAIT_SECONDS))
+        else:  # a trial's own deadline comes first
+            await self.traffic.make(steps, progress, self.control.trial_seconds + LEAST_WAIT_SECONDS)
         if self.log.failed:
             raise UserError(
                 f"The routing log cannot be written, so nothing can be measured: free some space in "

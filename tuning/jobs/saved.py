@@ -33,7 +33,7 @@ def name_job(saved: SavedResult | None, jobs: Iterable[Job], key: Key) -> str:
     for job in reversed(list(jobs)):
         if not (change := job.change) or (job.tuned_for and Key(**dict(job.tuned_for)) != key):
             continue
-        confirmed = change.outcome == "kept" or change.new == change.old
+        confirmed = change.outcome == "kept" or (change.new == change.old and not job.contended)
         if confirmed and all(getattr(change.new, name) == value for name, value in changes.items()):
             day = time.strftime("%Y-%m-%d", time.localtime(job.created_at))
             return f"tuning job {job.id} of {day}, whose result was kept"

@@ -226,7 +226,8 @@ class Tuner:
                 self._pulse.real_tokens - self._tokens_seen,
             )
             trigger = autotune.due(waited, self._interval, new_tokens, self._pulse.drifted)
-            if trigger and self._engine.ready and self._engine.layout and not self._work:
+            engine = self._engine
+            if trigger and engine.ready and engine.layout and not self._work and not engine.contended:
                 await self.submit(
                     Job(trigger=trigger, apply=self._autotune == "apply" and self.control.has_free)
                 )

@@ -23,7 +23,7 @@ class Change(BaseModel):
     uncertainty: float | None = None  # of measured / old, as a fraction
     step_error: float = 0.0  # a step's typical distance from what was expected, as a fraction
     stalled: float = 0.0  # the fraction of the trial's time that something else took
-    core_wait: float = 0.0  # the fraction of it for which the engine waited for a core
+    core_wait: float = 0.0  # the fraction of it for which the engine waited for a core, at worst
     overridden_by: tuple[str, ...] = ()  # flags that win over the result at the next start
 
     def speeds(self) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from expertd.engine.protocol.config import CacheSettings
+from expertd.engine.protocol.config import CONTENTION_LIMIT, CacheSettings
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,11 @@ class FittedSpeeds:
     batch_tokens: int
     step_ms: float  # the fixed cost of a step
     device_ms: float  # the device's work on a step's experts
-    cpu_part_ms: float  # what a step pays for having a CPU part, busy or not
+    cpu_part_ms: float  # what a step pays for having a CPU part in every layer
     overlap: float  # how far the CPU's work hides behind the uploads and the device's, from 0 to 1
     fit_error: float  # a step's typical distance from the model, as a fraction
     stalled: float = 0.0  # the fraction of the logged time that something else took
-    core_wait: float = 0.0  # the fraction of its time for which the engine waited for a core
+    core_wait: float = 0.0  # the fraction of its time for which the engine waited for a core, at worst
 
 
 @dataclass(frozen=True)
@@ -58,3 +58,9 @@ class Findings:
     advice: tuple[str, ...] = ()  # what needs a restart
     warnings: tuple[str, ...] = ()  # files that were left out
     size_limit_mib: int | None = None  # that the job was given, if the device has room for more
+    contention_limit: float = CONTENTION_LIMIT
+
+    @property
+    def contended(self) -> bool:
+        """Whether it rests on times from a contended CPU, and so must not be applied."""
+        return self.speeds.core_wait > self.contention_limit

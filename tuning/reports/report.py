@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import TypeAdapter
 
-from expertd.engine.protocol.config import CacheSettings
+from expertd.engine.protocol.config import CONTENTION_LIMIT, CacheSettings
 from expertd.tuning.reports.change import Change
 from expertd.tuning.reports.figures import Findings
 from expertd.tuning.reports.rendering import (
@@ -33,6 +33,8 @@ class AnalysisRequest:
     room_mib: int | None = None  # the largest cache that fits the devices, if that is above max_size_mib
     pinned: bool = True  # the experts in RAM are
     fresh_steps: int | None = None  # trust the times of only this many decode steps, at the log's end
+    older_times: bool = True  # an older engine's may stand in, while this one has logged none
+    contention_limit: float = CONTENTION_LIMIT
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class Comparison:
     tokens: int
     step_error: float = 0.0  # a step's typical distance from what was expected, as a fraction
     stalled: float = 0.0  # the fraction of the time that something else took
+    core_wait: float = 0.0  # the highest among the compared steps
 
 
 def render_report(report: Report, markdown: bool, change: Change | None = None) -> str:

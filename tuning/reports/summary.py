@@ -11,7 +11,6 @@ from expertd.tuning.reports.figures import Findings, FittedSpeeds
 
 BUSY_ERROR = 0.10  # a step's typical distance from the model
 BUSY_STALLS = 0.10  # of the time
-BUSY_CORE_WAIT = 0.30  # of the time; the server's own processes make the engine wait a little too
 SHORT_LOG_TOKENS = 2000
 FLATTERING_HIT_RATE = 0.9
 
@@ -22,6 +21,7 @@ class Summary(BaseModel):
     confidence: str = Field(description="How sure that is.")
     warnings: list[str] = []
     measured: bool = Field(False, description="The speeds are a trial's, and not predictions.")
+    contended: bool = Field(False, description="They are from a contended CPU, so nothing is applied.")
 
     def render(self, markdown: bool = False) -> str:
         lines = [("What to do:", self.action), ("The gain:", self.gain), ("How sure:", self.confidence)]
@@ -37,9 +37,11 @@ def summarize(report: Findings, change: Change | None = None) -> Summary:
     elif change and change.outcome == "rolled_back":
         summary = Summary(
             action=f"Keep {change.old}. The trial of {change.new} was undone.",
-            gain="Unknown, because the trial measured too little.",
+            gain="Unknown, because the trial measured too little that counts.",
             confidence=f"Not sure. {change.reason}",
         )
+    elif report.contended:
+        summary = _contended(report, change.old if change else report.current.settings)
     elif change and change.old == change.new != report.current.settings:
         summary = Summary(
             action=f"Keep {change.new}, which was already in force.",
@@ -61,12 +63,31 @@ def summarize(report: Findings, change: Change | None = None) -> Summary:
 
 
 def looks_busy(report: Findings) -> bool:
-    return any(_busy(report.speeds.fit_error, report.speeds))
+    return any(_busy(report.speeds.fit_error, report.speeds, report.contention_limit))
+
+
+def explain_contention(core_wait: float) -> str:
+    return (
+        f"Other programs were using the CPU: the engine waited for a core for up to {core_wait:.0%} of its "
+        "time. Tune again when the machine is quiet, or raise --contention-limit if it never is."
+    )
+
+
+def _contended(report: Findings, in_force: CacheSettings) -> Summary:
+    return Summary(
+        action=f"Keep {in_force} for now. Nothing that was measured on a contended CPU is applied or saved.",
+        gain="Unknown, because the figures hold only while the machine is that busy.",
+        confidence=f"Not sure. {explain_contention(report.speeds.core_wait)}",
+        contended=True,
+    )
 
 
 def _predicted(report: Findings) -> Summary:
     now, best, doubt = report.current, report.recommendation, report.gain_uncertainty
-    warnings = [*_busy(report.speeds.fit_error, report.speeds), *_thin_traffic(report)]
+    warnings = [
+        *_busy(report.speeds.fit_error, report.speeds, report.contention_limit),
+        *_thin_traffic(report),
+    ]
     basis = f"predicted from {report.workload.decode_tokens:,} logged tokens"
     if best.settings == now.settings:
         action = f"Keep {now.settings}."
@@ -94,7 +115,7 @@ def _measured(report: Findings, change: Change, benefit: float) -> Summary:
     else:
         action = f"Keep {change.old}. The trial of {change.new} was undone."
         gain = f"None. The trial was {gain}"
-    warnings = list(_busy(change.step_error, change))
+    warnings = list(_busy(change.step_error, change, report.contention_limit))
     level = "Not sure" if warnings else "Sure"
     if change.uncertainty and abs(log1p(benefit)) <= change.uncertainty:
         level = "Not sure, as the difference is within the noise"
@@ -127,9 +148,9 @@ def _forcing_limit(report: Findings, old: CacheSettings) -> str | None:
     return "size limit" if old == report.current.settings and old.size_mib > max(sizes) else None
 
 
-def _busy(step_error: float, timed: FittedSpeeds | Change) -> Iterator[str]:
+def _busy(step_error: float, timed: FittedSpeeds | Change, contention_limit: float) -> Iterator[str]:
     """The fit takes a steady load for a slow machine, so only the kernel can tell of that one."""
-    if timed.core_wait > BUSY_CORE_WAIT:
+    if timed.core_wait > contention_limit:
         sign = f"the engine waited for a core for {timed.core_wait:.0%} of its time"
     elif timed.stalled > BUSY_STALLS:
         sign = f"stalls took {timed.stalled:.0%} of the time"

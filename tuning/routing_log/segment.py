@@ -19,13 +19,13 @@ from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.routing import CacheCheckpoint, Layout, Step
 
 MAGIC = b"EXRL"
-VERSION = 2
+VERSION = 3
 SUFFIX = ".routing"
 
 _START = struct.Struct("<4sI")  # magic, version
 _FRAME = struct.Struct("<III")  # the payload's length, the CRC-32 of that length, and of the payload
 # By version: kind, decode, background, tokens, sequences, depth and seconds, then the last fields of `Step`.
-_STEPS = {1: struct.Struct("<c??IIQd"), 2: struct.Struct("<c??IIQdId?")}
+_STEPS = {1: struct.Struct("<c??IIQd"), 2: struct.Struct("<c??IIQdId?"), 3: struct.Struct("<c??IIQdId?d")}
 _TALLY = struct.Struct(f"<{len(CacheStats._fields)}Q")
 
 
@@ -64,7 +64,7 @@ def encode(record: CacheCheckpoint | Step) -> bytes:
         described = json.dumps([asdict(record.layout), asdict(record.settings)]).encode()
         return _frame(b"C" + described + b"\0" + record.snapshot)
     batch = (record.n_tokens, record.n_sequences, record.depth, record.seconds)
-    added = (record.rejected, record.other_seconds, record.pipelined)
+    added = (record.rejected, record.other_seconds, record.pipelined, record.core_wait)
     head = _STEPS[VERSION].pack(b"S", record.phase == "decode", record.background, *batch, *added)
     return _frame(head + _TALLY.pack(*record.tally) + record.lookups)
 
@@ -85,7 +85,7 @@ def read_segment(path: Path) -> Iterator[CacheCheckpoint | Step]:
         for index, payload in enumerate(_payloads(file)):
             try:
                 if payload.startswith(b"C") or index == 0:
-                    yield _decode_checkpoint(payload)
+                    yield _decode_checkpoint(payload, version)
                 else:
                     yield _decode_step(payload, _STEPS[version], tally, header.tally)
             except (ValueError, struct.error):
@@ -146,9 +146,9 @@ def _payloads(file: BinaryIO) -> Iterator[bytes]:
         yield payload
 
 
-def _decode_checkpoint(payload: bytes) -> CacheCheckpoint:
+def _decode_checkpoint(payload: bytes, version: int) -> CacheCheckpoint:
     described, snapshot = payload[1:].split(b"\0", 1)
-    return CacheCheckpoint(*_CHECKPOINT.validate_json(described), snapshot)
+    return CacheCheckpoint(*_CHECKPOINT.validate_json(described), snapshot, older_engine=version < 3)
 
 
 def _decode_step(payload: bytes, head: struct.Struct, counts: struct.Struct, names: tuple[str, ...]) -> Step:
@@ -164,7 +164,7 @@ def _decode_step(payload: bytes, head: struct.Struct, counts: struct.Struct, nam
     if (
         kind != b"S"
         or step.kept < 0
-        or not all(0 <= each < math.inf for each in (seconds, step.other_seconds))
+        or not all(0 <= each < math.inf for each in (seconds, step.other_seconds, step.core_wait))
     ):
         raise ValueError
     return step

@@ -128,9 +128,10 @@ def _render(job: "Job", markdown: bool) -> str:
 
     report, ending = Report.from_json(job.report or {}), f"This is job {job.id}."
     untried = not job.change or (job.change.outcome == "unchanged" and job.change.old != job.change.new)
-    if untried and report.gain < -report.gain_uncertainty:
+    offered = untried and not report.contended
+    if offered and report.gain < -report.gain_uncertainty:
         ending += " A trial undoes a slower setting, so make this change with PATCH /admin/cache."
-    elif untried and report.recommendation.settings != report.current.settings:
+    elif offered and report.recommendation.settings != report.current.settings:
         flags = f"--job {job.id} --apply"
         ending += f" To try its recommendation, run this command with {f'`{flags}`' if markdown else flags}"
     return f"{report.render(markdown, job.change)}\n{ending}"

@@ -25,7 +25,7 @@ VALUES = {
     "mirostat": "2",
     **dict.fromkeys(("moe_cache_cpu_share", "spec_draft_p_min", "top_p", "min_p", "typical_p"), "0.5"),
     **dict.fromkeys(("presence_penalty", "frequency_penalty", "xtc_probability", "xtc_threshold"), "0.5"),
-    **dict.fromkeys(("adaptive_target", "adaptive_decay"), "0.5"),
+    **dict.fromkeys(("adaptive_target", "adaptive_decay", "contention_limit"), "0.5"),
 }
 RIVALS = ("chat_template_file", "rope_freq_scale", "grammar_file")
 

@@ -28,6 +28,9 @@ NO_CACHE = CacheSettings(0, 0.0)
 SLOW_LINK = Machine(upload_gibs=5, cpu_gibs=25)
 SLOW_CPU = Machine(upload_gibs=24, cpu_gibs=2)
 
+CONTENDED = replace(SLOW_LINK, cpu_gibs=1, core_wait=0.8)
+FIXED = {"fixed_size": True, "fixed_share": True}
+
 
 class Served:
     def __init__(self, folder: Path, machine: Machine, **traffic):
@@ -175,10 +178,48 @@ def test_a_busy_hours_times_can_be_left_behind(tmp_path):
     served.run(HALF, 200)
     served.server.machine = SLOW_LINK
     served.run(HALF, 60)
-    fixed = {"fixed_size": True, "fixed_share": True}
-    assert looks_busy(served.ask(HALF, **fixed))
-    fresh = served.ask(HALF, fresh_steps=60, **fixed)
+    assert looks_busy(served.ask(HALF, **FIXED))
+    fresh = served.ask(HALF, fresh_steps=60, **FIXED)
     assert (looks_busy(fresh), fresh.workload.decode_tokens) == (False, 260)
+
+
+def test_times_from_a_contended_cpu_count_only_while_there_are_no_others(tmp_path):
+    served = Served(tmp_path, CONTENDED)
+    served.run(HALF, 200)
+    busy = served.ask(HALF, **FIXED)
+    assert (busy.contended, busy.speeds.cpu_gibs) == (True, pytest.approx(1, rel=0.1))
+    assert not served.ask(HALF, contention_limit=1, **FIXED).contended
+
+    served.server.machine = SLOW_LINK
+    served.run(SHARE_0, 100)
+    assert (
+        "on the CPU" in served.ask(HALF, **FIXED).reason
+    )  # so it asks for a probe, now that one would count
+    served.run(HALF, 100)
+    served.server.machine = CONTENDED
+    served.run(HALF, 300)
+    quiet = served.ask(HALF, **FIXED)
+    assert (quiet.contended, quiet.speeds.cpu_gibs) == (False, pytest.approx(25, rel=0.1))
+    assert quiet.workload.decode_tokens == 700
+
+
+def test_the_steps_before_a_wait_shows_in_the_log_are_contended_too(tmp_path):
+    served = Served(tmp_path, replace(CONTENDED, core_wait=0))
+    for _ in range(30):  # requests, each of which finds the measure at rest
+        for core_wait, steps in ((0, 3), (0.8, 4)):
+            served.server.machine = replace(CONTENDED, core_wait=core_wait)
+            served.run(HALF, steps)
+    assert served.ask(HALF, **FIXED).contended
+
+
+@pytest.mark.parametrize("busy", [SHARE_0, HIGH])
+def test_a_trial_is_not_judged_by_times_from_a_contended_cpu(tmp_path, busy):
+    served = Served(tmp_path, SLOW_LINK)
+    for settings in (SHARE_0, HIGH):
+        served.server.machine = CONTENDED if settings == busy else SLOW_LINK
+        served.run(settings, 200)
+    assert "Other programs" in compare(tmp_path, FINGERPRINT, SHARE_0, HIGH).reason
+    assert compare(tmp_path, FINGERPRINT, SHARE_0, HIGH, 1).core_wait == 0.8
 
 
 def test_a_trial_is_not_flattered_by_a_slower_past(tmp_path):
@@ -195,12 +236,8 @@ def test_prefill_counts_in_the_speed(tmp_path):
     assert best.tokens_per_second < 0.6 * best.decode_tokens_per_second
 
 
-@pytest.mark.parametrize("idle_parts", [False, True])
-def test_a_cpu_part_with_no_miss_costs_only_where_the_engine_runs_it(tmp_path, idle_parts):
-    served, roomy = (
-        Served(tmp_path, Machine(10, 20, cpu_part_ms=1, idle_parts=idle_parts)),
-        CacheSettings(4600, 0.5),
-    )
+def test_a_lookup_with_no_cpu_miss_pays_for_no_cpu_part(tmp_path):
+    served, roomy = Served(tmp_path, Machine(10, 20, cpu_part_ms=1)), CacheSettings(4600, 0.5)
     served.run(SHARE_0, 100)
     served.run(HALF, 200)
     report = served.ask(roomy, fixed_size=True, fixed_share=True)

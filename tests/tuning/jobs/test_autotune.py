@@ -34,8 +34,9 @@ def advising(settings, gain=0.2, uncertainty=0.05):
     )
 
 
-def changed(at, outcome, old, new):
-    return Job(finished_at=at, change=Change(outcome=outcome, reason="", old=old, new=new))
+def changed(at, outcome, old, new, speed=10.0):
+    speeds = {"old_tokens_per_second": speed, "measured_tokens_per_second": speed}
+    return Job(finished_at=at, change=Change(outcome=outcome, reason="", old=old, new=new, **speeds))
 
 
 def test_a_gain_within_the_uncertainty_is_left():
@@ -49,6 +50,10 @@ def test_settings_that_lost_are_not_tried_again_for_long(outcome, loser):
     assert "lost" in reason_to_stay(advising(loser), history, 10 * HOUR, HOUR)
     assert reason_to_stay(advising(C), history, 10 * HOUR, HOUR) is None
     assert reason_to_stay(advising(loser), history, (2 + MEMORY) * HOUR, HOUR) is None
+
+
+def test_a_trial_that_could_not_be_checked_does_not_count_as_lost():
+    assert reason_to_stay(advising(B), [changed(HOUR, "rolled_back", A, B, None)], 10 * HOUR, HOUR) is None
 
 
 def test_advice_that_keeps_swinging_changes_the_settings_ever_more_rarely():

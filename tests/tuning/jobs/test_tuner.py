@@ -9,14 +9,15 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+from expertd.engine.client.supervisor import Engine
 from expertd.engine.client.text_helper import TextHelper
 from expertd.engine.protocol.config import MIB, CacheSettings, Emulation
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
-from expertd.engine.system.contention import CoreWait
 from expertd.tuning.jobs import analyst, autotune, run
 from expertd.tuning.jobs.analyst import Analyst
 from expertd.tuning.jobs.job import Job, SavedResult
+from expertd.tuning.jobs.offer import CannotApply
 from expertd.tuning.jobs.tuner import MOST_UNFINISHED, QueueFull, Tuner
 from expertd.tuning.reports.report import NeedsProbes, Report
 from expertd.tuning.routing_log.writer import RoutingLog
@@ -34,7 +35,7 @@ SAMPLED = {"temperature": 1.0, "seed": 1, "ignore_eos": True}
 
 @pytest.fixture
 def tuning(synthetic, tmp_path, monkeypatch):
-    monkeypatch.setattr(CoreWait, "fraction", 0.0)  # whatever else runs beside the tests
+    monkeypatch.setattr(Engine, "core_wait", 0.0)  # whatever else runs beside the tests
 
     @asynccontextmanager
     async def tuning(mode="off", interval=3600, logged=True, **settings):
@@ -166,11 +167,10 @@ async def test_a_requested_job_measures_anew_if_the_log_is_from_a_busy_machine(
     tuning, monkeypatch, stalled, core_wait
 ):
     quiet, asked = made_up_report(GOOD, GOOD), []
-    busy = replace(quiet, speeds=replace(quiet.speeds, stalled=stalled))
+    busy = replace(quiet, speeds=replace(quiet.speeds, stalled=stalled, core_wait=core_wait))
 
     async def analyse(_, question, progress):
         asked.append(question.fresh_steps)
-        monkeypatch.setattr(CoreWait, "fraction", 0.0 if question.fresh_steps else core_wait)
         return quiet if question.fresh_steps else busy
 
     monkeypatch.setattr(Analyst, "analyse", analyse)
@@ -178,6 +178,59 @@ async def test_a_requested_job_measures_anew_if_the_log_is_from_a_busy_machine(
     async with tuning(**FLAGS) as rig:
         assert (await complete(rig)).summary.warnings == []
         assert asked[0] is None and asked[1] >= 4
+
+
+async def test_a_job_on_a_contended_cpu_changes_and_saves_nothing_and_a_quiet_one_does(tuning, monkeypatch):
+    monkeypatch.setattr(Engine, "core_wait", 0.8)
+    async with tuning(moe_cache_mib=BAD.size_mib, moe_cache_cpu_share=BAD.cpu_share) as rig:
+        job = await complete(rig, apply=True, max_size_mib=4)
+        assert job.status == "succeeded", job.error
+        assert job.recommendation.settings != BAD
+        assert (job.change.outcome, rig.engine.cache, rig.tuner.history.result) == ("unchanged", BAD, None)
+        assert "up to 80% of its time. Tune again when the machine is quiet" in job.summary.confidence
+        with pytest.raises(CannotApply, match="other programs were using the CPU"):
+            await rig.tuner.apply(job)
+
+        monkeypatch.setattr(Engine, "core_wait", 0.0)
+        job = await complete(rig, apply=True, max_size_mib=4)
+        assert job.status == "succeeded", job.error
+        assert (job.report["speeds"]["core_wait"], job.change.outcome) == (0, "kept")
+        assert rig.tuner.history.result.size_mib == rig.engine.cache.size_mib
+
+
+@pytest.mark.parametrize("trigger", ["request", "schedule"])
+@pytest.mark.parametrize(("core_wait", "saved"), [(0.8, False), (0.1, True)])
+async def test_the_setting_in_force_is_confirmed_only_by_a_quiet_machine(
+    tuning, monkeypatch, trigger, core_wait, saved
+):
+    report = made_up_report(GOOD, GOOD)
+    answer_with(monkeypatch, replace(report, speeds=replace(report.speeds, core_wait=core_wait)))
+    monkeypatch.setattr(run, "TRIAL_STEPS", 4)
+    async with tuning(**FLAGS) as rig:
+        job = await complete(rig, apply=True, trigger=trigger)
+        assert (job.change.outcome, rig.tuner.history.result is not None) == ("unchanged", saved)
+
+
+async def test_a_trial_is_undone_if_other_programs_take_the_cpu(tuning, monkeypatch):
+    monkeypatch.setattr(Engine, "core_wait", property(lambda engine: 0.8 * (engine.cache == GOOD)))
+    monkeypatch.setattr(run, "TRIAL_STEPS", 48)
+    async with tuning(moe_cache_mib=BAD.size_mib, moe_cache_cpu_share=BAD.cpu_share) as rig:
+        job = await rig.tuner.apply(made_up_job(made_up_report(BAD, GOOD)))
+        await eventually(lambda: job.finished)
+        assert (job.change.outcome, rig.engine.cache, rig.tuner.history.result) == ("rolled_back", BAD, None)
+        assert "Other programs were using the CPU" in job.summary.confidence
+
+
+async def test_autotune_waits_for_a_quiet_machine(tuning, monkeypatch):
+    answer_with(monkeypatch, made_up_report(GOOD, GOOD))
+    due = []
+    monkeypatch.setattr(autotune, "due", lambda *_: due.append(1) or "drift")
+    monkeypatch.setattr(Engine, "core_wait", 0.8)
+    async with tuning("recommend", 0.01, **FLAGS) as rig:
+        await eventually(lambda: len(due) > 2)
+        assert not rig.jobs
+        monkeypatch.setattr(Engine, "core_wait", 0.0)
+        await eventually(lambda: rig.jobs)
 
 
 async def test_a_job_wakes_a_sleeping_engine(tuning, monkeypatch):

@@ -107,8 +107,9 @@ def test_a_noisy_trial_is_not_trusted(noise):
 def test_a_steady_load_that_the_fit_absorbs_is_not_trusted():
     report = made_up_report()
     summary = summarize(replace(report, speeds=replace(report.speeds, core_wait=0.8)))
+    assert summary.contended and summary.action.startswith(f"Keep {OLD} for now")
     assert summary.confidence.startswith("Not sure")
-    assert "waited for a core for 80% of its time" in summary.warnings[0]
+    assert "waited for a core for up to 80% of its time" in summary.confidence
 
 
 def test_it_says_why_a_faster_cell_is_passed_over():

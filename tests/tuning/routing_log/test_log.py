@@ -160,7 +160,7 @@ def test_reads_a_tally_with_other_fields(tmp_path, records):
     ("data", "message"),
     [
         (b"GGUF" + bytes(100), "is not a routing log"),
-        (segment.MAGIC + struct.pack("<I", 3), "version 3.*upgrade expertd"),
+        (segment.MAGIC + struct.pack("<I", 4), "version 4.*upgrade expertd"),
         (HEADER + b"rubbish, more than a frame's head", "is damaged"),
         (b"", "holds no routing"),
         (None, "cannot be read"),

@@ -11,7 +11,7 @@ import { refresh, watch } from "./poll.js";
 import { Memory, Prompts } from "./prompts.js";
 import { discardEdits, showSettings } from "./settings.js";
 import { showSummary, showTuning } from "./tuning.js";
-import { caveatOn, judgeShare, suggestChange } from "./verdicts.js";
+import { caveatOn, effectOfContention, judgeShare, suggestChange } from "./verdicts.js";
 import { number, percent, sentence } from "./words.js";
 
 const STALL_SECONDS = 30;
@@ -53,6 +53,7 @@ function showFigures(status) {
   for (const track of Object.values(tracks)) track.add(status);
   const recent = tracks.decode.recent;
   const suggestion = suggestChange(status, recent);
+  showContention(status);
   showSplit(recent);
   for (const id of ["token-caveat", "charts-caveat"]) setText($(id), caveatOn(recent, status));
   showVerdict("share", judgeShare(status, recent));
@@ -64,6 +65,12 @@ function showFigures(status) {
   showSettings(status);
   showControls(status, suggestion);
   listReasons(status.placement.reasons);
+}
+
+function showContention({ cpu, cache, share_given }) {
+  $("contention").hidden = !cpu.contended;
+  setText($("contention-effect"), effectOfContention(cache, share_given));
+  setText($("core-wait"), `In the last few seconds, the engine waited for a core for ${percent(cpu.core_wait)} of its time.`);
 }
 
 const STALLED = {

@@ -19,6 +19,19 @@ export function caveatOn(recent, { cache }) {
   return `These figures include a tuning job, which may probe other settings.${stale}`;
 }
 
+// What the server does while other programs use the CPU.
+export function effectOfContention(cache, shareGiven) {
+  if (!cache) return "Replies may be slower until they finish.";
+  return `${effectOnMisses(cache, shareGiven)} Tuning applies nothing that it measures now.`;
+}
+
+function effectOnMisses({ size_mib, policy, cpu_share }, shareGiven) {
+  if (!size_mib) return "With no cache, the CPU computes every expert in RAM, so replies are slower.";
+  if (policy === VALUE || !shareGiven) return "The server uploads more of the misses for as long as the CPU is slow.";
+  if (!cpu_share) return "At share 0 every miss is uploaded, so few steps need much of the CPU.";
+  return `The CPU share is fixed at ${cpu_share}, so it does not adapt. To let it, choose the value policy under Controls.`;
+}
+
 export function judgeShare({ cache, tuned, jobs }, recent) {
   if (!cache) return verdict("Not in use", "No experts wait in RAM behind a GPU, so nothing is ever missed.");
   if (!cache.size_mib) return verdict("Not in use", "With no cache, the CPU computes every expert in RAM.");
@@ -35,7 +48,8 @@ export function judgeShare({ cache, tuned, jobs }, recent) {
     return verdict("It is off", `Every miss is uploaded, which takes ${number(recent.upload)} ms a token.`);
   }
   const work = `The CPU computes ${percent(recent.cpuShare)} of the misses, in ${number(recent.shareTime)} ms a token.`;
-  const predicted = (settings) => tuned?.report.table.find((row) => sameSettings(row.settings, settings));
+  const table = tuned?.summary?.contended ? [] : tuned?.report.table;
+  const predicted = (settings) => table?.find((row) => sameSettings(row.settings, settings));
   const [shared, unshared] = [predicted(cache), predicted({ size_mib: cache.size_mib, cpu_share: 0 })];
   if (shared && unshared) {
     const gain = shared.tokens_per_second / unshared.tokens_per_second - 1;
@@ -78,6 +92,7 @@ export function suggestChange({ cache, jobs, tuned }, recent) {
 
 function fromJob(job, cache) {
   const { recommendation: best, change, report, summary } = job;
+  if (summary?.contended) return verdict("Tune again", "", { tone: "warn", summary });
   if (!stillHolds(job, cache)) {
     return verdict("Tune again", `The settings have changed since a job chose ${settingsText(best)}.`);
   }
