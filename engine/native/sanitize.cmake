@@ -11,8 +11,8 @@ if(EXPERTD_SANITIZE STREQUAL "address")
     list(APPEND flags -fsanitize=undefined -fsanitize-undefined-trap-on-error)
 endif()
 
-# The patches put our inline code into these two.
-set(patched_sources ${PROJECT_SOURCE_DIR}/src/llama-context.cpp ${PROJECT_SOURCE_DIR}/src/llama-moe-cache.cpp)
+# The patches put our inline code into this one.
+set(patched_sources ${PROJECT_SOURCE_DIR}/src/llama-context.cpp)
 set_property(SOURCE ${cache_sources} ${memory_sources} ${patched_sources} TARGET_DIRECTORY llama
     APPEND PROPERTY COMPILE_OPTIONS ${flags})
 foreach(target expertd ggml-emulated)

@@ -2,10 +2,12 @@
 
 set(here ${CMAKE_CURRENT_LIST_DIR})
 
-# The cache's policy and meter sit inside libllama, where the patches call them.
+# Our cache sits inside libllama, in place of llama.cpp's own.
 file(GLOB_RECURSE cache_sources CONFIGURE_DEPENDS ${here}/cache/*.cpp)
 target_sources(llama PRIVATE ${cache_sources})
-set_source_files_properties(${cache_sources} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(${cache_sources} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+    INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/ggml/src;${PROJECT_SOURCE_DIR}/ggml/src/ggml-cpu")
+set_source_files_properties(${PROJECT_SOURCE_DIR}/src/llama-moe-cache.cpp TARGET_DIRECTORY llama PROPERTIES HEADER_FILE_ONLY ON)
 
 # These move what llama.cpp keeps private. Naming them as friends would mean patching four of its headers.
 file(GLOB memory_sources CONFIGURE_DEPENDS ${here}/memory/*.cpp)

@@ -8,7 +8,6 @@ Feature = Literal[
     "staging",  # pageable experts go through a pinned ring, from threads of their own
     "kv-gathering",  # attention that takes no list of cells still leaves out idle conversations
     "idle-parking",  # an idle conversation moves to host RAM while others run, and the cache gets its memory
-    "packed-rows",  # the CPU gets only its own rows, and no split without any; the next three need it
     "shared-slots",  # a looped model's passes share an expert's slot
     "split-batches",  # the CPU and the link share the misses of a prompt's batch
     "background-admission",  # the CPU computes a pageable miss, and a thread uploads it for later

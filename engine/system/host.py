@@ -50,10 +50,16 @@ def pin_limit(*, vulkan: bool, root: Path = ROOT) -> int | None:
 
 
 def cores(root: Path = ROOT, allowed: set[int] | None = None) -> int:
-    """Physical cores: ggml's threads wait for each other, so two on one core, or past a quota, slow all."""
-    cpus = root / "sys/devices/system/cpu"
+    """Physical cores among `cpus`: two threads on one core read RAM no faster than one."""
+    folder = root / "sys/devices/system/cpu"
     allowed = allowed or os.sched_getaffinity(0)
-    count = len({_text(cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed})
+    count = len({_text(folder / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed})
+    return min(count, cpus(root, allowed))
+
+
+def cpus(root: Path = ROOT, allowed: set[int] | None = None) -> int:
+    """Threads that can run at once. Past a quota, the kernel stops them all for the rest of its period."""
+    count = len(allowed or os.sched_getaffinity(0))
     for group in _cgroups(root, "cpu"):
         v1 = _numbers(group / "cpu.cfs_quota_us") + _numbers(group / "cpu.cfs_period_us")
         match _numbers(group / "cpu.max") or v1:

@@ -4,6 +4,7 @@
 #include "bridge/reply.h"
 #include "cache/context/live.h"
 #include "cache/context/switches.h"
+#include "cache/cpu/pool.h"
 #include "cache/policy/replay.h"
 #include "cache/uploads/gate.h"
 
@@ -65,6 +66,7 @@ cache_settings read_settings(const common_json & args) {
         { terms.at("upload_cost").get<float>(), terms.at("overlap").get<float>(), terms.at("half_life").get<float>(),
           terms.at("margin").get<float>(), terms.at("margin_per_use").get<float>(), terms.at("device_cost").get<float>(),
           terms.at("admission_cost").get<float>() },
+        json.value("zero_slots", false),
     };
 }
 
@@ -74,9 +76,10 @@ std::string write_snapshot(const snapshot & hot) { return base64::encode(hot.enc
 
 } // namespace
 
-EXPERTD_API const char * expertd_disable(const char * request) {
+EXPERTD_API const char * expertd_configure(const char * request) {
     return reply(request, [](const common_json & args) {
-        disable(args.at("names").get<std::vector<std::string>>());
+        disable(args.at("disable").get<std::vector<std::string>>());
+        set_cpu_budget(args.at("cpus").get<int>());
         return nullptr;
     });
 }
@@ -107,6 +110,10 @@ EXPERTD_API const char * expertd_cache_largest_mib(const live_cache * cache, con
     return reply(request, [&](const common_json & args) {
         return cache->largest_size(args.at("margin_mib").get<uint64_t>() * mib) / mib;
     });
+}
+
+EXPERTD_API const char * expertd_cache_time_cpu(live_cache * cache, const char * request) {
+    return reply(request, [&](const common_json &) { return cache->time_cpu(); });
 }
 
 EXPERTD_API const char * expertd_cache_save(const live_cache * cache, const char * request) {
@@ -142,7 +149,7 @@ EXPERTD_API const char * expertd_cache_slots(const char * request) {
 EXPERTD_API const char * expertd_replay(const char * lookups, outcome * out, const char * request) {
     return reply(request, [&](const common_json & args) {
         cache_policy policy(read_layout(args.at("layout")), read_settings(args));
-        policy.load(read_settings(args), read_snapshot(args));
+        policy.load(read_snapshot(args));
         const size_t count = replay(policy, { lookups, args.at("size").get<uint64_t>() }, out, args.at("capacity").get<uint64_t>());
         return common_json{ { "count", count }, { "snapshot", write_snapshot(policy.save()) } };
     });

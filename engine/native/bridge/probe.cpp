@@ -5,6 +5,7 @@
 #include "bridge/pinned.h"
 #include "bridge/reply.h"
 #include "cache/context/meter.h"
+#include "cache/cpu/pool.h"
 #include "cache/uploads/copier.h"
 #include "ggml-alloc.h"
 #include "ggml-cpp.h"
@@ -36,7 +37,7 @@ ggml_backend_dev_t named_device(const common_json & args) {
 }
 
 ggml_context_ptr new_context() {
-    return ggml_context_ptr(ggml_init({ 8 * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true }));
+    return ggml_context_ptr(ggml_init({ 16 * ggml_tensor_overhead() + ggml_graph_overhead(), nullptr, true }));
 }
 
 // Filling a buffer also faults its pages in, which would otherwise be timed.
@@ -162,7 +163,7 @@ EXPERTD_API const char * expertd_time_staging(const char * request) {
     });
 }
 
-// One token through a few experts, different ones in each round: on the device, or as the CPU share does.
+// One token through a few experts, different ones in each round, as ggml's graph: on the device, or on the CPU.
 EXPERTD_API const char * expertd_time_experts(const char * request) {
     return reply(request, [](const common_json & args) {
         constexpr int64_t WIDTH = 2048;
@@ -199,5 +200,37 @@ EXPERTD_API const char * expertd_time_experts(const char * request) {
                 throw std::runtime_error("the backend failed");
             }
         });
+    });
+}
+
+// The same as the CPU share does it.
+EXPERTD_API const char * expertd_time_job(const char * request) {
+    return reply(request, [](const common_json & args) {
+        constexpr int64_t WIDTH = 2048;
+        constexpr int64_t ROUNDS = 10;
+        const ggml_type type = type_named(args.at("type"));
+        const int64_t count = std::max<int64_t>(2, args.at("size").get<size_t>() / (3 * ggml_row_size(type, WIDTH) * WIDTH));
+
+        const auto context = new_context();
+        ggml_context * ctx = context.get();
+        ggml_tensor * token = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, WIDTH, 1, 1);
+        ggml_tensor * ids = ggml_new_tensor_2d(ctx, GGML_TYPE_I32, 1, 1);
+        const auto project = [&](ggml_tensor * input) {
+            return ggml_mul_mat_id(ctx, ggml_new_tensor_3d(ctx, type, WIDTH, WIDTH, count), input, ids);
+        };
+        const ggml_tensor * result = project(ggml_swiglu_split(ctx, project(token), project(token)));
+        const auto buffer = filled(ggml_backend_alloc_ctx_tensors_from_buft(ctx, ggml_backend_cpu_buffer_type()));
+        ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+        const auto found = expertd::read_ffn(result);
+        if (!found) {
+            throw std::runtime_error("no kernel for these experts");
+        }
+
+        expertd::pool helpers;
+        std::vector<double> rounds(ROUNDS);
+        std::generate(rounds.begin(), rounds.end(), [&] {
+            return helpers.time(found->ffn, args.at("threads").get<int>(), args.at("seconds").get<double>() * 1e9 / ROUNDS);
+        });
+        return rounds;
     });
 }

@@ -16,11 +16,7 @@ namespace expertd {
 class bank_store {
   public:
     // No old bank is kept beside a new one that would leave a device less than `margin` bytes free.
-    bank_store(llama_context &, size_t margin);
-    ~bank_store();
-
-    // To build a cache with. They allocate all but its banks, which wait for `fill`.
-    std::vector<ggml_backend_buffer_type_t> buffer_types();
+    bank_store(llama_context & ctx, size_t margin) : ctx_(ctx), margin_(margin) {}
 
     // Notes where the context's cache has each expert. Call it before that cache goes.
     void remember();
@@ -38,7 +34,6 @@ class bank_store {
 
     using slot_map = std::multimap<const char *, place>;
 
-    struct stand_in;
     struct contents;
     struct bank {
         ggml_tensor             tensor;  // a copy, since the original goes with its cache
@@ -50,10 +45,9 @@ class bank_store {
     ggml_backend_buffer_ptr allocate(const std::vector<contents> &, size_t index);
     void                    move(const contents &, ggml_backend_buffer_ptr);
 
-    llama_context &                        ctx_;
-    const size_t                           margin_;
-    std::vector<std::unique_ptr<stand_in>> types_;
-    std::map<const ggml_tensor *, bank>    banks_; // by the host weights of their first layer
+    llama_context &                     ctx_;
+    const size_t                        margin_;
+    std::map<const ggml_tensor *, bank> banks_; // by the host weights of their first layer
 };
 
 } // namespace expertd

@@ -12,6 +12,7 @@ from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.overrides import tensor_rules
 from expertd.engine.protocol.placement import Machine, Plan
 from expertd.engine.protocol.routing import MAX_CACHED_BATCH
+from expertd.engine.system import host
 from expertd.engine.worker.batching.sequences import is_recurrent
 from expertd.engine.worker.loading import devices, options
 
@@ -30,7 +31,7 @@ def model_params(
     config: EngineConfig, machine: Machine, plan: Plan, load_mode: str, pinned_layers: tuple[int, ...] = ()
 ) -> Any:
     """The result owns the arrays that it points at, so it must outlive the model."""
-    bridge.call("disable", names=config.disable)  # the structs have no field for it
+    bridge.call("configure", disable=config.disable, cpus=host.cpus())  # the structs have no field for them
     by_name = devices.handles("device")
     chosen = [by_name[device.name] for device in machine.devices]
     overrides = [*_pinning(machine, pinned_layers), *_overrides(config, machine, plan)]

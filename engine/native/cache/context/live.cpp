@@ -1,6 +1,7 @@
 #include "live.h"
 
 #include "../../memory/workspace.h"
+#include "layers.h"
 #include "llama-context.h"
 #include "llama-model.h"
 #include "meter.h"
@@ -14,26 +15,13 @@ namespace expertd {
 live_cache::live_cache(llama_context & ctx, counters & counts, size_t margin) :
     ctx_(ctx),
     counts_(counts),
-    layout_(find_layout()),
+    layout_(policy() ? policy()->layout() : find_layout(ctx.model, ctx.backend_ptrs)),
     banks_(ctx, margin) {
     ctx_.meter->attach(counts_, layout_);
     count_slots();
 }
 
 cache_policy * live_cache::policy() const { return ctx_.moe_cache ? ctx_.moe_cache->policy() : nullptr; }
-
-// Only a cache knows which layers it would take. Where there is none, ask one that allocates nothing.
-cache_layout live_cache::find_layout() const {
-    if (policy()) {
-        return policy()->layout();
-    }
-    try {
-        const llama_moe_cache unallocated(ctx_.model, true, ctx_.backend_ptrs, ctx_.backend_buft, size_t{ 1 } << 50, 0);
-        return unallocated.policy() ? unallocated.policy()->layout() : cache_layout{};
-    } catch (const std::runtime_error &) {
-        return {}; // no GPU, or no experts
-    }
-}
 
 int32_t live_cache::max_batch() const {
     const cache_policy * cache = policy();
@@ -66,6 +54,8 @@ size_t live_cache::largest_size(size_t margin) const {
     }
     return size_t(largest);
 }
+
+double live_cache::time_cpu() { return ctx_.meter->time_cpu(ctx_.cparams.n_threads); }
 
 snapshot live_cache::save() const { return policy() ? policy()->save() : parked_; }
 
@@ -106,12 +96,11 @@ void live_cache::rebuild(const cache_settings & settings, const snapshot & hot, 
     ctx_.moe_cache.reset();
     ctx_.cparams.moe_cache_size = settings.size;
     if (settings.size > 0) {
-        ctx_.moe_cache = std::make_unique<llama_moe_cache>(ctx_.model, false, ctx_.backend_ptrs, banks_.buffer_types(),
-                                                           settings.size, settings.by_value() ? 1 : settings.cpu_share);
+        ctx_.moe_cache = std::make_unique<llama_moe_cache>(ctx_.model, ctx_.backend_ptrs, settings);
         if (!policy()) {
             throw std::runtime_error("no layer keeps its experts on the host");
         }
-        policy()->load(settings, hot);
+        policy()->load(hot);
         layout_ = policy()->layout();
     }
     const int64_t start = now_ns();

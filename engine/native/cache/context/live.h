@@ -22,6 +22,8 @@ class live_cache {
     // The largest size that leaves `margin` bytes free on each device.
     size_t largest_size(size_t margin) const;
 
+    double time_cpu(); // as meter::time_cpu
+
     bool     is_on() const { return policy(); }
     snapshot save() const;
 
@@ -34,7 +36,6 @@ class live_cache {
 
   private:
     cache_policy * policy() const; // null while there is no cache
-    cache_layout   find_layout() const;
     void           rebuild(const cache_settings &, const snapshot &, bool reserve);
     void           put_back(const cache_settings &, bool reserve);
     void           count_slots();

@@ -1,5 +1,6 @@
 #include "meter.h"
 
+#include "../cpu/splits.h"
 #include "../graph/dispatch.h"
 
 #include <algorithm>
@@ -28,12 +29,6 @@ int32_t layer_of(const ggml_tensor * weights) {
     return layer < max_layers ? layer : -1;
 }
 
-// The map of the misses left to the CPU, if these ids were looked up in one.
-const ggml_tensor * cpu_map_of(const ggml_tensor * ids) {
-    const ggml_tensor * rows = ids->view_src;
-    return rows && rows->op == GGML_OP_GET_ROWS && starts_with(rows->src[0]->name, "moe_cache.cpu_map") ? rows->src[0] : nullptr;
-}
-
 // Adds its lifetime to a counter.
 struct stopwatch {
     uint64_t &    total;
@@ -47,12 +42,6 @@ struct stopwatch {
 int64_t now_ns() {
     return ggml_emulator.now_ns ? ggml_emulator.now_ns() : std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
-
-struct meter::cpu_work {
-    int32_t layer    = -1; // the last whose experts the split reads
-    size_t  bytes    = 0;
-    bool    is_share = false;
-};
 
 meter::meter(const std::vector<ggml_backend_t> & backends) : uploads_(backends, *this), has_device_(backends.size() > 1) {}
 
@@ -118,60 +107,68 @@ void meter::copied(const ggml_tensor * weights, size_t uploaded_bytes) {
     }
 }
 
-ggml_status meter::launch_held_split() {
-    ggml_cgraph * split = std::exchange(held_split_, nullptr);
-    return split ? ggml_backend_graph_compute_async(held_backend_, split) : GGML_STATUS_SUCCESS;
+void meter::begin(ggml_backend_sched_t sched, ggml_cgraph * graph, llama_moe_cache * cache, int n_threads) {
+    n_threads_ = n_threads;
+    uploads_.begin(sched, graph, cache);
+}
+
+void meter::end() {
+    pool_.rest();
+    uploads_.end();
+}
+
+bool meter::copy(const ggml_tensor * source, ggml_tensor * target) {
+    if (!(source->flags & caller_copies)) {
+        return false;
+    }
+    const auto * site = static_cast<const lookup_site *>(source->extra);
+    if (source == site->cpu_result) {
+        site->owner->merge(*site, target, *this);
+    } else {
+        site->owner->look_up(*site, target, *this);
+        looked_up_ = site;
+    }
+    return true;
+}
+
+double meter::time_cpu(int n_threads) {
+    constexpr int64_t long_enough_ns = 2'000'000; // for the helpers' waking to count little
+    return sample_ ? pool_.time(*sample_, n_threads, long_enough_ns) : 0;
 }
 
 ggml_status meter::compute(ggml_backend_t backend, ggml_cgraph * split) {
-    if (std::exchange(holds_next_, false)) {
-        held_backend_ = backend;
-        held_split_   = split;
-        return GGML_STATUS_SUCCESS;
+    if (const lookup_site * site = std::exchange(looked_up_, nullptr)) {
+        return site->owner->compute(*site, split, *this);
     }
-    const bool on_cpu = ggml_backend_dev_type(ggml_backend_get_device(backend)) == GGML_BACKEND_DEVICE_TYPE_CPU;
-    if (const auto status = on_cpu ? dispatcher::compute(backend, split, *this) : std::nullopt) {
-        return *status;
-    }
-    const cpu_work work = on_cpu ? inspect(split) : cpu_work{};
-    if (work.layer < 0) {
+    if (ggml_backend_dev_type(ggml_backend_get_device(backend)) != GGML_BACKEND_DEVICE_TYPE_CPU) {
         return ggml_backend_graph_compute_async(backend, split);
     }
+    const int32_t     layer  = inspect(split);
     const int64_t     start  = now_ns();
-    const ggml_status status = ggml_backend_graph_compute(backend, split);
-    const int64_t elapsed = now_ns() - start;
-    add(work.layer, work.is_share ? &tally::share_ns : &tally::uncached_ns, elapsed);
-    add(work.layer, &tally::share_idle_ns, work.bytes == 0 ? elapsed : 0);
-    add(work.layer, &tally::share_splits, work.is_share);
+    const ggml_status status = compute_on_cpu(backend, split, pool_, n_threads_);
+    if (layer >= 0) {
+        add(layer, &tally::uncached_ns, now_ns() - start);
+    }
     return status;
 }
 
-// Runs before the split, whose later nodes may reuse the memory of its ids.
-meter::cpu_work meter::inspect(ggml_cgraph * split) {
+// Counts the experts that a CPU split reads, and returns the last of their layers, or -1. Runs before the split,
+// whose later nodes may reuse the memory of its ids.
+int32_t meter::inspect(ggml_cgraph * split) {
     const stopwatch clocked{ counts_->meter_ns };
-    cpu_work        work;
+    int32_t         layer = -1;
     for (int i = 0, n_nodes = ggml_graph_n_nodes(split); i < n_nodes; ++i) {
         const ggml_tensor * node = ggml_graph_node(split, i);
         if (node->op != GGML_OP_MUL_MAT_ID || ggml_is_empty(node) || layer_of(node->src[0]) < 0) {
             continue;
         }
-        const ggml_tensor * weights = node->src[0];
-        const ggml_tensor * ids     = node->src[2];
-        const ggml_tensor * cpu_map = cpu_map_of(ids);
-        size_t              n_experts;
-        if (cpu_map) {
-            const auto * map = static_cast<const int32_t *>(cpu_map->data);
-            n_experts        = std::count_if(map, map + ggml_nelements(cpu_map), [](int32_t expert) { return expert >= 0; });
-        } else if (ids->op == GGML_OP_NONE) {
-            n_experts = read_ids(weights, ids, ids->data);
-        } else {
-            // The whole layer is on the CPU and has not routed yet. Exact for one token, else an upper bound.
-            n_experts = std::min(ggml_nelements(ids), weights->ne[2]);
-        }
-        work = { layer_of(weights), work.bytes + n_experts * weights->nb[2], cpu_map != nullptr };
-        add(work.layer, cpu_map ? &tally::share_bytes : &tally::uncached_bytes, n_experts * weights->nb[2]);
+        const ggml_tensor * weights = node->src[0], * ids = node->src[2];
+        // Where the whole layer is on the CPU, it has not routed yet. That count is exact for one token, else an upper bound.
+        const size_t n_experts = ids->op == GGML_OP_NONE ? read_ids(weights, ids, ids->data) : std::min(ggml_nelements(ids), weights->ne[2]);
+        layer                  = layer_of(weights);
+        add(layer, &tally::uncached_bytes, n_experts * weights->nb[2]);
     }
-    return work;
+    return layer;
 }
 
 // Counts the distinct experts. A layer's tensors share their ids, so only its last tensor records them.

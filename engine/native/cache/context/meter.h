@@ -1,5 +1,7 @@
 #pragma once
 
+#include "../cpu/pool.h"
+#include "../graph/host_rows.h"
 #include "../policy/counters.h"
 #include "../policy/policy.h"
 #include "../uploads/uploader.h"
@@ -7,6 +9,8 @@
 #include "split_timers.h"
 
 namespace expertd {
+
+struct lookup_site;
 
 // The steady clock, or the emulated machine's.
 int64_t now_ns();
@@ -22,6 +26,22 @@ class meter {
 
     counters & counts() { return *counts_; }
     uploader & uploads() { return uploads_; } // here, because every hook is given the meter
+
+    // Before and after a scheduled graph is launched. `cache` may be null.
+    void begin(ggml_backend_sched_t, ggml_cgraph *, llama_moe_cache * cache, int n_threads);
+    void end();
+
+    // The scheduler's copy callback. False for a tensor that is not a cached layer's own.
+    bool copy(const ggml_tensor * source, ggml_tensor * target);
+
+    // Computes experts on the CPU, beside `n_busy` threads that upload.
+    void        run_job(const expert_ffn & ffn, const std::vector<job_row> & rows, int n_busy) { pool_.run(ffn, rows, n_threads_, n_busy); }
+    host_rows & job_memory() { return job_memory_; }
+
+    // Between two graphs: the bytes a second at which the CPU computes a few of the model's experts, which `offer`
+    // has named. 0 before that.
+    double time_cpu(int n_threads);
+    void   offer(const expert_ffn & ffn) { sample_ = ffn; }
 
     // The lookups since the last call. They stay valid until the next one.
     const std::vector<uint16_t> & take_lookups();
@@ -39,30 +59,27 @@ class meter {
 
     split_timers & splits() { return splits_; } // here, because they outlive a change of the cache
 
-    // The scheduler's next split is not launched until the second call, which does nothing if none is held.
-    void        hold_next_split() { holds_next_ = true; }
-    ggml_status launch_held_split();
-
     void install(ggml_backend_sched_t);
 
   private:
-    struct cpu_work;
-
     ggml_status compute(ggml_backend_t, ggml_cgraph *);
-    cpu_work    inspect(ggml_cgraph *);
+    int32_t     inspect(ggml_cgraph *);
     size_t      read_ids(const ggml_tensor * weights, const ggml_tensor * ids, const void * host_ids);
 
     std::unique_ptr<counters> own_counts_ = std::make_unique<counters>();
     counters *                counts_     = own_counts_.get();
 
-    uploader uploads_;
-    bool     has_device_;
+    uploader  uploads_;
+    bool      has_device_;
+    pool      pool_;
+    host_rows job_memory_;
+    int       n_threads_ = 1; // of the graph that is running
+
+    std::optional<expert_ffn> sample_;
 
     split_timers splits_;
 
-    bool           holds_next_   = false;
-    ggml_backend_t held_backend_ = nullptr;
-    ggml_cgraph *  held_split_   = nullptr;
+    const lookup_site * looked_up_ = nullptr; // whose split is the next to be computed
 
     uint64_t since_sample_ = 0; // lookups
     int64_t  sample_start_ = 0; // 0 unless this lookup's uploads are timed

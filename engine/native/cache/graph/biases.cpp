@@ -104,7 +104,7 @@ ggml_tensor * beside(const llm_graph_context & g, const ggml_tensor * product, g
 ggml_tensor * add_bias(const llm_graph_context & g, ggml_tensor * product, ggml_tensor * bias, ggml_tensor * ids, bool cpu_part) {
     ggml_tensor * sum = ggml_add_id(g.ctx0, product, beside(g, product, bias, cpu_part), ids);
     // CUDA counts this op's rows as its batch, and would take it over from a CPU that has only 8 tokens.
-    if (g.model.get_w_scale(bias) && (cpu_part || !side_of(g, product))) {
+    if (g.model.get_w_scale(bias) && !cpu_part && !side_of(g, product)) {
         ggml_backend_sched_set_tensor_backend(g.sched, sum, g.backend_cpu);
     }
     return sum;

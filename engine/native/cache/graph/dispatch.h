@@ -1,11 +1,12 @@
 #pragma once
 
 #include "../context/split_timers.h"
+#include "../context/trace.h"
+#include "../cpu/job.h"
 #include "ggml-cpp.h"
 #include "group_banks.h"
 #include "llama-moe-cache.h"
 
-#include <functional>
 #include <optional>
 
 // The graph of a layer that reads the cache, and its run. A row is one token's use of one expert.
@@ -13,7 +14,7 @@
 //   device   ... -> router -> ids
 //   host     reads the ids, plans, and uploads each row's slot and the missing experts
 //   device   every row, from the banks; those of the CPU read any slot, and are dropped
-//   CPU      its own rows, packed together; nothing at all, not even a copy, if it has none
+//   CPU      meanwhile its own rows, as one job outside the graph; nothing at all, not even a copy, if it has none
 //   device   picks each row from one result or the other -> ...
 //
 // layer_graph.cpp builds it, and dispatch.cpp runs it from the scheduler's callbacks.
@@ -37,11 +38,11 @@ struct lookup_site {
     bool                 is_last;     // of the graph's lookups
 
     ggml_tensor * ids;
-    ggml_tensor * routes;        // each row's slot, and from `picks_at` on its row in the two results joined
-    ggml_tensor * device_result;
-    ggml_tensor * input;         // of the experts, as the CPU reads it
-    ggml_tensor * cpu_first;     // the nodes that begin and end the CPU's part
-    ggml_tensor * cpu_result;
+    ggml_tensor * routes;     // each row's slot, and from `picks_at` on its row in the two results joined
+    ggml_tensor * input;      // of the experts
+    ggml_tensor * cpu_result; // a host weight, to the scheduler
+
+    std::optional<expert_ffn> ffn; // empty where a job cannot compute these experts, so that all misses are uploaded
 
     int32_t n_rows() const { return n_tokens * n_used; }
     int32_t picks_at() const { return GGML_PAD(n_rows(), 64); } // Vulkan reads row numbers only from aligned memory
@@ -49,9 +50,7 @@ struct lookup_site {
 
 class dispatcher {
   public:
-    using tracer = std::function<void(const lookup &)>;
-
-    dispatcher(cache_policy &, std::vector<group_banks>, tracer);
+    dispatcher(cache_policy &, std::vector<group_banks>);
 
     // As llama_moe_cache's two steps. `layer` owns the experts.
     llama_moe_cache_lookup build_lookup(const llm_graph_context &, const llama_moe_cache &, const llama_moe_cache_layer &,
@@ -59,42 +58,39 @@ class dispatcher {
     ggml_tensor * build_experts(const llm_graph_context &, const llama_moe_cache_lookup &, ggml_tensor * input, ggml_tensor * ids,
                                 llama_moe_cache_build_experts_t, void * user_data);
 
-    // The scheduler's copy callback. False for a tensor that the scheduler should copy.
-    bool copy(ggml_backend_t, const ggml_tensor * source, ggml_tensor * target, ggml_cgraph * split, meter &);
-
-    // Computes a CPU split, if it holds a lookup's CPU part.
-    static std::optional<ggml_status> compute(ggml_backend_t, ggml_cgraph * split, meter &);
+    // A lookup's run, in this order: the copy of its routes, the split that reads them, and the copy of the CPU's result.
+    void        look_up(const lookup_site &, ggml_tensor * routes, meter &);
+    ggml_status compute(const lookup_site &, ggml_cgraph * split, meter &);
+    void        merge(const lookup_site &, ggml_tensor * cpu_result, meter &);
 
   private:
-    // The CPU's inputs, each a number for each of its rows.
-    enum column { token_of, expert_of, expert_or_skip, n_columns };
-
     group_banks & banks_of(int32_t layer) { return groups_[policy_.group_of(layer)]; }
-    int32_t *     cpu_column(column which) const;
     int32_t *     staging(int32_t layer);
     bool          splits(int32_t layer, int64_t n_tokens) const;
-    ggml_tensor * host_tensor(ggml_context *, int64_t size, void * data) const;
+    ggml_tensor * placeholder(ggml_tensor *, lookup_site *) const;
 
-    void        look_up(const lookup_site &, ggml_tensor * routes, ggml_cgraph * split, meter &);
-    void        send_routes(const lookup_site &, const std::vector<int32_t> & slots, ggml_tensor * routes, ggml_cgraph * split);
-    void        fetch_input(const lookup_site &, ggml_cgraph * split);
-    ggml_status compute_cpu_part(const lookup_site &, ggml_backend_t, ggml_cgraph * split, meter &);
+    void    plan_decode(const lookup_site &, const lookup &, ggml_tensor * routes, meter &);
+    void    plan_prompt(const lookup_site &, const lookup &, ggml_tensor * routes, meter &);
+    void    send_routes(const lookup_site &, const std::vector<int32_t> & slots, ggml_tensor * routes, meter &);
+    void    fetch_input(const lookup_site &, meter &);
+    int64_t run_job(const lookup_site &, meter &);
 
     cache_policy &           policy_;
     std::vector<group_banks> groups_;
-    tracer                   trace_;
+    trace                    trace_;
     int32_t                  max_rows_;
 
-    ggml_backend_buffer_ptr              cpu_columns_;
+    ggml_backend_buffer_ptr              placeholders_;
     std::vector<ggml_backend_buffer_ptr> staging_; // by group; pinned, so that the routes do not block
 
     // Of the lookup that is running.
     std::vector<int32_t> ids_;
-    std::vector<int32_t> slots_; // by expert
-    std::vector<placed>  later_; // to admit once the CPU has computed them
-    const ggml_tensor *  fetched_    = nullptr; // the CPU's input, if it needs no copy by the scheduler
-    int32_t              n_cpu_rows_ = 0;
-    size_t               cpu_bytes_  = 0;
+    std::vector<int32_t> slots_;    // by expert
+    std::vector<placed>  later_;    // to admit once the CPU has computed them
+    std::vector<int32_t> cpu_rows_; // among all rows
+    std::vector<job_row> job_rows_; // the same, with their outputs one after another
+    size_t               cpu_bytes_ = 0;
+    bool                 is_staged_ = false; // the device must wait for the workers' uploads
     split_plan           split_;
     int64_t              started_ns_ = 0;
     int64_t              queue_ns_   = 0;

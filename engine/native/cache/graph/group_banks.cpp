@@ -26,6 +26,16 @@ void for_each_run(const std::vector<ggml_tensor *> & banks, const std::vector<gg
 
 } // namespace
 
+void copy_slots(ggml_backend_t backend, ggml_tensor * source, int64_t from, ggml_tensor * target, int64_t to, int64_t count) {
+    const ggml_context_ptr views(ggml_init({ 2 * ggml_tensor_overhead(), nullptr, true }));
+    const auto             view = [&](ggml_tensor * all, int64_t first) {
+        ggml_tensor * some = ggml_view_3d(views.get(), all, all->ne[0], all->ne[1], count, all->nb[1], all->nb[2], first * all->nb[2]);
+        ggml_backend_view_init(some);
+        return some;
+    };
+    ggml_backend_tensor_copy_async(backend, backend, view(source, from), view(target, to));
+}
+
 group_banks::group_banks(const cache_policy & policy, size_t group, ggml_backend_t backend, std::vector<ggml_tensor *> banks,
                          layer_experts experts) :
     policy_(policy),

@@ -8,6 +8,9 @@ namespace expertd {
 
 class meter;
 
+// Queues a copy of consecutive experts within a device, between two tensors whose experts have one shape.
+void copy_slots(ggml_backend_t, ggml_tensor * source, int64_t from, ggml_tensor * target, int64_t to, int64_t count);
+
 // One group's slots on its device: a tensor for each matrix of an expert.
 //
 // A prompt's batch borrows the last slots for the experts that it uploads. The policy never hears of that,

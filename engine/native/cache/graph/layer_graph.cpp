@@ -30,6 +30,12 @@ bool computes_from_banks(const llm_graph_context & g, ggml_backend_t backend, co
     return true;
 }
 
+// Otherwise the scheduler would join the two results on the CPU, and never ask for the copy.
+bool merges(const llm_graph_context & g, ggml_backend_t backend) {
+    ggml_tensor * row = ggml_new_tensor_1d(g.ctx0, GGML_TYPE_F32, 1);
+    return ggml_backend_supports_op(backend, ggml_concat(g.ctx0, row, row, 1));
+}
+
 void run_on(const llm_graph_context & g, ggml_tensor * node, ggml_backend_t backend) {
     if (ggml_backend_supports_op(backend, node)) {
         ggml_backend_sched_set_tensor_backend(g.sched, node, backend);
@@ -46,11 +52,13 @@ bool dispatcher::splits(int32_t layer, int64_t n_tokens) const {
            enabled("split-batches");
 }
 
-// A weight, to the scheduler: it starts a split where a device reads one.
-ggml_tensor * dispatcher::host_tensor(ggml_context * ctx, int64_t size, void * data) const {
-    ggml_tensor * tensor = ggml_new_tensor_1d(ctx, GGML_TYPE_I32, size);
-    tensor->buffer       = cpu_columns_.get();
-    tensor->data         = data;
+// Makes it a host weight, to the scheduler, which so starts a split where a device reads it. Its data is never read:
+// the copy callback writes the device's copy.
+ggml_tensor * dispatcher::placeholder(ggml_tensor * tensor, lookup_site * site) const {
+    tensor->buffer = placeholders_.get();
+    tensor->data   = ggml_backend_buffer_get_base(placeholders_.get());
+    tensor->extra  = site;
+    tensor->flags |= caller_copies;
     return tensor;
 }
 
@@ -60,7 +68,7 @@ llama_moe_cache_lookup dispatcher::build_lookup(const llm_graph_context & g, con
     ggml_backend_t device = banks_of(layer).backend();
 
     // As upstream, the CPU takes no part with weights before the FFN, LoRAs or rotated experts.
-    const bool cpu_can  = !experts.weight_before_ffn && g.loras->empty() && !(g.hdmd && !g.hdmd->rot.empty());
+    const bool cpu_can  = !experts.weight_before_ffn && g.loras->empty() && !(g.hdmd && !g.hdmd->rot.empty()) && merges(g, device);
     const bool is_split = cpu_can && g.cparams.op_offload && splits(layer, n_tokens);
     const bool shares   = cpu_can && policy_.settings().has_cpu_part() && !policy_.layout().offloads(n_tokens);
     if (!(is_split || policy_.serves(layer, n_tokens, n_used)) || n_rows > max_rows_ ||
@@ -79,15 +87,13 @@ llama_moe_cache_lookup dispatcher::build_lookup(const llm_graph_context & g, con
     site.is_last    = true;
     site.ids        = ggml_is_contiguous(ids) ? ids : ggml_cont(g.ctx0, ids);
 
-    // Its data is never read: the copy callback writes the device's copy.
-    ggml_tensor * routes = host_tensor(g.ctx0, site.n_cpu_rows ? site.picks_at() + n_rows : n_rows, cpu_column(token_of));
+    ggml_tensor * routes = ggml_new_tensor_1d(g.ctx0, GGML_TYPE_I32, site.n_cpu_rows ? site.picks_at() + n_rows : n_rows);
     ggml_format_name(routes, "moe_cache.routes-%d", experts.il);
     site.routes = ggml_cont(g.ctx0, routes);
     if (!ggml_backend_supports_op(device, site.routes)) {
         return {};
     }
-    routes->flags |= caller_copies;
-    routes->extra = new (ggml_new_buffer(g.ctx0, sizeof(site))) lookup_site(site);
+    placeholder(routes, new (ggml_new_buffer(g.ctx0, sizeof(site))) lookup_site(site));
 
     for (int i = 0; i < ggml_graph_n_nodes(g.gf); ++i) {
         if (lookup_site * earlier = site_of(ggml_graph_node(g.gf, i))) {
@@ -108,33 +114,24 @@ llama_moe_cache_lookup dispatcher::build_lookup(const llm_graph_context & g, con
 
 ggml_tensor * dispatcher::build_experts(const llm_graph_context & g, const llama_moe_cache_lookup & lookup, ggml_tensor * input,
                                         ggml_tensor * ids, llama_moe_cache_build_experts_t build, void * user_data) {
-    lookup_site &  site = *site_of(lookup.slots->view_src);
-    ggml_context * ctx  = g.ctx0;
-    site.device_result  = build(input, ids, lookup.slots, true, user_data);
+    lookup_site &  site   = *site_of(lookup.slots->view_src);
+    ggml_context * ctx    = g.ctx0;
+    ggml_tensor *  result = build(input, ids, lookup.slots, true, user_data);
     if (site.n_cpu_rows == 0) {
-        return site.device_result;
+        return result;
     }
-    ggml_build_forward_expand(g.gf, site.device_result); // first, so that it runs while the CPU does
+    ggml_build_forward_expand(g.gf, result);
 
-    // The CPU's rows are the experts of one token, to ggml.
-    const auto column_tensor = [&](column which) { return host_tensor(ctx, site.n_cpu_rows, cpu_column(which)); };
-    site.input               = ggml_reshape_2d(ctx, input, input->ne[0], site.n_tokens);
-    site.input->flags |= caller_copies;
-    ggml_build_forward_expand(g.gf, site.input);
-    const int first = ggml_graph_n_nodes(g.gf);
-    site.cpu_first  = ggml_get_rows(ctx, site.input, column_tensor(token_of));
-    site.cpu_result = build(site.cpu_first, column_tensor(expert_of), column_tensor(expert_or_skip), false, user_data);
-    site.cpu_result->flags |= caller_copies;
-    site.cpu_result->extra = &site;
-    ggml_build_forward_expand(g.gf, site.cpu_result);
-    for (int i = first; i < ggml_graph_n_nodes(g.gf); ++i) {
-        if (ggml_tensor * node = ggml_graph_node(g.gf, i); !node->view_src) {
-            run_on(g, node, g.backend_cpu);
-        }
+    // These nodes never join the graph: they only tell the job what to compute.
+    if (const auto on_host = read_ffn(build(input, ids, ids, false, user_data)); on_host && on_host->input == input) {
+        site.ffn = on_host->ffn;
     }
+    const int64_t width = result->ne[0];
+    site.input          = input;
+    site.cpu_result     = placeholder(ggml_new_tensor_2d(ctx, GGML_TYPE_F32, width, site.n_cpu_rows), &site);
+    ggml_format_name(site.cpu_result, "moe_cache.cpu_result-%d", lookup.il);
 
-    const int64_t width  = site.device_result->ne[0];
-    ggml_tensor * joined = ggml_concat(ctx, ggml_reshape_2d(ctx, site.device_result, width, site.n_rows()), site.cpu_result, 1);
+    ggml_tensor * joined = ggml_concat(ctx, ggml_reshape_2d(ctx, result, width, site.n_rows()), site.cpu_result, 1);
     ggml_tensor * picked = ggml_get_rows(ctx, joined, ggml_view_1d(ctx, site.routes, site.n_rows(), site.picks_at() * sizeof(int32_t)));
     run_on(g, joined, banks_of(site.layer).backend());
     run_on(g, picked, banks_of(site.layer).backend());

@@ -1,6 +1,7 @@
 #include "policy.h"
 
 #include "counters.h"
+#include "zero_slots.h"
 
 #include <algorithm>
 #include <stdexcept>
@@ -28,19 +29,19 @@ void check(const group_layout & group) {
     }
 }
 
-int32_t zero_slots(const cache_layout & layout, const cache_settings & settings) {
-    return settings.has_cpu_part() ? std::min(layout.n_used, 64) : 0;
+int32_t n_zero(const cache_layout & layout, const cache_settings & settings) {
+    return settings.has_zero_slots() ? zero_slots::count(layout.n_used) : 0;
 }
 
 // The most slots whose banks fit the group's part of the cache, or none if they cannot hold one token.
-// A bank also has the zero slots, and one spare that a CUDA kernel may read into.
+// A bank also has one spare slot.
 int32_t count_slots(const cache_layout & layout, const group_layout & group, const cache_settings & settings) {
     const double size = std::min<uint64_t>(settings.size, layout.max_mib << 20);
     const double part = size * group.split / group.split_sum * group.host_bytes / group.device_host_bytes;
     const auto   fits = [&](int32_t n_slots) {
         uint64_t total = 0;
         for (const uint64_t bytes : group.tensor_bytes) {
-            const uint64_t bank = bytes * (n_slots + zero_slots(layout, settings) + 1);
+            const uint64_t bank = bytes * (n_slots + n_zero(layout, settings) + 1);
             total += (bank + group.alignment - 1) / group.alignment * group.alignment;
         }
         return double(total) <= part;
@@ -81,7 +82,7 @@ void cache_policy::reset() {
     groups_.clear();
     int32_t n_expert = 0;
     for (size_t i = 0; i < layout_.groups.size(); ++i) {
-        const group_slots group{ layout_.groups[i], n_slots_[i], zero_slots(layout_, settings_), slots_ };
+        const group_slots group{ layout_.groups[i], n_slots_[i], n_zero(layout_, settings_), slots_ };
         for (const int32_t layer : group.layout.layers) {
             slots_[layer].assign(group.layout.n_expert, group.n_slots);
         }
@@ -126,8 +127,7 @@ snapshot cache_policy::save() const {
     return result;
 }
 
-void cache_policy::load(const cache_settings & settings, snapshot hot) {
-    settings_ = settings;
+void cache_policy::load(snapshot hot) {
     reset();
     if (hot.empty()) {
         return;

@@ -28,12 +28,14 @@ struct cache_settings {
     float       cpu_share = 0;
     std::string policy    = "classlru";
     value_terms terms     = {};
+    bool        zero_slots = false; // `value` as it was in routing logs 1 and 2
 
     bool  by_value() const { return policy == "value"; }
     float half_life() const { return by_value() ? terms.half_life : classlru_half_life; }
 
-    // Only a cache built with a CPU part has the zero slots and the graph that one needs.
+    // Only a cache built with a CPU part has the graph that one needs.
     bool has_cpu_part() const { return cpu_share > 0 || by_value(); }
+    bool has_zero_slots() const { return by_value() ? zero_slots : cpu_share > 0; } // see zero_slots.h
 };
 
 struct lookup {
@@ -51,19 +53,19 @@ struct placed {
 };
 
 struct decision {
-    size_t              hits;
-    std::vector<placed> uploads; // in expert order
-    std::vector<placed> cpu;     // each reads a zero slot on the device
-    bool                filling; // the group had empty slots
-    std::vector<placed> later;   // of the CPU's, those that also get a slot, which counts from the next lookup on
+    size_t               hits;
+    std::vector<placed>  uploads; // in expert order
+    std::vector<int32_t> cpu;     // experts
+    bool                 filling; // the group had empty slots
+    std::vector<placed>  later;   // of the CPU's, those that also get a slot, which counts from the next lookup on
 };
 
 // The slots of one group, as a policy is given them.
 struct group_slots {
     const group_layout &                layout;
     int32_t                             n_slots;
-    int32_t                             n_zero; // zero slots, after the n_slots real ones
-    std::vector<std::vector<int32_t>> & of;     // [layer][expert]; n_slots or more where not cached
+    int32_t                             n_zero; // see zero_slots.h
+    std::vector<std::vector<int32_t>> & of;     // [layer][expert]; n_slots where not cached
 };
 
 class group_policy {
@@ -101,7 +103,7 @@ class cache_policy {
     bool adjust(const cache_settings &);
 
     snapshot save() const;
-    void     load(const cache_settings &, snapshot); // settings that need the same slots, under any policy
+    void     load(snapshot); // saved at any size, under any policy
 
   private:
     void reset();

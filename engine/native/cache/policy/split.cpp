@@ -12,9 +12,9 @@ constexpr float device_read = 0.07f; // the device's time to compute an expert, 
 
 constexpr int cost_shift = 8, steps_an_octave = 16, code_of_one = 128;
 
-float cpu_load_of(int32_t rows) { return std::max(1.0f, rows / rows_a_read); }
-
 } // namespace
+
+float cpu_load_of(int32_t rows) { return std::max(1.0f, rows / rows_a_read); }
 
 uint16_t split_terms::to_flags() const {
     const long code = std::clamp(std::lround(std::log2(upload_cost) * steps_an_octave) + code_of_one, 0L, 255L);

@@ -24,7 +24,10 @@ struct split_plan {
     float                device_load = 0; // in uploads
 };
 
-// The most rows that the CPU takes. Its graph has a fixed size, and unused rows cost a little too.
+// The CPU's time for an expert with this many rows, over its time with one.
+float cpu_load_of(int32_t rows);
+
+// The most rows that the CPU takes. The device's graph has room for a fixed number, and copies unused ones too.
 int32_t max_cpu_rows(int32_t n_expert, int32_t n_ids);
 
 // Whether the layer's group has slots enough to lend for all of its experts.

@@ -1,4 +1,5 @@
 #include "policy.h"
+#include "zero_slots.h"
 
 #include <algorithm>
 #include <cmath>
@@ -13,7 +14,7 @@ constexpr int32_t none = -1;
 // Below 0 where the upload is the cheaper way, or hides behind the CPU's work.
 float extra_time(const value_terms & terms, size_t n_uploads, size_t n_misses, size_t n_experts) {
     const auto time = [&](size_t uploads) {
-        // The device computes a slot of zeros for each expert that the CPU takes.
+        // The device computes the CPU's rows too, and drops them.
         const float device = terms.upload_cost * uploads + terms.device_cost * n_experts, cpu = n_misses - uploads;
         return device + cpu - terms.overlap * std::min(device, cpu);
     };
@@ -29,6 +30,7 @@ class value_policy final : public group_policy {
         group_(group),
         half_life_(half_life),
         layers_(group.of.size()),
+        zero_slots_(group.n_zero),
         tokens_of_(group.layout.n_expert) {
         for (const int32_t layer : group.layout.layers) {
             layers_[layer].experts.resize(group.layout.n_expert);
@@ -43,7 +45,7 @@ class value_policy final : public group_policy {
         count_uses(asked);
         out.hits = selected_.size() - misses_.size();
 
-        zero_tokens_.assign(group_.n_zero, 0);
+        zero_slots_.release_all();
         for (const int32_t expert : misses_) {
             const float extra = extra_time(settings.terms, out.uploads.size(), misses_.size(), selected_.size());
             const bool  full  = n_filled_ == group_.n_slots;
@@ -51,8 +53,8 @@ class value_policy final : public group_policy {
             const bool  later = full && asked.cpu_part && aside > 0 && aside < extra;
             const bool  pays  = !full || !asked.cpu_part || pays_back(asked.layer, expert, settings.terms, later ? aside : extra);
             int32_t &   slot  = group_.of[asked.layer][expert];
-            if ((!pays || later) && (slot = take_zero_slot(expert)) != none) {
-                out.cpu.push_back({ expert, slot });
+            if ((!pays || later) && zero_slots_.take(tokens_of_[expert])) {
+                out.cpu.push_back(expert);
                 if (pays) {
                     slot = evict(victim_layer(asked.layer));
                     out.later.push_back({ expert, slot });
@@ -191,25 +193,14 @@ class value_policy final : public group_policy {
         return std::exchange(group_.of[layer][layers_[layer].weakest], group_.n_slots);
     }
 
-    // A device's kernels let one token read a slot only once. `none` where every zero slot is taken.
-    int32_t take_zero_slot(int32_t expert) {
-        for (int32_t zero = 0; zero < group_.n_zero; ++zero) {
-            if (!(zero_tokens_[zero] & tokens_of_[expert])) {
-                zero_tokens_[zero] |= tokens_of_[expert];
-                return group_.n_slots + zero;
-            }
-        }
-        return none;
-    }
-
     const group_slots        group_;
     const float              half_life_;
     std::vector<layer_state> layers_;
     int32_t                  n_filled_ = 0;
 
-    // Of the current lookup. A set of tokens is a bit for each.
-    std::vector<uint32_t> tokens_of_;   // by expert
-    std::vector<uint32_t> zero_tokens_; // by zero slot
+    // Of the current lookup.
+    zero_slots            zero_slots_;
+    std::vector<uint32_t> tokens_of_; // by expert, a bit for each token
     std::vector<int32_t>  selected_;
     std::vector<int32_t>  misses_;
 };

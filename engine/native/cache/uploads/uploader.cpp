@@ -1,12 +1,10 @@
 #include "uploader.h"
 
-#include "../../emulator/hooks.h"
+#include "../context/layers.h"
 #include "../context/meter.h"
 #include "../context/switches.h"
 #include "llama-model.h"
 #include "llama-moe-cache.h"
-
-#include <sched.h>
 
 #include <utility>
 
@@ -47,8 +45,8 @@ uploader::lookahead_size uploader::size_lookahead(const llama_model & model, int
     }
     for (const llama_layer & layer : model.layers) {
         size_t n_slots = 1;
-        for (const ggml_tensor * weights : { layer.ffn_gate_up_exps, layer.ffn_gate_exps, layer.ffn_up_exps, layer.ffn_down_exps }) {
-            if (weights && weights->buffer && ggml_backend_buffer_is_host(weights->buffer)) {
+        for (const ggml_tensor * weights : experts_of(layer)) {
+            if (weights->buffer && ggml_backend_buffer_is_host(weights->buffer)) {
                 const size_t bytes = ggml_backend_buft_get_alloc_size(ggml_backend_get_default_buffer_type(size.backend), weights);
                 size.slot_bytes    = std::max(size.slot_bytes, bytes);
                 size.n_slots       = std::max(size.n_slots, ++n_slots);
@@ -79,9 +77,8 @@ void uploader::reserve(const llama_model & model, int64_t n_tokens) {
     }
 }
 
-void uploader::begin(ggml_backend_sched_t sched, ggml_cgraph * graph, llama_moe_cache * cache, int n_threads) {
-    cache_     = cache;
-    n_threads_ = n_threads;
+void uploader::begin(ggml_backend_sched_t sched, ggml_cgraph * graph, llama_moe_cache * cache) {
+    cache_ = cache;
     if (pipeline_ && pipeline_->adopt(sched, graph, pipeline_from_)) {
         fill_ahead();
     }
@@ -134,23 +131,6 @@ void uploader::finish() {
             each.workers->wait(each.last);
         }
     }
-}
-
-// CUDA spins while a worker waits, and one of ggml's threads that is off its core stalls all the others at each barrier.
-// The emulated GPU's waits sleep.
-bool uploader::make_room(ggml_backend_t cpu) const {
-    cpu_set_t allowed;
-    if (ggml_emulator.now_ns || sched_getaffinity(0, sizeof(allowed), &allowed) != 0) {
-        return true;
-    }
-    const int left = CPU_COUNT(&allowed) - int(copier::n_workers);
-    if (2 * left < n_threads_) {
-        return false;
-    }
-    ggml_backend_reg_t registry = ggml_backend_dev_backend_reg(ggml_backend_get_device(cpu));
-    const auto set_threads = reinterpret_cast<ggml_backend_set_n_threads_t>(ggml_backend_reg_get_proc_address(registry, "ggml_backend_set_n_threads"));
-    set_threads(cpu, std::min(n_threads_, left));
-    return true;
 }
 
 admissions::mark uploader::admit(ggml_backend_t backend, const transfer & wanted) {

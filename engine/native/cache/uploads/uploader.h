@@ -33,7 +33,7 @@ class uploader {
     size_t held_bytes(ggml_backend_t backend) const { return pipeline_ && pipeline_->backend() == backend ? pipeline_->bytes() : 0; }
 
     // Before and after a scheduled graph is launched. `cache` may be null.
-    void begin(ggml_backend_sched_t, ggml_cgraph *, llama_moe_cache * cache, int n_threads);
+    void begin(ggml_backend_sched_t, ggml_cgraph *, llama_moe_cache * cache);
     void end();
 
     // A large batch is about to read the `used` experts in `copy`. True if the pipeline has put them there.
@@ -47,16 +47,12 @@ class uploader {
     // Waits for what the workers have been given.
     void finish();
 
-    // Leaves the workers logical CPUs of their own for the rest of this graph, with fewer threads on the CPU's backend if
-    // need be. False where there are too few for that: then the two must not run at once.
-    bool make_room(ggml_backend_t cpu) const;
-
     // Uploads an expert for the cache's later use, in the background. Returns what to wait for before its slot is read.
     admissions::mark admit(ggml_backend_t, const transfer &);
     void             advance_admissions() { admissions_.advance(); } // after each layer
     void             await_admission(admissions::mark);
     void             finish_admissions();
-    bool             is_admitting(); // for timers alone
+    bool             is_admitting(); // no result may depend on it
 
     // Uploads all of a host weight, and waits for the workers. False if the scheduler's own copy does as well.
     bool upload_whole(ggml_backend_t, const ggml_tensor * weights, ggml_tensor * copy);
@@ -90,7 +86,6 @@ class uploader {
     int64_t waiting_since_ = 0; // when the device began to wait for the current split's experts
     size_t  direct_bytes_  = 0; // uploaded for that split on the compute stream
     size_t  workers_bytes_ = 0; // given to the workers in this graph
-    int     n_threads_     = 0; // of the CPU, in this graph
     bool    admitting_     = false;
 
     admissions admissions_;

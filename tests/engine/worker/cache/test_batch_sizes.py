@@ -70,14 +70,12 @@ async def test_a_split_batch_leaves_the_cache_as_it_was(synthetic):
     assert max(record.n_tokens for record in records if isinstance(record, Step)) == 300
 
 
-@pytest.mark.parametrize("feature", ["split-batches", "packed-rows"])
-async def test_a_switch_gives_a_prompt_back_to_the_link(synthetic, feature):
+async def test_a_switch_gives_a_prompt_back_to_the_link(synthetic):
     async with running(synthetic("tiny-swa")) as engine:
         expected = await ask(engine, text(1, 100), 30)
     async with running(
-        synthetic("tiny-swa"), **CACHED, moe_cache_cpu_share=0.3, disable=(feature,)
+        synthetic("tiny-swa"), **CACHED, moe_cache_cpu_share=0.3, disable=("split-batches",)
     ) as engine:
         assert_same(await ask(engine, text(1, 100), 30), expected)
         counted = engine.counters.tally()
     assert counted.prefill_share_bytes == 0 < min(counted.prefill_upload_bytes, counted.cpu_misses)
-    assert (counted.share_splits == counted.lookups) == (feature == "packed-rows")

@@ -1,0 +1,245 @@
+#include "job.h"
+
+#include "../policy/split.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <utility>
+
+namespace expertd {
+namespace {
+
+// A task is a multiple of 32 rows of weights, as matmul asks. Small ones even out the threads' ends, and cost little
+// to do twice. Large ones read RAM faster.
+constexpr int64_t grain = 32, most_rows = 512;
+constexpr double  tasks_a_thread = 12, least_cost = 48 << 10; // in bytes read for one row
+
+// A task is overdue after twice the time of the waiting thread's own last one, and this.
+constexpr int64_t grace_ns = 5'000;
+
+// Never the emulated machine's: threads lose their cores in real time.
+int64_t real_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+// As llm_graph_context::build_amax_src1_f16.
+float half_precision_factor(const float * row, int64_t size) {
+    const float largest = std::abs(*std::max_element(row, row + size, [](float a, float b) { return std::abs(a) < std::abs(b); }));
+    return std::exp2(std::clamp(std::ceil(std::log2(largest / 1024)), 0.0f, 127.0f));
+}
+
+template <typename T> T * at_least(std::vector<T> & memory, size_t size) {
+    memory.resize(std::max(memory.size(), size));
+    return memory.data();
+}
+
+} // namespace
+
+void job::prepare(uint64_t serial, const expert_ffn & ffn, const std::vector<job_row> & rows, size_t n_threads, size_t most_threads) {
+    serial_ = serial;
+    ffn_    = ffn;
+    rows_   = rows;
+
+    // A token's rows are neighbours.
+    float * copy = at_least(inputs_, rows.size() * ffn.n_inputs());
+    for (size_t i = 0; i < rows.size(); ++i) {
+        if (i == 0 || rows[i].input != rows[i - 1].input) {
+            copy = std::copy_n(rows[i].input, ffn.n_inputs(), copy);
+        }
+        rows_[i].input = copy - ffn.n_inputs();
+    }
+    std::sort(rows_.begin(), rows_.end(), [](const job_row & a, const job_row & b) { return std::pair(a.expert, a.input) < std::pair(b.expert, b.input); });
+
+    experts_.clear();
+    double load = 0;
+    for (auto first = rows_.begin(), end = first; first != rows_.end(); first = end) {
+        end = std::find_if(first, rows_.end(), [&](const job_row & row) { return row.expert != first->expert; });
+        const int32_t n_rows     = end - first;
+        const bool    same_input = !experts_.empty() && std::equal(first, end, first - experts_.back().n_rows, first,
+                                                                   [](const job_row & a, const job_row & b) { return a.input == b.input; });
+        const int32_t input_of   = same_input ? experts_.back().same_input_as : experts_.size();
+        experts_.push_back({ first->expert, int32_t(first - rows_.begin()), n_rows, 0, 0, input_of });
+        load += cpu_load_of(n_rows);
+    }
+
+    tasks_.clear();
+    size_t       size      = 0;
+    const double task_cost = std::max(least_cost, load * ffn.bytes() / (n_threads * tasks_a_thread));
+    for (size_t i = 0; i < experts_.size(); ++i) {
+        experts_[i].first_up = tasks_.size();
+        cut(i, ffn.n_neurons(), ffn.up_bytes(), task_cost, size);
+        experts_[i].n_ups = tasks_.size() - experts_[i].first_up;
+    }
+    first_down_ = tasks_.size();
+    for (size_t i = 0; i < experts_.size(); ++i) {
+        cut(i, ffn.n_outputs(), ffn.down.weights->nb[2], task_cost, size);
+    }
+
+    at_least(results_, size);
+    at_least(redone_, most_threads);
+    if (progress_.size() < tasks_.size()) {
+        progress_ = std::vector<progress>(tasks_.size());
+    }
+    for (size_t i = 0; i < tasks_.size(); ++i) {
+        progress_[i].result.store(nullptr, std::memory_order_relaxed);
+        progress_[i].attempts.store(1, std::memory_order_relaxed);
+    }
+    next_task_.store(0, std::memory_order_relaxed);
+}
+
+// Adds the tasks for `total` neurons or outputs of an expert, which read `bytes` in all.
+void job::cut(size_t index, int64_t total, double bytes, double task_cost, size_t & offset) {
+    const int32_t n_rows = experts_[index].n_rows;
+    const int64_t grains = std::lround(total * task_cost / (bytes * cpu_load_of(n_rows)) / grain);
+    const int64_t count  = std::clamp(grains * grain, grain, most_rows);
+    for (int64_t first = 0; first < total; first += count) {
+        tasks_.push_back({ int32_t(index), int32_t(first), int32_t(std::min(count, total - first)), offset });
+        offset += n_rows * tasks_.back().count;
+    }
+}
+
+void job::help(job_thread & thread) {
+    for (bool more = enter(thread); more; more = take_task(thread)) {
+    }
+}
+
+void job::lead(job_thread & thread) {
+    size_t delivered = first_down_;
+    for (bool more = enter(thread); more; more = take_task(thread)) {
+        for (const float * result; delivered < tasks_.size() && (result = progress_[delivered].result.load(std::memory_order_acquire));) {
+            deliver(delivered++, result);
+        }
+    }
+    for (const int64_t since = real_ns(); delivered < tasks_.size(); ++delivered) {
+        deliver(delivered, await(thread, delivered, since));
+    }
+}
+
+bool job::enter(job_thread & thread) {
+    if (std::exchange(thread.last_job_, serial_) == serial_) {
+        return false;
+    }
+    redone_[thread.index_].clear();
+    return true;
+}
+
+bool job::take_task(job_thread & thread) {
+    const size_t index = next_task_.fetch_add(1, std::memory_order_relaxed);
+    if (index < tasks_.size()) {
+        run(thread, index, &results_[tasks_[index].offset]);
+    }
+    return index < tasks_.size();
+}
+
+// The task was taken before `since_ns`.
+const float * job::await(job_thread & thread, size_t index, int64_t since_ns) {
+    progress & state = progress_[index];
+    for (int32_t attempts = 1;; relax()) {
+        if (const float * result = state.result.load(std::memory_order_acquire)) {
+            return result;
+        }
+        if (const int64_t now = real_ns(); now - since_ns > 2 * thread.task_ns_ + grace_ns) {
+            since_ns = now; // if another has begun it again, wait for that one
+            if (state.attempts.compare_exchange_strong(attempts, attempts + 1, std::memory_order_relaxed)) {
+                const task & again = tasks_[index];
+                run(thread, index, redone_[thread.index_].emplace_back(experts_[again.expert].n_rows * again.count).data());
+            }
+        }
+    }
+}
+
+void job::run(job_thread & thread, size_t index, float * out) {
+    const task & mine = tasks_[index];
+    if (index >= first_down_) {
+        const expert & of    = experts_[mine.expert];
+        const int64_t  since = real_ns();
+        for (int32_t up = of.first_up; up < of.first_up + of.n_ups; ++up) {
+            await(thread, up, since);
+        }
+    }
+    const int64_t start = real_ns();
+    index < first_down_ ? compute_neurons(thread, mine, out) : compute_outputs(thread, mine, out);
+    const float * none = nullptr;
+    progress_[index].result.compare_exchange_strong(none, out, std::memory_order_release, std::memory_order_relaxed);
+    // A task in which this thread lost its own core must not make it that patient.
+    thread.task_ns_ = std::min(real_ns() - start, 2 * thread.task_ns_ + grace_ns);
+}
+
+// `what` names the input within this job. Only if the thread has quantized another does `fill_rows` list it.
+template <typename Fill>
+void job::project(job_thread & thread, const projection & by, const task & part, int64_t what, Fill && fill_rows, float * out) {
+    const ggml_tensor *      weights = by.weights;
+    const expert &           of      = experts_[part.expert];
+    job_thread::multiplier & times   = thread.multipliers_[{ weights->type, weights->ne[0] }];
+    if (!times.kernel) {
+        times.kernel = matmul::make(weights->type, weights->ne[0]);
+    }
+    if (times.job != serial_ || times.what != what) {
+        fill_rows(at_least(thread.rows_, of.n_rows));
+        times.kernel->set_input(thread.rows_.data(), of.n_rows);
+        times.job  = serial_;
+        times.what = what;
+    }
+    const int64_t first = by.first_row + part.first;
+    times.kernel->multiply(static_cast<const char *>(weights->data) + of.id * weights->nb[2] + first * weights->nb[1], part.count, out, part.count);
+
+    if (by.scale) {
+        const float scale = static_cast<const float *>(by.scale->data)[of.id];
+        std::for_each(out, out + of.n_rows * part.count, [scale](float & number) { number *= scale; });
+    }
+    for (int32_t row = 0; by.bias && row < of.n_rows; ++row, out += part.count) {
+        std::transform(out, out + part.count, static_cast<const float *>(by.bias->data) + of.id * by.bias->ne[0] + first, out, std::plus{});
+    }
+}
+
+void job::compute_neurons(job_thread & thread, const task & part, float * out) {
+    const expert & of     = experts_[part.expert];
+    const size_t   size   = of.n_rows * part.count;
+    float *        values = at_least(thread.values_, ffn_.between.n_values() * size);
+    const auto     tokens = [&](const float ** rows) {
+        std::transform(&rows_[of.first_row], &rows_[of.first_row] + of.n_rows, rows, [](const job_row & row) { return row.input; });
+    };
+    for (size_t i = 0; i < ffn_.ups.size() && ffn_.ups[i].weights; ++i) {
+        project(thread, ffn_.ups[i], part, of.same_input_as, tokens, values + i * size);
+    }
+    ffn_.between.apply(values, of.n_rows, part.count, out);
+}
+
+void job::compute_outputs(job_thread & thread, const task & part, float * out) {
+    const expert & of      = experts_[part.expert];
+    const auto     neurons = [&](const float ** rows) {
+        gather_neurons(thread, of);
+        for (int32_t row = 0; row < of.n_rows; ++row) {
+            rows[row] = &thread.neurons_[row * ffn_.n_neurons()];
+        }
+    };
+    project(thread, ffn_.down, part, -1 - part.expert, neurons, out);
+    for (int32_t row = 0; ffn_.rescales && row < of.n_rows; ++row, out += part.count) {
+        std::for_each(out, out + part.count, [factor = thread.factors_[row]](float & number) { number *= factor; });
+    }
+}
+
+void job::gather_neurons(job_thread & thread, const expert & of) {
+    const int64_t width   = ffn_.n_neurons();
+    float *       neurons = at_least(thread.neurons_, of.n_rows * width);
+    for (int32_t up = of.first_up; up < of.first_up + of.n_ups; ++up) {
+        const task &  part   = tasks_[up];
+        const float * result = progress_[up].result.load(std::memory_order_acquire);
+        for (int32_t row = 0; row < of.n_rows; ++row) {
+            std::copy_n(result + row * part.count, part.count, neurons + row * width + part.first);
+        }
+    }
+    for (int32_t row = 0; ffn_.rescales && row < of.n_rows; ++row, neurons += width) {
+        const float factor = at_least(thread.factors_, of.n_rows)[row] = half_precision_factor(neurons, width);
+        std::for_each(neurons, neurons + width, [factor](float & number) { number /= factor; });
+    }
+}
+
+void job::deliver(size_t index, const float * result) const {
+    const task &   part = tasks_[index];
+    const expert & of   = experts_[part.expert];
+    for (int32_t row = 0; row < of.n_rows; ++row) {
+        std::copy_n(result + row * part.count, part.count, rows_[of.first_row + row].output + part.first);
+    }
+}
+
+} // namespace expertd

@@ -1,0 +1,122 @@
+#include "pool.h"
+
+#include "../../emulator/hooks.h"
+#include "../context/meter.h"
+
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <climits>
+
+namespace expertd {
+namespace {
+
+int cpu_budget = INT_MAX;
+
+// Not a condition variable: glibc's makes the one that signals wait for sleepers that have no core.
+void futex(std::atomic<int32_t> & word, int operation, int32_t value) { syscall(SYS_futex, &word, operation, value, nullptr); }
+
+std::vector<int32_t> rows_by_expert(const expert_ffn & ffn, const std::vector<job_row> & rows) {
+    std::vector<int32_t> counts(ffn.n_experts());
+    for (const job_row & row : rows) {
+        counts[row.expert]++;
+    }
+    counts.erase(std::remove(counts.begin(), counts.end(), 0), counts.end());
+    return counts;
+}
+
+} // namespace
+
+void set_cpu_budget(int n_cpus) { cpu_budget = n_cpus; }
+
+pool::~pool() {
+    n_awake_.store(-1);
+    futex(n_awake_, FUTEX_WAKE_PRIVATE, INT_MAX);
+    for (helper & each : helpers_) {
+        each.thread.join();
+    }
+}
+
+void pool::run(const expert_ffn & ffn, const std::vector<job_row> & rows, int n_threads, int n_busy) {
+    const int64_t start = ggml_emulator.end_job ? now_ns() : 0;
+    if (!ggml_emulator.skip_weights) {
+        compute(ffn, rows, std::max(1, std::min(n_threads, cpu_budget - n_busy)));
+    }
+    if (ggml_emulator.end_job) {
+        const std::vector<int32_t> counts = rows_by_expert(ffn, rows);
+        ggml_emulator.end_job(start, ffn.bytes(), ffn.flops_a_row(), counts.data(), counts.size());
+    }
+}
+
+double pool::time(const expert_ffn & ffn, int n_threads, int64_t duration_ns) {
+    constexpr int64_t        n_misses = 2;
+    const std::vector<float> input(ffn.n_inputs(), 0.01f);
+    std::vector<float>       output(n_misses * ffn.n_outputs());
+    std::vector<job_row>     rows(n_misses);
+    const int64_t            start = now_ns();
+    size_t                   bytes = 0;
+    do {
+        for (int64_t i = 0; i < n_misses; ++i) {
+            rows[i] = { input.data(), int32_t(++last_timed_ % ffn.n_experts()), &output[i * ffn.n_outputs()] };
+        }
+        run(ffn, rows, n_threads);
+        bytes += n_misses * ffn.bytes();
+    } while (now_ns() - start < duration_ns);
+    rest();
+    return 1e9 * bytes / (now_ns() - start);
+}
+
+void pool::compute(const expert_ffn & ffn, const std::vector<job_row> & rows, int n_threads) {
+    wake(n_threads - 1);
+    job & next = free_job();
+    next.prepare(serial_ + 1, ffn, rows, n_threads, helpers_.size() + 1);
+    current_.store(&next);
+    serial_++;
+    next.lead(caller_);
+    current_.store(nullptr);
+}
+
+void pool::wake(int32_t n_helpers) {
+    if (n_awake_.load() != n_helpers && n_awake_.exchange(n_helpers) < n_helpers) {
+        futex(n_awake_, FUTEX_WAKE_PRIVATE, INT_MAX);
+    }
+    while (int32_t(helpers_.size()) < n_helpers) {
+        helper & added = helpers_.emplace_back();
+        added.thread   = std::thread(&pool::serve, this, std::ref(added), helpers_.size());
+    }
+}
+
+void pool::serve(helper & self, int32_t number) {
+    const sched_param no_priority{};
+    pthread_setschedparam(pthread_self(), SCHED_IDLE, &no_priority);
+    pthread_setname_np(pthread_self(), "expertd-helper");
+    job_thread own(number);
+    uint64_t   seen = 0;
+    for (int32_t n_awake; (n_awake = n_awake_.load()) >= 0; relax()) {
+        if (n_awake < number) {
+            futex(n_awake_, FUTEX_WAIT_PRIVATE, n_awake);
+        } else if (const uint64_t serial = serial_.load(); serial != seen) {
+            seen        = serial;
+            job * found = current_.load();
+            self.inside.store(found);
+            if (found && found == current_.load()) { // so `free_job` will see that it is inside
+                found->help(own);
+            }
+            self.inside.store(nullptr);
+        }
+    }
+}
+
+job & pool::free_job() {
+    for (job & each : jobs_) {
+        if (std::none_of(helpers_.begin(), helpers_.end(), [&](const helper & other) { return other.inside.load() == &each; })) {
+            return each;
+        }
+    }
+    return jobs_.emplace_back();
+}
+
+} // namespace expertd
