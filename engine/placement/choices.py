@@ -36,10 +36,10 @@ DEFAULT_UBATCH = EngineConfig.min_ubatch_size
 LARGEST_CHUNK = 12_288
 LARGEST_DRAFTED_CHUNK = 4096  # for a head that keeps several layers' state for each token of a batch
 PINNABLE = 0.8  # of the RAM: the system cannot take pinned memory back when it runs short
-AS_FAST = 0.95  # of the best speed, with fewer threads
 FIRST_ADMISSION_COST = 0.3  # of the CPU's time for an expert, until the engine has timed it
 PINNED_OVERLAP = 0.9  # of the device's side with the CPU's; the tuner fits 0.90 to 0.95 on the emulated GPU
 SLOWEST_HELPER = 1 / 3  # of the link's speed: a CPU that works beside it then takes a quarter of the misses
+MIN_AUTO_SHARE = 0.05
 MAX_AUTO_SHARE = 0.95  # only uploaded misses enter the cache, so at 1 it would never change
 PINNING_MODES = ("none", "mlock", "dio")
 
@@ -146,17 +146,6 @@ def _device_threads(machine: Machine) -> int:
     return int(any(device.emulated for device in machine.devices))
 
 
-def with_threads(placement: Placement, cpu_gibs: Callable[[int], float]) -> Placement:
-    """RAM limits the experts before the cores do, and each further thread costs time at every barrier."""
-    most = placement.threads
-    if len(counts := sorted({max(1, most * part // 4) for part in (1, 2, 3, 4)})) == 1:
-        return placement
-    speeds = {count: cpu_gibs(count) for count in counts}
-    threads = next(count for count in counts if speeds[count] >= AS_FAST * max(speeds.values()))
-    reason = f"The CPU computes experts with {threads} of {most} threads: more are no faster."
-    return replace(placement, threads=threads, reasons=(*placement.reasons, *[reason] * (threads < most)))
-
-
 def choose_share(speeds: Speeds) -> float:
     """The share at which the CPU and the link finish a layer's misses together, in steps of 0.05.
 
@@ -167,20 +156,25 @@ def choose_share(speeds: Speeds) -> float:
     return min(MAX_AUTO_SHARE, round(20 * speeds.cpu_gibs / (speeds.cpu_gibs + speeds.upload_gibs)) / 20)
 
 
-def choose_policy(speeds: Speeds) -> str:
-    """Where the CPU has a part to play, `value` plays it better than a fixed share."""
-    return VALUE if choose_share(speeds) else CLASSLRU
+def automatic_share(speeds: Speeds) -> float:
+    """Never 0: a cache that is built with no CPU part cannot follow a CPU that gets faster."""
+    return max(MIN_AUTO_SHARE, choose_share(speeds))
 
 
-def with_share(placement: Placement, speeds: Speeds, policy: str | None) -> Placement:
-    share, policy = choose_share(speeds), policy or choose_policy(speeds)
+def with_speeds(settings: CacheSettings, speeds: Speeds) -> CacheSettings:
+    """The costs that `value` weighs."""
     terms = replace(
-        placement.cache.terms,
+        settings.terms,
         upload_cost=speeds.cpu_gibs / speeds.upload_gibs,
         device_cost=speeds.cpu_gibs / (speeds.device_gibs or math.inf),
     )
-    cache = replace(placement.cache, cpu_share=share, policy=policy, terms=terms)
-    return replace(placement, cache=cache, speeds=speeds)
+    return replace(settings, terms=terms)
+
+
+def with_share(placement: Placement, speeds: Speeds, policy: str | None) -> Placement:
+    """Only a start: the engine follows the speeds from there, since the test may have met a busy moment."""
+    cache = replace(placement.cache, cpu_share=automatic_share(speeds), policy=policy or VALUE)
+    return replace(placement, cache=with_speeds(cache, speeds), speeds=speeds)
 
 
 def with_pinning(placement: Placement, pinned: float) -> Placement:
@@ -193,14 +187,9 @@ def with_pinning(placement: Placement, pinned: float) -> Placement:
     return replace(placement, cache=cache, pinned=pinned == 1, pinned_part=float(pinned), reasons=reasons)
 
 
-def with_background_admission(
-    placement: Placement, config: EngineConfig, device: Device, logical_cpus: int
-) -> Placement:
+def with_background_admission(placement: Placement, config: EngineConfig, device: Device) -> Placement:
     """Only for pageable experts: a pinned upload already runs beside the CPU's work."""
-    # CUDA spins while its thread waits. With no CPU for that, ggml's threads stall at each barrier.
-    has_cpu = device.emulated or logical_cpus > max(placement.threads, placement.threads_batch)
-    is_off = {"background-admission", "packed-rows"} & set(config.disable)
-    if placement.mostly_pinned or device.remote or is_off or not has_cpu:
+    if placement.mostly_pinned or device.remote or "background-admission" in config.disable:
         return placement
     terms = replace(placement.cache.terms, admission_cost=FIRST_ADMISSION_COST)
     return replace(placement, cache=replace(placement.cache, terms=terms))

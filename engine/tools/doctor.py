@@ -75,7 +75,7 @@ def _report(config: EngineConfig, find_saved: FindSaved) -> Iterator[str]:
     first = next(iter(machine.devices), None)
     threads = config.threads or default_threads(machine)
     yield "Speed (emulated)" if first and first.emulated else "Speed"
-    cpu_gibs = probe.cpu_gibs(first, threads=threads, seconds=probe.THOROUGH)
+    cpu_gibs = probe.cpu_gibs(threads=threads, seconds=probe.THOROUGH)
     yield f"  RAM: {cpu_gibs:.1f} GiB/s of Q4_K experts computed by the CPU with -t {threads}"
     links: dict[tuple[Device, bool], Speeds] = {}
     for device in machine.devices:

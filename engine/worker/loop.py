@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from expertd.engine.llama.bridge import clock
 from expertd.engine.llama.library import llama
-from expertd.engine.protocol.config import MIB, CacheSettings
+from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.counters import Counters
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import (
@@ -88,6 +88,7 @@ class Worker:
         wish = Wish(**fields_of(setup.cache)) if setup.cache else Wish()
         self._mover.limit(setup.limit_mib)
         shortfall = self._cache.fit(wish.over(placement.cache))
+        self._cache.finds_share = wish.cpu_share is None
         self._hot_set.restore()
         parent.send(Ready(placement, self._cache.layout, self._cache_status(shortfall=shortfall)))
 
@@ -124,7 +125,7 @@ class Worker:
             case ChangeCache(wish, exact, limit_mib):
                 self._reporter.flush()  # its checkpoint must follow the steps before it
                 self._mover.limit(limit_mib)
-                self._parent.send(self._change(wish.over(self._loaded.placement.cache), exact))
+                self._parent.send(self._change(wish, exact))
 
     def _step(self) -> None:
         began = clock()
@@ -172,15 +173,18 @@ class Worker:
         pipelined = self._counters.totals().pipelined_bytes > piped
         return results, StepCost(seconds, tally, lookups, retimed, rejected, pipelined=pipelined)
 
-    def _change(self, settings: CacheSettings, exact: bool) -> CacheStatus:
+    def _change(self, wish: Wish, exact: bool) -> CacheStatus:
+        settings, shortfall = wish.over(self._loaded.placement.cache), None
         self._mover.before_change()
         try:
-            if not exact:
-                return self._cache_status(shortfall=self._cache.fit(settings))
-            self._cache.change(settings)
+            if exact:
+                self._cache.change(settings)
+            else:
+                shortfall = self._cache.fit(settings)
         except UserError as error:
             return self._cache_status(refusal=str(error))
-        return self._cache_status()
+        self._cache.finds_share = wish.cpu_share is None
+        return self._cache_status(shortfall=shortfall)
 
     def _cache_status(self, refusal: str | None = None, shortfall: str | None = None) -> CacheStatus:
         # After a refusal too: going back may have rebuilt the cache.

@@ -7,7 +7,8 @@ from typing import Any
 
 from expertd.engine.llama import bridge
 from expertd.engine.llama.slots import count_slots, smallest_mib
-from expertd.engine.protocol.config import CLASSLRU, VALUE, CacheSettings
+from expertd.engine.placement.choices import automatic_share, with_speeds
+from expertd.engine.protocol.config import CLASSLRU, GIB, VALUE, CacheSettings
 from expertd.engine.protocol.counters import Counters
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import Placement
@@ -16,10 +17,11 @@ from expertd.engine.worker.cache.timers import AdmissionTimer, Timers
 
 BACK_OFF = 0.9  # of a size that the device says is free, and then cannot allocate
 COST_DRIFT = 1.1  # `value` gets a new cost once the measured one is off by this factor
+COST_JUMP = 1.3  # or by this one within a window, since each new cost puts a checkpoint in the log
 
 
-def _once_drifted(cost: float, measured: float | None) -> float:
-    return measured if measured and not cost / COST_DRIFT < measured < cost * COST_DRIFT else cost
+def _drifted(cost: float, measured: float, factor: float) -> bool:
+    return bool(measured) and not cost / factor < measured < cost * factor
 
 
 class ExpertCache:
@@ -33,8 +35,9 @@ class ExpertCache:
         self.room_mib: int | None = None  # what the KV cache and the compute buffers leave it, if not all
         self.lent_mib = 0  # what they hold beyond their least
         self.limit_mib: int | None = None  # what other models leave it, if there are any
+        self.finds_share = False  # under classlru too, where nobody has chosen one
         self._resized = False
-        self._timers = Timers(counters.tally(), placement.speeds)
+        self._timers = Timers(counters.tally(), placement.speeds, bridge.clock)
         self._admissions = AdmissionTimer(
             counters.tally(), counters.totals(), placement.cache.terms.admission_cost, placement.speeds
         )
@@ -127,20 +130,20 @@ class ExpertCache:
 
     def follow_timers(self) -> bool:
         """Call it after a step. True if the policy will now decide otherwise, which a log must note."""
-        if not self._timers.read(self._counters.tally()):
+        tally, by_value = self._counters.tally(), self.settings.policy == VALUE
+        adapts = by_value or (self.finds_share and self.settings.has_cpu_part)
+        period_ended = self._timers.read_cpu(tally, self._test_cpu if adapts else lambda: 0)
+        if window_ended := self._timers.read_link(tally):
+            self._admissions.read(tally, self._counters.totals())
+        if not (period_ended or window_ended):
             return False
-        if self.settings.policy == VALUE and self._timers.cpu_share is not None:
+        if by_value and self._timers.cpu_share is not None:
             self.settings = replace(self.settings, cpu_share=round(self._timers.cpu_share, 3))
-        self._admissions.read(self._counters.tally(), self._counters.totals())
-        terms = replace(
-            self.settings.terms,
-            upload_cost=_once_drifted(self.settings.terms.upload_cost, self._timers.upload_cost),
-            admission_cost=_once_drifted(self.settings.terms.admission_cost, self._admissions.cost),
-        )
-        if terms == self.settings.terms:
+        timed = self._as_timed(COST_DRIFT if window_ended else COST_JUMP, adapts and not by_value)
+        if timed is self.settings:
             return False
-        self._apply(replace(self.settings, terms=terms))
-        return self.settings.policy == VALUE
+        self._apply(timed)
+        return adapts
 
     def checkpoint(self) -> CacheCheckpoint:
         assert self.layout
@@ -151,6 +154,20 @@ class ExpertCache:
         """The lookups since the last call, as routing.py describes them."""
         size = ctypes.c_size_t()
         return ctypes.string_at(self._take(self._handle, ctypes.byref(size)), size.value)
+
+    def _as_timed(self, drift: float, with_share: bool) -> CacheSettings:
+        """The very settings in force, unless the timers have moved away from them."""
+        settings, speeds, admission_cost = self.settings, self._timers.speeds, self._admissions.cost
+        if _drifted(settings.terms.admission_cost, admission_cost, drift):
+            settings = replace(settings, terms=replace(settings.terms, admission_cost=admission_cost))
+        if speeds and _drifted(settings.terms.upload_cost, speeds.cpu_gibs / speeds.upload_gibs, drift):
+            settings = with_speeds(settings, speeds)
+        if speeds and with_share and _drifted(settings.cpu_share, automatic_share(speeds), drift):
+            settings = replace(settings, cpu_share=automatic_share(speeds))
+        return settings
+
+    def _test_cpu(self) -> float:
+        return float(bridge.call("cache_time_cpu", self._handle)) / GIB
 
     def _in_room(self, settings: CacheSettings) -> CacheSettings:
         assert self.layout

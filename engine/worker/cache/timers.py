@@ -1,4 +1,7 @@
-"""The costs that the `value` policy weighs, followed from the engine's own timers."""
+"""The machine's speeds, followed from the engine's own timers."""
+
+from collections.abc import Callable
+from dataclasses import replace
 
 from expertd.engine.protocol.config import GIB
 from expertd.engine.protocol.counters import CacheStats, Totals
@@ -7,32 +10,51 @@ from expertd.engine.protocol.placement import Speeds
 WINDOW_LOOKUPS = 2048  # at most about 30 of them are timed
 MIN_SAMPLE_NS = 500_000
 NEW_WEIGHT = 0.3  # of one window, so that a disturbed one does not decide alone
+CPU_PERIOD = 0.2  # seconds
+CPU_WEIGHT = 0.5  # of one period: other programs take the cores at any moment, and give them back
+TEST_PART = 0.02  # of the time, at most, goes to testing a CPU that gets no misses
 UNTIMED_COST = 0.1  # of an admission: the small copies that queue behind it
 RETRY = 0.97  # the cost falls by this in a window with no admission, so that one is timed again
 
 
 class Timers:
-    def __init__(self, start: CacheStats, probed: Speeds | None) -> None:
+    """The link's speed over windows of lookups, and the CPU's over short periods of time."""
+
+    def __init__(self, start: CacheStats, probed: Speeds | None, clock: Callable[[], float]) -> None:
         self.cpu_share: float | None = None  # of the last window's misses
-        self._start = start
+        self._probed, self._clock = probed, clock
+        self._window = self._period = start
+        self._period_ends = self._next_test = 0.0
         self._upload_gibs = probed.upload_gibs if probed else None
         self._cpu_gibs = probed.cpu_gibs if probed else None
 
     @property
-    def upload_cost(self) -> float | None:
-        """The time to upload an expert over the CPU's time to compute it, once both have been seen."""
-        return self._cpu_gibs / self._upload_gibs if self._cpu_gibs and self._upload_gibs else None
+    def speeds(self) -> Speeds | None:
+        """Once both have been seen."""
+        if not (self._upload_gibs and self._cpu_gibs):
+            return None
+        return replace(self._probed or Speeds(0, 0), upload_gibs=self._upload_gibs, cpu_gibs=self._cpu_gibs)
 
-    def read(self, tally: CacheStats) -> bool:
+    def read_link(self, tally: CacheStats) -> bool:
         """True when a window has ended."""
-        if tally.lookups - self._start.lookups < WINDOW_LOOKUPS:
+        if tally.lookups - self._window.lookups < WINDOW_LOOKUPS:
             return False
-        window, self._start = tally.minus(self._start), tally
-        self._upload_gibs = _follow(self._upload_gibs, window.timed_bytes, window.timed_ns)
-        # With its idle parts counted, a CPU that is seldom used would look too slow ever to be used.
-        self._cpu_gibs = _follow(self._cpu_gibs, window.share_bytes, window.share_ns - window.share_idle_ns)
+        window, self._window = tally.minus(self._window), tally
+        self._upload_gibs = _follow(self._upload_gibs, _gibs(window.timed_bytes, window.timed_ns))
         if window.misses:
             self.cpu_share = window.cpu_misses / window.misses
+        return True
+
+    def read_cpu(self, tally: CacheStats, test: Callable[[], float]) -> bool:
+        """True when a period has ended. A CPU that seems too slow for any miss is tested, or it stays so."""
+        if (now := self._clock()) < self._period_ends:
+            return False
+        period, self._period, self._period_ends = tally.minus(self._period), tally, now + CPU_PERIOD
+        measured = _gibs(period.share_bytes, period.share_ns)
+        if not measured and period.misses and now >= self._next_test:
+            measured = test()
+            self._next_test = now + (self._clock() - now) / TEST_PART
+        self._cpu_gibs = _follow(self._cpu_gibs, measured, CPU_WEIGHT)
         return True
 
 
@@ -48,9 +70,8 @@ class AdmissionTimer:
         """Call it at the end of each window."""
         share, window = tally.minus(self._tally), Totals._make(map(int.__sub__, totals, self._totals))
         self._tally, self._totals = tally, totals
-        self._quiet_gibs = _follow(
-            self._quiet_gibs, share.share_bytes - window.contended_bytes, share.share_ns - window.contended_ns
-        )
+        quiet = _gibs(share.share_bytes - window.contended_bytes, share.share_ns - window.contended_ns)
+        self._quiet_gibs = _follow(self._quiet_gibs, quiet)
         if not self.cost or not self._quiet_gibs:
             return
         if not window.admitted_bytes:
@@ -61,8 +82,12 @@ class AdmissionTimer:
         self.cost += NEW_WEIGHT * (UNTIMED_COST + lost_ns / (window.admitted_bytes * ns_a_byte) - self.cost)
 
 
-def _follow(gibs: float | None, size: int, ns: int) -> float | None:
-    if ns < MIN_SAMPLE_NS or not size:
+def _gibs(size: int, ns: int) -> float:
+    """0 for too short a time."""
+    return size / GIB / (ns / 1e9) if ns >= MIN_SAMPLE_NS else 0
+
+
+def _follow(gibs: float | None, measured: float, weight: float = NEW_WEIGHT) -> float | None:
+    if not measured:
         return gibs
-    measured = size / GIB / (ns / 1e9)
-    return gibs * float((measured / gibs) ** NEW_WEIGHT) if gibs else measured
+    return gibs * float((measured / gibs) ** weight) if gibs else measured

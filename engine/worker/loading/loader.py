@@ -18,7 +18,6 @@ from expertd.engine.placement.choices import (
     with_background_admission,
     with_pinning,
     with_share,
-    with_threads,
 )
 from expertd.engine.placement.prefill import enlarge_chunk
 from expertd.engine.protocol.config import MIB, EngineConfig
@@ -231,11 +230,7 @@ def _settle(config: EngineConfig, machine: Machine, placement: Placement, model:
     pinned = sum(size for size, layer in zip(sizes, layers, strict=True) if layer["pinned"])
     placement = with_pinning(placement, pinned / sum(sizes))
     device, weight_type = machine.devices[layers[0]["device"]], layers[0]["type"]
-    if not config.threads:
-        placement = with_threads(
-            placement, lambda n: probe.cpu_gibs(device, threads=n, weight_type=weight_type)
-        )
-    placement = with_background_admission(placement, config, device, len(os.sched_getaffinity(0)))
+    placement = with_background_admission(placement, config, device)
     if not placement.cache.size_mib or config.moe_cache_cpu_share is not None:
         return placement
     room = placement.cache.size_mib * MIB // len(machine.devices)  # the cache has yet to take it

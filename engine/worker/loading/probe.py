@@ -36,7 +36,7 @@ def pins(device: Device) -> bool:
 
 def speeds(device: Device, *, pinned: float, threads: int, weight_type: str, room: int) -> Speeds:
     """The quick form, for start-up. It takes no more than `room` bytes of the device."""
-    cpu = cpu_gibs(device, threads=threads, weight_type=weight_type)
+    cpu = cpu_gibs(threads=threads, weight_type=weight_type)
     link = upload_gibs(device, pinned=pinned)
     return Speeds(link, cpu, pinned > MOST, _device_gibs(device, weight_type, room))
 
@@ -58,14 +58,10 @@ def prompt_upload_gibs(device: Device, *, pinned: float) -> float:
     return mixed_gibs(pinned, gibs)
 
 
-def cpu_gibs(
-    device: Device | None, *, threads: int, weight_type: str = "q4_K", seconds: float = QUICK
-) -> float:
-    """One token at a time, over more weights than L3 holds. An emulated `device` sets the pace."""
+def cpu_gibs(*, threads: int, weight_type: str = "q4_K", seconds: float = QUICK) -> float:
+    """One token at a time, over more weights than L3 holds. An emulated GPU sets the pace."""
     size = min(max(host.last_level_cache() * 3 // 2, 64 * MIB), GIB, host.available_ram() // 2)
-    name = device.name if device else "CPU"
-    request = {"device": name, "threads": threads, "type": weight_type, "size": size, "seconds": seconds}
-    return _gibs("time_experts", on_cpu=True, **request)
+    return _gibs("time_job", threads=threads, type=weight_type, size=size, seconds=seconds)
 
 
 def _device_gibs(device: Device, weight_type: str, room: int) -> float | None:

@@ -4,7 +4,7 @@ import argparse
 import json
 from dataclasses import asdict
 
-from expertd.engine.protocol.config import CLASSLRU, FINDS_ITS_OWN_SHARE, VALUE, CacheSettings, ValueTerms
+from expertd.engine.protocol.config import CLASSLRU, FINDS_ITS_OWN_SHARE, VALUE, CacheSettings
 from expertd.engine.protocol.errors import UserError
 from expertd.server.cli.trace_flags import add_machine, add_trace, number, size_mib
 
@@ -60,7 +60,7 @@ def _share(text: str) -> float | str:
 
 def _chosen_settings(args: argparse.Namespace) -> CacheSettings:
     """An auto share is what a server would start with on that machine."""
-    from expertd.engine.placement.choices import choose_policy, choose_share
+    from expertd.engine.placement.choices import automatic_share, with_speeds
     from expertd.engine.protocol.placement import Speeds
 
     share, policy = args.moe_cache_cpu_share, args.moe_cache_policy
@@ -74,5 +74,4 @@ def _chosen_settings(args: argparse.Namespace) -> CacheSettings:
             "which `expertd doctor` measures."
         )
     speeds = Speeds(args.upload_gibs, args.cpu_gibs)
-    terms = ValueTerms(upload_cost=speeds.cpu_gibs / speeds.upload_gibs)
-    return CacheSettings(args.moe_cache_mib, choose_share(speeds), policy or choose_policy(speeds), terms)
+    return with_speeds(CacheSettings(args.moe_cache_mib, automatic_share(speeds), policy or VALUE), speeds)

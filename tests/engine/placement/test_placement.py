@@ -290,13 +290,10 @@ def test_no_placement_overdraws_a_card_or_pins_too_much(paper, cards_gb, ram_gb,
 )
 def test_the_share_follows_the_speeds(upload_gibs, cpu_gibs, pinned, share):
     speeds = Speeds(upload_gibs, cpu_gibs, pinned, device_gibs=400)
-    assert (
-        choose_share(speeds)
-        == with_share(placed(QWEN, machine(8)), speeds, "classlru").cache.cpu_share
-        == share
-    )
+    assert choose_share(speeds) == share
+    assert with_share(placed(QWEN, machine(8)), speeds, "classlru").cache.cpu_share == (share or 0.05)
     chosen = with_share(placed(QWEN, machine(8)), speeds, None).cache
-    assert chosen.policy == ("value" if share else "classlru")
+    assert chosen.policy == "value"  # with a slow CPU too, which may only be busy
     assert (chosen.terms.upload_cost, chosen.terms.device_cost) == (cpu_gibs / upload_gibs, cpu_gibs / 400)
 
 

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from expertd.engine.placement.choices import place, with_threads
+from expertd.engine.placement.choices import place
 from expertd.engine.placement.prefill import enlarge_chunk
 from expertd.engine.protocol.config import GIB, MIB, CacheSettings, Emulation, EngineConfig, Lengths
 from expertd.engine.protocol.errors import UserError
@@ -52,11 +52,6 @@ def test_a_chunk_that_does_not_fit_or_changes_the_plan_is_not_taken():
         == 512
     )
     assert chunk(place_with=lambda size: replace(placed(size), cache=CacheSettings(0, 0))) == 512
-
-
-@pytest.mark.parametrize(("saturates_at", "threads"), [(3, 4), (8, 8), (16, 16)])
-def test_the_share_gets_the_fewest_threads_that_fill_the_ram_bus(saturates_at, threads):
-    assert with_threads(placed(512), lambda count: 5.0 * min(count, saturates_at)).threads == threads
 
 
 @pytest.mark.anyio

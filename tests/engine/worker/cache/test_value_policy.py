@@ -1,8 +1,9 @@
 """The policy that decides for each miss: by replay, and in the real engine."""
 
 import asyncio
+import itertools
 import struct
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 from hypothesis import given
@@ -13,14 +14,14 @@ from expertd.engine.protocol.counters import CacheStats, Totals
 from expertd.engine.protocol.placement import Speeds
 from expertd.engine.protocol.routing import LOOKUP, CacheCheckpoint, Group, Layout, Step
 from expertd.engine.tools.replay import replay, total
-from expertd.engine.worker.cache.timers import UNTIMED_COST, WINDOW_LOOKUPS, AdmissionTimer, Timers
+from expertd.engine.worker.cache.timers import TEST_PART, UNTIMED_COST, WINDOW_LOOKUPS, AdmissionTimer, Timers
 from tests.engine.engines import TOLERANCE, finish, running, submit, text
 
 
 def start(slots, n_used=1, **terms):
-    """Two layers of 16 experts, 1 MiB each. A bank also holds the zero slots and a spare."""
+    """Two layers of 16 experts, 1 MiB each. A bank also holds a spare."""
     group = Group(0, 16, (0, 1), 1, 1, 32 * MIB, 32 * MIB, 1, (MIB,))
-    settings = CacheSettings(slots + n_used + 1, 0, VALUE, ValueTerms(**terms))
+    settings = CacheSettings(slots + 1, 0, VALUE, ValueTerms(**terms))
     return CacheCheckpoint(Layout(2, n_used, (group,)), settings, b"")
 
 
@@ -79,7 +80,7 @@ steps = st.builds(
 @given(st.lists(steps, min_size=2, max_size=60), st.data(), st.sampled_from([VALUE, "classlru"]))
 def test_a_snapshot_carries_on_exactly_where_it_was_taken(steps, data, policy):
     cold = start(
-        6, n_used=2, upload_cost=1.5, overlap=0.5, admission_cost=data.draw(st.sampled_from([0, 0.1]))
+        8, n_used=2, upload_cost=1.5, overlap=0.5, admission_cost=data.draw(st.sampled_from([0, 0.1]))
     )
     cold = replace(cold, settings=replace(cold.settings, policy=policy, cpu_share=0.6))
     cut = data.draw(st.integers(1, len(steps) - 1))
@@ -87,20 +88,33 @@ def test_a_snapshot_carries_on_exactly_where_it_was_taken(steps, data, policy):
     assert resumed.outcomes.tolist() == replay(cold, steps).outcomes[cut:].tolist()
 
 
-def test_the_cost_follows_the_timers_and_leaves_out_idle_cpu_parts():
-    timers, tally = Timers(CacheStats(), Speeds(upload_gibs=10, cpu_gibs=10)), CacheStats()
+def test_the_speeds_follow_the_timers():
+    seconds, tally = itertools.count(), CacheStats()
+    timers = Timers(tally, Speeds(upload_gibs=10, cpu_gibs=10, device_gibs=400), seconds.__next__)
     window = CacheStats(
-        lookups=WINDOW_LOOKUPS,
-        timed_bytes=GIB,
-        timed_ns=10**9,
-        share_bytes=5 * GIB,
-        share_ns=3 * 10**9,
-        share_idle_ns=2 * 10**9,
+        lookups=WINDOW_LOOKUPS, timed_bytes=GIB, timed_ns=10**9, share_bytes=5 * GIB, share_ns=10**9
     )
-    assert timers.upload_cost == 1
     for _ in range(20):
-        assert timers.read(tally := tally.plus(window))
-    assert timers.upload_cost == pytest.approx(5, rel=0.01)
+        tally = tally.plus(window)
+        assert timers.read_link(tally)
+        assert timers.read_cpu(tally, pytest.fail)
+    assert astuple(timers.speeds) == pytest.approx((1, 5, False, 400), rel=0.01)
+
+
+def test_a_cpu_that_gets_no_misses_is_tested_for_a_small_part_of_the_time():
+    now, tests, tally = [0.0], [], CacheStats()
+
+    def slow_test():
+        tests.append(now[0])
+        now[0] += 0.1
+        return 20
+
+    timers = Timers(tally, Speeds(upload_gibs=10, cpu_gibs=0.2), lambda: now[0])
+    while now[0] < 60:
+        now[0] += 0.01
+        timers.read_cpu(tally := tally.plus(CacheStats(upload_misses=1)), slow_test)
+    assert timers.speeds.cpu_gibs == pytest.approx(20, rel=0.01)
+    assert 0.1 * len(tests) / 60 == pytest.approx(TEST_PART, rel=0.1)
 
 
 def test_an_admission_costs_what_it_delays_and_is_tried_again_later():
