@@ -17,7 +17,6 @@ from expertd.engine.models.files import resolve
 from expertd.engine.protocol.errors import UserError
 from expertd.server import state
 from expertd.server.app import create_app
-from expertd.server.files import read_text
 from expertd.server.middleware.auth import Keys
 from expertd.server.middleware.connection import Connection
 from expertd.server.middleware.connection_limit import ACCEPTED_AT_ONCE, ConnectionLimit, raise_file_limit
@@ -25,6 +24,7 @@ from expertd.server.middleware.origins import Origins
 from expertd.server.monitoring.refusals import Throttle
 from expertd.server.router.router import ModelRouter
 from expertd.server.service import Service
+from expertd.server.settings import sources
 from expertd.server.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def serve(settings: Settings, flagged: Collection[str] = ()) -> int:
     """`flagged` are the settings that came from the command line, which beat a preset file's."""
     sys.setswitchinterval(GIL_SECONDS)
     raise_file_limit()
-    api_keys = _api_keys(settings)
+    api_keys = sources.api_keys(settings)
     # Bound first, so that a port in use is found before a long download.
     with _bind(settings.host, settings.port) as listener:
         if not api_keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
@@ -81,16 +81,6 @@ def _service(settings: Settings, flagged: Collection[str]) -> Iterator[Service |
     model = resolve(settings.model, file=settings.hf_file, offline=settings.offline)
     with state.claim_folder(settings.state_dir, model.fingerprint) as folder:
         yield Service(settings, model, folder)
-
-
-def _api_keys(settings: Settings) -> list[str]:
-    keys = [key.get_secret_value() for key in settings.api_key]
-    if path := settings.api_key_file:
-        lines = [line.strip() for line in read_text(path, "the key file").splitlines()]
-        if not (listed := [line for line in lines if line and not line.startswith("#")]):
-            raise UserError(f"the key file {path} holds no key: write one a line")
-        keys += listed
-    return keys
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -1,13 +1,12 @@
 """Starts expertd or llama-server on loopback, for tests and benchmarks."""
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -17,6 +16,8 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from expertd.engine.system.paths import cache_dir
+from expertd.server.bench.endpoint import Endpoint
+from expertd.server.bench.process import expertd, free_port, running
 
 if TYPE_CHECKING:
     import openai
@@ -33,7 +34,7 @@ class Server:
     url: str
     process: subprocess.Popen[bytes]
     log_path: Path
-    health: str = "/health"
+    endpoint: Endpoint  # for a race's client
 
     @cached_property
     def http(self) -> httpx.Client:
@@ -65,7 +66,7 @@ class Server:
 
     def healthy(self) -> bool:
         with suppress(httpx.TransportError):
-            return self.http.get(self.health).status_code == 200
+            return self.http.get("/health").status_code == 200
         return False
 
 
@@ -78,44 +79,19 @@ def wait_until(condition: Callable[[], Any], seconds: float = 120) -> Any:
     return result
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
 @contextmanager
-def start(
-    *command: object, env: Mapping[str, str] | None = None, health: str = "/health"
-) -> Iterator[Server]:
+def start(*command: object, env: Mapping[str, str] | None = None) -> Iterator[Server]:
     """Runs a server that takes --port, with a state folder of its own, until the block ends."""
     port = free_port()
-    with tempfile.TemporaryDirectory() as folder, (log_path := Path(folder, "log")).open("wb") as log:
+    url, words = f"http://127.0.0.1:{port}", [*map(str, command), "--port", str(port)]
+    with tempfile.TemporaryDirectory() as folder:
         # No drafts without a flag: the peer has none, and their length follows the clock.
         own = {"XDG_STATE_HOME": folder, "EXPERTD_ADMIN_KEY": ADMIN_KEY, "EXPERTD_SPEC_TYPE": "none"}
-        process = subprocess.Popen(
-            [*map(str, command), "--port", str(port)],
-            env={**os.environ, **own, **(env or {})},
-            stdout=log,
-            stderr=log,
-        )
-        server = Server(f"http://127.0.0.1:{port}", process, log_path, health)
-        try:
-            wait_until(lambda: process.poll() is not None or server.healthy(), TIMEOUT_S)
-            if process.returncode is not None:
-                raise RuntimeError(f"the server ended with status {process.returncode}:\n{server.log()}")
-            yield server
-        finally:
-            server.http.close()
-            server.admin.close()
-            process.terminate()
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(15)
-            process.kill()
-            process.wait()
-
-
-def expertd(*arguments: object) -> list[str]:
-    return [sys.executable, "-P", "-m", "expertd.server", *map(str, arguments)]
+        with running(words, {**own, **(env or {})}) as process, closing(Endpoint(url)) as endpoint:
+            server = Server(url, process.popen, process.log_path, endpoint)
+            with closing(server.http), closing(server.admin):
+                process.wait_until(server.healthy, TIMEOUT_S)
+                yield server
 
 
 def serve(

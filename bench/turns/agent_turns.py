@@ -18,10 +18,11 @@ from bench.shapes import SHAPES
 from bench.speed_limit import SpeedLimit
 from bench.timing_mode import LABEL, without_loops
 from bench.track import Track
-from bench.workloads import AgentConversation, ParallelReplies, Phases, Workload, total
+from bench.workloads import Phases, Workload
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system import host
+from expertd.server.bench.workloads import AgentConversation, ParallelReplies, read_conversations, total
 
 
 def parse(description: str | None = __doc__) -> argparse.Namespace:
@@ -65,29 +66,11 @@ def parse(description: str | None = __doc__) -> argparse.Namespace:
 def read_workloads(args: argparse.Namespace) -> dict[str, Workload]:
     if args.streams:
         return {f"{args.streams} streams": ParallelReplies(args.streams)}
-    try:
-        found = {
-            name: AgentConversation(tuple((int(prompt), int(reply)) for prompt, reply in lengths))
-            for name, lengths in json.loads(args.turns.read_bytes()).items()
-        }
-    except (ValueError, TypeError, AttributeError) as error:
-        raise UserError(
-            f"{args.turns} does not hold conversations ({error}): --help shows their form."
-        ) from None
-    names = args.conversations or list(found)[:1]
-    if not names or not set(names) <= set(found):
-        raise UserError(
-            f"Choose --conversations from those in {args.turns}: {', '.join(found) or 'it has none'}."
-        )
-    for name in names:
-        turns = found[name].turns()
-        if not turns or any(min(turn.new_tokens, turn.reply_tokens) < 1 for turn in turns):
-            raise UserError(
-                f"In {name}, each request needs a reply, and a longer prompt than the last one's."
-            )
-        if max(map(sum, found[name].lengths)) >= args.context:
+    found = read_conversations(args.turns, args.conversations or ())
+    for name, conversation in found.items():
+        if conversation.context >= args.context:
             raise UserError(f"{name} outgrows {args.context} tokens: give a larger --context.")
-    return {name: found[name] for name in names}
+    return found
 
 
 def find_track(args: argparse.Namespace) -> Track:

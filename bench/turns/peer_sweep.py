@@ -9,9 +9,11 @@ from typing import Any
 
 from bench.timing_mode import Spent, digest, folder
 from bench.track import MARGIN_MIB, Track
-from bench.workloads import ParallelReplies, Phases, Workload, total
+from bench.workloads import Phases, Workload
 from expertd.engine.models.gguf_header import read_header
 from expertd.engine.protocol.config import MIB
+from expertd.server.bench.process import StartFailed
+from expertd.server.bench.workloads import ParallelReplies, total
 
 REPLY_TOKENS = 48  # the sweep cuts replies to this
 WORTH_A_STEP = 0.997  # of the time; less is noise
@@ -130,8 +132,8 @@ class PeerSweep:
         def measure() -> float:
             try:
                 return self._track.peer_vram_mib(self._binary, flags)
-            except RuntimeError as error:
-                if "out of memory" not in str(error):
+            except StartFailed as error:
+                if "out of memory" not in error.log:
                     raise
                 return self._track.vram_mib
 

@@ -10,9 +10,9 @@ import numpy as np
 from bench.machines import Numbers
 from bench.shapes import Shape, tensors
 from bench.track import MARGIN_MIB
-from bench.workloads import DECODE, FIRST_PROMPT, LATER_PROMPTS, AgentConversation
 from expertd.engine.protocol.config import GIB, MIB
 from expertd.engine.protocol.routing import LOOKUP, Step
+from expertd.server.bench.workloads import DECODE, FIRST_PROMPT, LATER_PROMPTS, AgentConversation
 from expertd.tuning.routing_log.trace import read_trace
 
 KV_BYTES = 2  # of one value

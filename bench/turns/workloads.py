@@ -1,120 +1,45 @@
-"""What a race asks of a server, timed by the client."""
+"""The client of `expertd bench` as the benchmarks use it: by any clock, and with the same text each time."""
 
-import json
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import itertools
+import random
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from bench.race import SAMPLING, long_prompt
 from bench.servers import Server
 from bench.timing_mode import Clock, Spent
+from expertd.server.bench import client, workloads
+from expertd.server.bench.prompts import Text
+from expertd.tuning.jobs.traffic import PROMPTS
 
 Phases = dict[str, Spent]
-FIRST_PROMPT, LATER_PROMPTS, DECODE = "first_prompt", "later_prompts", "decode"
 
 
-class Answer(NamedTuple):
-    text: str
-    prompt: Spent  # until the first token
-    decode: Spent
-    prompt_tokens: int
+def long_prompt(round: int, characters: int) -> str:
+    """Varied text that shares no prefix with another round's."""
+    shuffle = random.Random(round).sample
+    lines = itertools.chain.from_iterable(
+        shuffle(PROMPTS, len(PROMPTS)) for _ in range(characters // 1000 + 1)
+    )
+    return "\n".join(f"{round}.{number} {line}" for number, line in enumerate(lines))[:characters]
 
 
-class Client:
-    """Uses plain completions, so that a prompt has the length asked for under any template."""
+class Client(client.Client[Spent]):
+    sample_characters = 300
 
-    def __init__(self, server: Server, clock: Clock, simulated: bool) -> None:
-        self._server, self.clock = server, clock
+    def __init__(self, server: Server, clock: Clock | None = None, simulated: bool = False) -> None:
         # With nothing computed, a bias picks the reply's token: a letter, so that a prompt can repeat it.
-        self._sampling = SAMPLING | ({"logit_bias": {str(ord("a")): 100}} if simulated else {})
-        self._characters_per_token = 1.0
-        sample = self.text(-1, 300)
-        self._characters_per_token = len(sample) / self.complete(sample, 1).prompt_tokens
+        bias = {"logit_bias": {str(ord("a")): 100}} if simulated else {}
+        super().__init__(server.endpoint, clock or Clock(), bias)
 
-    def text(self, seed: int, tokens: int) -> str:
-        return (
-            long_prompt(seed, round(tokens * self._characters_per_token)).encode("ascii", "replace").decode()
-        )
+    def write(self, seed: int, characters: int) -> str:
+        return long_prompt(seed, characters).encode("ascii", "replace").decode()
 
-    def complete(self, prompt: str, tokens: int, alone: bool = True) -> Answer:
-        request = {"prompt": prompt, "max_tokens": tokens, "seed": 0, "ignore_eos": True, **self._sampling}
-        request |= {"stream": True, "stream_options": {"include_usage": True}}
-        request["sse_ping_interval"] = -1  # a heartbeat would pass for the first token
-        events: list[str] = []
-        self.clock.awaits_token = alone
-        sent = first = self.clock.read()
-        with self._server.http.stream("POST", "/v1/completions", json=request) as response:
-            for line in response.iter_lines():
-                if not events and line.startswith("data:"):
-                    first, self.clock.awaits_token = self.clock.read(), False
-                events += [line] * line.startswith(("data: {", "{"))
-        last = self.clock.read()
-        chunks = [json.loads(event.removeprefix("data: ")) for event in events]
-        if chunks[-1].get("usage", {}).get("completion_tokens") != tokens:
-            raise RuntimeError(
-                f"a reply of {tokens} tokens ended in {events[-1]}:\n{self._server.log()[-2000:]}"
-            )
-        text = "".join(choice["text"] for chunk in chunks for choice in chunk["choices"])
-        return Answer(text, first - sent, last - first, chunks[-1]["usage"]["prompt_tokens"])
+    def new_prompt(self) -> Text:
+        return Text(self.next_text)
 
 
-class Turn(NamedTuple):
-    new_tokens: int
-    keeps_reply: bool  # the last one; otherwise the client dropped it as thinking
-    reply_tokens: int
-    prompt_tokens: int
-
-
-@dataclass(frozen=True)
-class AgentConversation:
-    lengths: tuple[tuple[int, int], ...]  # of each request's prompt and reply, in tokens
-    streams = 1
-
-    def turns(self) -> list[Turn]:
-        turns = []
-        for (last_prompt, last_reply), (prompt, reply) in zip(
-            [(0, 0), *self.lengths], self.lengths, strict=False
-        ):
-            keeps_reply = prompt > last_prompt + last_reply
-            turns.append(Turn(prompt - last_prompt - last_reply * keeps_reply, keeps_reply, reply, prompt))
-        return turns
-
-    def play(self, client: Client, longest_reply: int | None = None) -> Phases:
-        """A reply that is cut short counts for its whole length."""
-        phases = dict.fromkeys((FIRST_PROMPT, LATER_PROMPTS, DECODE), Spent())
-        prompt = reply = ""
-        for number, turn in enumerate(self.turns()):
-            prompt += reply * turn.keeps_reply + client.text(number, turn.new_tokens)
-            tokens = min(turn.reply_tokens, longest_reply or turn.reply_tokens)
-            answer = client.complete(prompt, tokens)
-            phases[LATER_PROMPTS if number else FIRST_PROMPT] += answer.prompt
-            phases[DECODE] += answer.decode * ((turn.reply_tokens - 1) / max(1, tokens - 1))
-            reply = answer.text
-        return phases
-
-
-@dataclass(frozen=True)
-class ParallelReplies:
-    """Decode alone, for several clients at once."""
-
-    streams: int
-    prompt_tokens: int = 2000
-    reply_tokens: int = 300
-
-    def play(self, client: Client, longest_reply: int | None = None) -> Phases:
-        tokens = min(self.reply_tokens, longest_reply or self.reply_tokens)
-        # The timing mode routes by position, so prompts of one length would all choose the same experts.
-        prompts = [client.text(index, self.prompt_tokens + 150 * index) for index in range(self.streams)]
-        self._together(client, prompts, 32)
-        return {DECODE: self._together(client, prompts, tokens) * (self.reply_tokens / tokens)}
-
-    @staticmethod
-    def _together(client: Client, prompts: Sequence[str], tokens: int) -> Spent:
-        began = client.clock.read()
-        with ThreadPoolExecutor(len(prompts)) as pool:
-            list(pool.map(lambda prompt: client.complete(prompt, tokens, alone=False), prompts))
-        return client.clock.read() - began
+def decode_speed(server: Server, round: int, tokens: int) -> float:
+    """Tokens a second, from the first token of one reply."""
+    return (tokens - 1) / Client(server).complete(PROMPTS[round % len(PROMPTS)], tokens).decode.seconds
 
 
 @dataclass(frozen=True)
@@ -135,8 +60,4 @@ class GrowingPrompts:
         return {str(count): phases[str(count)] for count in self.counts}
 
 
-Workload = AgentConversation | ParallelReplies | GrowingPrompts
-
-
-def total(phases: Phases) -> Spent:
-    return sum(phases.values(), Spent())
+Workload = workloads.Workload | GrowingPrompts

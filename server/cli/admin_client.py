@@ -13,21 +13,25 @@ from expertd.engine.protocol.errors import UserError
 TIMEOUT_SECONDS = 120.0
 
 
+def base_url(url: str) -> str:
+    """Without a user and a password, which would replace the key, or the /v1 that clients add."""
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError
+        server = httpx2.URL(scheme=parts.scheme, host=parts.hostname, port=parts.port)
+    except (ValueError, httpx2.InvalidURL):
+        raise UserError(f"{url!r} is not a server's address: write it as http://HOST:PORT") from None
+    return f"{server}{parts.path.rstrip('/').removesuffix('/v1')}"
+
+
 class AdminClient:
     def __init__(self, url: str, key: str, model: str | None = None) -> None:
-        try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-            if parts.scheme not in ("http", "https") or not parts.hostname:
-                raise ValueError
-            # Without the URL's user and password, which would replace the key.
-            self._server = httpx2.URL(scheme=parts.scheme, host=parts.hostname, port=parts.port)
-        except (ValueError, httpx2.InvalidURL):
-            raise UserError(f"{url!r} is not a server's address: write it as http://HOST:PORT") from None
+        self._server = base_url(url)
         if not re.fullmatch(r"[!-~]+", key):
             raise UserError("the admin key is made of visible ASCII characters, with no spaces: check it")
         self._url, self._key = url, key
         self._query = {"model": model} if model else None
-        self._root = parts.path.rstrip("/").removesuffix("/v1")  # as OpenAI's clients are given it
         self._tls = ssl.create_default_context()  # it reads SSL_CERT_FILE, which trust_env=False would not
         logging.getLogger("httpx2").setLevel(logging.WARNING)  # or each poll would be a line
 
@@ -35,7 +39,7 @@ class AdminClient:
         try:
             response = httpx2.request(
                 method,
-                f"{self._server}{self._root}{path}",
+                f"{self._server}{path}",
                 params=self._query,
                 json=body,
                 headers={"Authorization": f"Bearer {self._key}"},

@@ -16,11 +16,22 @@ from expertd.engine.protocol.errors import UserError
 from expertd.engine.system import logs
 from expertd.server.files import read_text
 from expertd.server.settings import keys, llama_flags, llama_unsupported, llama_variables
-from expertd.server.settings.flags import add_flags, flag_parser, flags_of
+from expertd.server.settings.flags import add_flags, flag_parser, flags_of, opposites_of
 from expertd.server.settings.schema import Settings
 from expertd.server.settings.suggestions import suggestion
 
-__all__ = ["add_flags", "configure", "flagged", "flags_of", "load_settings", "overlay", "suggestion"]
+__all__ = [
+    "add_flags",
+    "api_keys",
+    "command_line",
+    "configure",
+    "flagged",
+    "flags_of",
+    "load_settings",
+    "overlay",
+    "read_key_file",
+    "suggestion",
+]
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +85,34 @@ def load_settings(args: argparse.Namespace, **defaults: Any) -> Settings:
 def flagged(args: argparse.Namespace) -> frozenset[str]:
     """The settings that the command line gives."""
     return frozenset(_values(args))
+
+
+def command_line(args: argparse.Namespace, without: Collection[str] = ()) -> list[str]:
+    """The words that give `expertd serve` the settings of this command line."""
+    words = [args.model_argument] if args.model_argument else []
+    for name, value in _values(args).items():
+        if name in without:
+            continue
+        if isinstance(value, bool):
+            words.append((flags_of if value else opposites_of)(name)[0])
+        else:
+            for each in value if isinstance(value, list) else [value]:
+                words += (
+                    [f"{flags_of(name)[0]}={each}"] if each.startswith("-") else [flags_of(name)[0], each]
+                )
+    return words
+
+
+def api_keys(settings: Settings) -> list[str]:
+    keys = [key.get_secret_value() for key in settings.api_key]
+    return keys + (read_key_file(settings.api_key_file) if settings.api_key_file else [])
+
+
+def read_key_file(path: Path) -> list[str]:
+    lines = [line.strip() for line in read_text(path, "the key file").splitlines()]
+    if not (keys := [line for line in lines if line and not line.startswith("#")]):
+        raise UserError(f"the key file {path} holds no key: write one a line")
+    return keys
 
 
 def overlay(

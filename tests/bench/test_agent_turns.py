@@ -13,7 +13,7 @@ from bench.servers import ROOT, build_peer
 from bench.shapes import SHAPES
 from bench.speed_limit import SpeedLimit
 from bench.timing_mode import Spent, generated_trace
-from bench.workloads import AgentConversation
+from expertd.server.bench.workloads import AgentConversation
 from tests.tools import tool
 
 SHAPE = "tiny-swa"

@@ -1,0 +1,118 @@
+"""From the flags of `expertd bench` to a race, and from its result to the terminal and a file."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from expertd.engine.models.files import resolve
+from expertd.engine.protocol.errors import UserError
+from expertd.server.bench.race import CONVERSATION, Race, parallel_replies
+from expertd.server.bench.report import lines_of
+from expertd.server.bench.results import Plan, Result, Run, read_result
+from expertd.server.bench.servers import OWN_SETTINGS, RunningServer, Server, own_server, parse_command
+from expertd.server.bench.verdict import judge
+from expertd.server.bench.workloads import Workload, read_conversations
+from expertd.server.cli.admin_client import base_url
+from expertd.server.cli.text import printable
+from expertd.server.settings.flags import flags_of
+from expertd.server.settings.schema import Settings
+from expertd.server.settings.sources import api_keys, command_line, flagged, load_settings
+
+KEY_SETTINGS = {"api_key", "api_key_file", "config"}  # which are of use without MODEL too
+
+
+def run_race(args: argparse.Namespace) -> int:
+    settings, saved = load_settings(args), [read_result(path) for path in args.compare]
+    plan = _plan(args, saved)
+    if args.save:
+        _check_writable(args.save)
+    servers = _servers(args, settings, plan.workload)
+    earlier = [_named(result.runs[0], path) for result, path in zip(saved, args.compare, strict=True)]
+
+    for number in (signal.SIGTERM, signal.SIGHUP):  # as an exception, which stops the servers on its way
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+    race = Race(plan, args.rounds, args.start_seconds, args.model_name)
+    race.characters_per_token = earlier[0].characters_per_token if earlier else None
+    # The user's own command goes first: it is the one whose flags nothing has checked.
+    runs = [*reversed([race.run(server) for server in reversed(servers)]), *earlier]
+
+    result = Result(plan=plan, runs=runs, verdict=judge(*runs) if len(runs) == 2 else None)
+    stored = result.model_dump_json(indent=2)
+    print(stored if args.json else "\n".join(map(printable, lines_of(result))))
+    if args.save:
+        try:
+            args.save.write_text(stored + "\n", "utf-8")
+        except OSError as error:
+            raise UserError(f"cannot write {args.save} ({error.strerror}): change --save") from None
+    return 0
+
+
+def _plan(args: argparse.Namespace, saved: Sequence[Result]) -> Plan:
+    if args.streams and args.turns:
+        raise UserError("--streams takes the place of a conversation: leave out --turns or --streams")
+    if args.conversation and not args.turns:
+        raise UserError("--conversation chooses from a file of turns: give --turns too")
+    plan = saved[0].plan.model_copy() if saved else Plan(workload=CONVERSATION)
+    if args.streams:
+        plan.workload = parallel_replies(args.streams)
+    elif args.turns:
+        (plan.workload,) = read_conversations(
+            args.turns, [args.conversation] * bool(args.conversation)
+        ).values()
+    plan.reply_tokens = args.reply_tokens or plan.reply_tokens
+    plan.token_ids |= args.token_ids
+    for result, path in zip(saved, args.compare, strict=True):
+        if result.plan != plan:
+            raise UserError(
+                f"{path} timed other requests, so its times do not compare: leave out --turns, --streams, "
+                "--reply-tokens and --token-ids, or run its race again with the same ones"
+            )
+    return plan
+
+
+def _servers(args: argparse.Namespace, settings: Settings, workload: Workload) -> list[Server]:
+    """The one that the verdict is about comes first."""
+    # A model in a variable or a file gives way to two others, and to a running server, which may serve it.
+    others = len(args.compare) + (args.url is not None) + (args.against is not None)
+    is_named = bool(args.model_argument) or "model" in flagged(args)
+    has_model = is_named or bool(settings.model and args.url is None and others < 2)
+    if not 1 <= has_model + others <= 2:
+        raise UserError("give one or two of MODEL, --url, --against and --compare: see expertd bench --help")
+    if not has_model and (unused := sorted(flagged(args) - KEY_SETTINGS)):
+        listed = ", ".join(flags_of(name)[0] for name in unused)
+        raise UserError(
+            f"only an expertd that the race starts can take {listed}: give MODEL, or leave that out"
+        )
+
+    key = next(iter(api_keys(settings)), None)
+    servers: list[Server] = [] if args.url is None else [RunningServer(base_url(args.url), key)]
+    servers += [] if args.against is None else [parse_command(args.against, key)]
+    return [_own(args, settings, workload), *servers] if has_model else servers
+
+
+def _own(args: argparse.Namespace, settings: Settings, workload: Workload) -> Server:
+    if settings.ctx_size and settings.ctx_size <= workload.context:
+        raise UserError(
+            f"the race needs a context of more than {workload.context:,} tokens, and it is "
+            f"{settings.ctx_size:,}: raise -c, or give shorter --turns or fewer --streams"
+        )
+    flags = command_line(args, OWN_SETTINGS)
+    if workload.streams > settings.parallel and "parallel" not in settings.sources:
+        flags += ["--parallel", str(workload.streams)]
+    # Here, so that a download shows its progress and is no part of the time to start.
+    model = resolve(settings.model or "", file=settings.hf_file, offline=settings.offline)
+    return own_server(settings, flags, model.fingerprint)
+
+
+def _named(run: Run, path: Path) -> Run:
+    return run.model_copy(update={"name": f"{run.name} ({path})"})
+
+
+def _check_writable(path: Path) -> None:
+    """Before the race, and not minutes later."""
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UserError(f"cannot write {path}: give --save a file in a folder that exists and is yours")
