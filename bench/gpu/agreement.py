@@ -16,6 +16,7 @@ SHARES = (0, 0.5, 1)
 FIRST_WORDS = 32  # enough for a batch too large for the cache, under any tokenizer
 TOKENS = 3  # in each reply
 TOP, LISTED = 5, 20
+TOLERANCE = 0.25  # for the mean difference, in nats
 
 # For each generated token: its text, and the likeliest tokens' log-probabilities.
 Reply = list[tuple[str, dict[str, float]]]
@@ -96,7 +97,7 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, nargs="+", help="in MiB: by default 0 and 25%% of the experts")
     parser.add_argument("--shares", type=float, nargs="+", default=SHARES)
     parser.add_argument("--requests", type=int, choices=range(1, most + 1), default=most, metavar="N")
-    parser.add_argument("--tolerance", type=float, default=0.25, help="for the mean difference, in nats")
+    parser.add_argument("--tolerance", type=float, default=TOLERANCE, help="for the mean difference, in nats")
     args = parser.parse_args()
     rig = find_rig(args)
     sizes = args.sizes or [0, rig.cache_mib(0.25)]

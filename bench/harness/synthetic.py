@@ -4,22 +4,25 @@
 
 Every shape has the same tokenizer: one token per byte, whose id is the byte's value, then ChatML's
 special tokens. Under greedy sampling a tiny model writes printable ASCII and never ends by itself.
+
+With --routing, the routers replay a trace: token id 1024 + p picks the experts of its position p, and a reply
+counts on from the prompt's last id.
 """
 
 import argparse
-import functools
 import math
 import os
-from collections.abc import Iterator
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Type
-from numpy.typing import NDArray
 
+from bench import routed
 from bench.shapes import CONV_KERNEL, LOOP_RANK, SHAPES, Shape, Tensor, tensors
+from bench.weights import random_chunks, random_floats
+from expertd.engine.protocol.errors import UserError
 
 __all__ = ["CHATML", "END_OF_TEXT", "IM_END", "IM_START", "SHAPES", "Shape", "write_model", "write_projector"]
 
@@ -32,11 +35,7 @@ CHATML = (
 END_OF_TEXT, IM_START, IM_END = 256, 257, 258
 TILE_TOKENS = ("\n\n", "<fake_token_around_image>", "<global-img>")
 
-_PRINTABLE = range(0x20, 0x7F)
 _VISION_WIDTH, _PATCH, _TILE = 64, 4, 64
-_POOL_BYTES = 4 << 20
-# Where a block keeps its float16 scales, and their ratio. Q4_K's second one centres its values on zero.
-_SCALES = {Type.Q4_0: {0: 1.0}, Type.Q8_0: {0: 1.0}, Type.Q4_K: {0: 1.0, 2: 7.5}, Type.Q6_K: {208: 1.0}}
 
 
 def write_model(
@@ -48,20 +47,26 @@ def write_model(
     chat_template: str | None = None,
     sparse: bool = False,
     extra_tokens: tuple[str, ...] = (),
+    routing: Path | None = None,
 ) -> Path:
     """Write a model in `split` files and return the first.
 
     `chat_template` defaults to ChatML, and "" leaves it out. With `sparse` the weights are a hole in the
-    file: they read as zeros and take no disk space.
+    file: they read as zeros and take no disk space. `routing` is a trace for the routers to replay.
     """
     shape = SHAPES[shape] if isinstance(shape, str) else shape
     shape = replace(shape, vocabulary=shape.vocabulary + len(extra_tokens))
+    designed: dict[str, routed.Weight] = {}
+    if routing:
+        routes = routed.read_routes(routing, shape)
+        shape = routed.with_room(shape, len(routes))
+        designed = routed.design(shape, routes, seed)
     writer = gguf.GGUFWriter(path, shape.arch)
     _add_dimensions(writer, shape)
     _add_tokenizer(writer, shape.vocabulary, extra_tokens)
     writer.add_string(gguf.Keys.Tokenizer.CHAT_TEMPLATE, CHATML if chat_template is None else chat_template)
 
-    every = list(tensors(shape))
+    every = [replace(t, type=designed[t.name].type) if t.name in designed else t for t in tensors(shape)]
     shards = [every[len(every) * i // split : len(every) * (i + 1) // split] for i in range(split)]
     for shard in shards:
         if shard is not shards[0]:
@@ -81,8 +86,10 @@ def write_model(
                 file.seek(_aligned(file.tell()))
                 if sparse:
                     file.seek(tensor.nbytes, os.SEEK_CUR)
+                elif tensor.name in designed:
+                    file.write(designed[tensor.name].data.tobytes())
                 else:
-                    file.writelines(chunk.data for chunk in _chunks(tensor, seed))
+                    file.writelines(chunk.data for chunk in random_chunks(tensor, seed))
             file.truncate(_aligned(file.tell()))
     return paths[0]
 
@@ -115,7 +122,7 @@ def write_projector(path: Path | str, shape: Shape | str, kind: str = "qwen2vl_m
         tensor = Tensor(
             name, dims, std=0.0 if is_scale else math.prod(dims[1:] or dims) ** -0.5, mean=is_scale
         )
-        writer.add_tensor(name, _floats(tensor, seed=0))
+        writer.add_tensor(name, random_floats(tensor, seed=0))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -229,59 +236,6 @@ def _add_tokenizer(writer: gguf.GGUFWriter, size: int, extra: tuple[str, ...] = 
     writer.add_add_bos_token(False)
 
 
-def _rng(seed: int, name: str) -> np.random.Generator:
-    return np.random.default_rng([seed, *name.encode()])
-
-
-def _chunks(tensor: Tensor, seed: int) -> Iterator[NDArray[np.generic]]:
-    if tensor.type in (Type.F32, Type.F16):
-        yield gguf.quantize(_floats(tensor, seed), tensor.type)
-        return
-    # Drawing 60 GB afresh takes minutes; random stretches of one pool go at the disk's speed.
-    pool, rng = _block_pool(tensor.type, tensor.std), _rng(seed, tensor.name)
-    left = tensor.nbytes // pool.shape[1]
-    while left:
-        start = int(rng.integers(len(pool)))
-        chunk = pool[start : start + left]
-        left -= len(chunk)
-        yield chunk
-
-
-def _floats(tensor: Tensor, seed: int) -> NDArray[np.float32]:
-    rng = _rng(seed, tensor.name)
-    values = rng.standard_normal(tensor.dims, np.float32)
-    if tensor.name.endswith("ffn_gate_inp.weight"):
-        # An expert with a longer router row wins more often, which skews the routing as training does.
-        values *= rng.lognormal(sigma=0.4, size=(len(values), 1))
-    elif tensor.name == "output.weight":
-        # Leaning away from its own embedding keeps a token from predicting itself for ever.
-        values -= 0.3 * _rng(seed, "token_embd.weight").standard_normal(tensor.dims, np.float32)
-        values[: _PRINTABLE.start] = values[_PRINTABLE.stop :] = 0
-    values *= tensor.std
-    values += tensor.mean
-    return values
-
-
-@functools.cache
-def _block_pool(type: Type, std: float) -> NDArray[np.uint8]:
-    """Quantized blocks, one a row: random bits, under scales that give their values about this spread."""
-    block_bytes = gguf.GGML_QUANT_SIZES[type][1]
-    blocks = np.random.default_rng(0).integers(
-        256, size=(_POOL_BYTES // block_bytes, block_bytes), dtype=np.uint8
-    )
-
-    def set_scale(scale: float) -> None:
-        if type == Type.MXFP4:
-            blocks[:, 0] = 127 + round(math.log2(scale))
-        else:
-            for offset, ratio in _SCALES[type].items():
-                blocks[:, offset : offset + 2] = np.array([scale * ratio], np.float16).view(np.uint8)
-
-    set_scale(1.0)
-    set_scale(std / float(gguf.dequantize(blocks[:256], type).std()))
-    return blocks
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description="Write a GGUF model with seeded random weights.")
     parser.add_argument("shape", choices=SHAPES)
@@ -289,11 +243,19 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="keep only this many layers")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--split", type=int, default=1, help="number of files")
-    parser.add_argument("--sparse", action="store_true", help="leave the weights as a hole in the file")
+    weights = parser.add_mutually_exclusive_group()
+    weights.add_argument("--sparse", action="store_true", help="leave the weights as a hole in the file")
+    weights.add_argument(
+        "--routing", type=Path, metavar="TRACE", help="replay this MCT1 trace or routing log"
+    )
     parser.add_argument("--mmproj", type=Path, help="write a projector for it too, to this file")
     args = parser.parse_args()
     shape = replace(SHAPES[args.shape], layers=args.layers or SHAPES[args.shape].layers)
-    print(write_model(args.out, shape, seed=args.seed, split=args.split, sparse=args.sparse))
+    options = {name: getattr(args, name) for name in ("seed", "split", "sparse", "routing")}
+    try:
+        print(write_model(args.out, shape, **options))
+    except UserError as error:
+        sys.exit(str(error))
     if args.mmproj:
         print(write_projector(args.mmproj, shape))
 
