@@ -22,8 +22,8 @@ HEAD = """\
 
 <!-- Written by `make docs` from server/settings/schema.py. -->
 
-This page lists the settings of `expertd serve`, as `expertd serve --help` does. The commands `demo`, `doctor` and
-`pull` take the same ones.
+This page lists the settings of `expertd serve`, as `expertd serve --help` does. The commands `bench`, `demo`,
+`doctor` and `pull` take the same ones.
 
 You can give a setting as a flag, as an environment variable, or as a key in a TOML file. These three commands do
 the same thing:

@@ -4,7 +4,8 @@ import argparse
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from expertd.engine.models.files import resolve
@@ -32,13 +33,11 @@ def run_race(args: argparse.Namespace) -> int:
     servers = _servers(args, settings, plan.workload)
     earlier = [_named(result.runs[0], path) for result, path in zip(saved, args.compare, strict=True)]
 
-    for number in (signal.SIGTERM, signal.SIGHUP):  # as an exception, which stops the servers on its way
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda number, _: sys.exit(128 + number))
     race = Race(plan, args.rounds, args.start_seconds, args.model_name)
     race.characters_per_token = earlier[0].characters_per_token if earlier else None
-    # The user's own command goes first: it is the one whose flags nothing has checked.
-    runs = [*reversed([race.run(server) for server in reversed(servers)]), *earlier]
+    with _signals_as_exits():
+        # The user's own command goes first: it is the one whose flags nothing has checked.
+        runs = [*reversed([race.run(server) for server in reversed(servers)]), *earlier]
 
     result = Result(plan=plan, runs=runs, verdict=judge(*runs) if len(runs) == 2 else None)
     stored = result.model_dump_json(indent=2)
@@ -106,6 +105,19 @@ def _own(args: argparse.Namespace, settings: Settings, workload: Workload) -> Se
     # Here, so that a download shows its progress and is no part of the time to start.
     model = resolve(settings.model or "", file=settings.hf_file, offline=settings.offline)
     return own_server(settings, flags, model.fingerprint)
+
+
+@contextmanager
+def _signals_as_exits() -> Iterator[None]:
+    """An exception stops the running server on its way out. Under nohup, SIGHUP stays ignored."""
+    numbers = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) == signal.SIG_DFL]
+    for each in numbers:
+        signal.signal(each, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        for each in numbers:
+            signal.signal(each, signal.SIG_DFL)
 
 
 def _named(run: Run, path: Path) -> Run:
