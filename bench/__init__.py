@@ -6,7 +6,7 @@ _FOLDERS = (
     "harness",  # what the others and the tests share: servers, generated models, timing
     "gpu",  # checks of a backend, which bench/gpu-check and bench/vulkan-check run
     "turns",  # the race on agents' conversations, and the machines that it is simulated on
-    "speed",  # races against llama-server, and what a step costs
+    "speed",  # what a step, a draft or a restart costs
     "tuner",  # the policy, placement and tuning jobs
     "stress",  # limits, fuzzing, soaking and installs
 )

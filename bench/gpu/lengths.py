@@ -10,9 +10,9 @@ from pathlib import Path
 
 from bench.agreement import Reply, ask, differences
 from bench.live_check import FIT_TARGET_MIB, spare_mib
-from bench.race import long_prompt
 from bench.rig import add_arguments, find_rig, print_columns, print_row
 from bench.servers import Server, serve
+from bench.workloads import long_prompt
 from expertd.engine.protocol.config import MIB
 from expertd.engine.worker.batching.pool import IDLE_STEPS
 

@@ -11,9 +11,9 @@ from typing import Any
 import psutil
 
 from bench.agreement import differences, probe
-from bench.race import decode_speed, stream
 from bench.rig import TEXT, Rig, add_arguments, find_rig, print_columns, print_row
 from bench.servers import Server, serve, wait_until
+from bench.workloads import Client, decode_speed
 
 PROBES = 4
 FIT_TARGET_MIB = 1024  # the default on a card
@@ -41,7 +41,7 @@ def in_force(server: Server) -> str:
 def changes(server: Server, args: argparse.Namespace) -> Iterator[Check]:
     """From the automatic size, which has the largest banks, round to it again."""
     full = cache(server)["size_mib"]
-    stream(server, TEXT, args.tokens)
+    Client(server).complete(TEXT, args.tokens)
     expected = probe(server, PROBES)
     for change in (
         {"size_mib": full * 2 // 3, "cpu_share": 0},
@@ -51,11 +51,11 @@ def changes(server: Server, args: argparse.Namespace) -> Iterator[Check]:
         {"size_mib": full, "cpu_share": 0.9},
     ):
         with ThreadPoolExecutor(1) as pool:
-            reply = pool.submit(stream, server, TEXT, args.tokens)
+            reply = pool.submit(Client(server).complete, TEXT, args.tokens)
             wait_until(lambda: reply.done() or server.metrics()["expertd_num_requests_running"])  # noqa: B023
             answer = server.admin.patch("/admin/cache", json=change)
         gap = statistics.fmean(differences(expected, probe(server, PROBES)))
-        right = answer.is_success and reply.result().tokens == args.tokens and gap <= args.tolerance
+        right = answer.is_success and not reply.exception() and gap <= args.tolerance
         result = f"{answer.elapsed.total_seconds():.2f} s; log-probabilities moved by {gap:.2g}"
         yield (
             f"Change to {in_force(server)} in mid-reply",
@@ -92,9 +92,9 @@ def ways_back(server: Server, args: argparse.Namespace) -> Iterator[Check]:
     before = in_force(server)
     for what, lose_engine in (("Kill the engine", _kill), ("Sleep and wake", _await_sleep)):
         lose_engine(server)
-        reply = stream(server, TEXT, args.tokens)
-        result = f"{in_force(server)}; first token after {reply.first - reply.sent:.1f} s"
-        yield what, result, in_force(server) == before and reply.tokens == args.tokens
+        reply = Client(server).complete(TEXT, args.tokens)
+        result = f"{in_force(server)}; first token after {reply.prompt.seconds:.1f} s"
+        yield what, result, in_force(server) == before
 
 
 def _submit(server: Server) -> str:

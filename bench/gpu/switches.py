@@ -9,9 +9,9 @@ from typing import NamedTuple, get_args
 
 from bench.agreement import Reply, ask, differences
 from bench.live_check import FIT_TARGET_MIB, cache, spare_mib
-from bench.race import decode_speed, long_prompt
 from bench.rig import add_arguments, find_rig, print_columns, print_row
 from bench.servers import Server, serve
+from bench.workloads import decode_speed, long_prompt
 from expertd.engine.protocol.switches import Feature
 
 FEATURES = get_args(Feature)

@@ -8,10 +8,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from bench.race import SAMPLING, stream
 from bench.rig import add_arguments, find_rig, print_columns, print_row
 from bench.servers import Server, serve
+from bench.workloads import Client
 from expertd.engine.protocol.config import MIB
+from expertd.server.bench.client import SAMPLING
 from expertd.tuning.jobs.traffic import PROMPTS
 
 TOKENS, EARLIER_TOKENS, TARGET = 32, 96, 0.95
@@ -49,8 +50,8 @@ def main() -> None:
         state = Path(folder, "state")
         with serve(rig.model, *flags, "--state-dir", state) as running:
             for index in range(args.prompts):
-                stream(running, PROMPTS[2 * index], EARLIER_TOKENS)
-                # No template and a first token of its own, or the running server would skip a known prefix.
+                Client(running).complete(f"{PROMPTS[2 * index]}\nAnswer:", EARLIER_TOKENS)
+                # A first token of its own, or the running server would skip a known prefix.
                 prompt = f"{index}. {PROMPTS[2 * index + 1]}\nAnswer:"
                 with serve(rig.model, *flags) as fresh:
                     cold.append(begin(fresh, prompt))

@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 
 from bench.pictures import image_part, picture, text_part
-from bench.race import long_prompt
+from bench.workloads import long_prompt
 
 HANG_SECONDS = 120
 LONG_CHARACTERS = 3000  # a token each in the generated models' vocabulary

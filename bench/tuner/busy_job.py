@@ -13,13 +13,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from bench.race import stream
 from bench.servers import Server, serve
+from bench.workloads import Client
 from expertd.engine.models.files import STARTER
 from expertd.tuning.jobs.traffic import PROMPTS
 
 TARGET_SECONDS = 300
 BUSY_PERCENT = 95
+REPLY_TOKENS = 128
 # Far from the best on this machine, so that the job has a change to try.
 FLAGS = ("--device", "emulated", "--emulated-link-gibs", 2.5, "--emulated-cpu-gibs", 8, "-c", 4096)
 FLAGS += ("--moe-cache-mib", 256, "--moe-cache-cpu-share", 0, "--autotune", "off")
@@ -28,8 +29,8 @@ FLAGS += ("--moe-cache-mib", 256, "--moe-cache-cpu-share", 0, "--autotune", "off
 def client(server: Server, first: int, done: threading.Event) -> int:
     tokens, turns = 0, itertools.count(first)
     while not done.is_set():
-        turn = next(turns)
-        tokens += stream(server, PROMPTS[turn % len(PROMPTS)], 128, turn).tokens
+        Client(server).complete(f"{PROMPTS[next(turns) % len(PROMPTS)]}\nAnswer:", REPLY_TOKENS)
+        tokens += REPLY_TOKENS
     return tokens
 
 
