@@ -58,7 +58,7 @@ class PeerSweep:
 
         def search() -> dict[str, Any]:
             winners = [PeerSetting(**json.loads(path.read_text())) for path in self._folder.glob(f"{kind}*")]
-            starts = [self._fitting(workload, each) for each in winners or STARTS]
+            starts = [self.fitting(workload, each) for each in winners or STARTS]
             if isinstance(workload, ParallelReplies):  # no prompt is timed, so buffers are only a loss
                 starts = [replace(each, ubatch=CHOICES["ubatch"][0]) for each in starts]
             start = min(starts, key=lambda each: self._seconds(workload, each))
@@ -139,7 +139,7 @@ class PeerSweep:
 
         return self._track.vram_mib - MARGIN_MIB - self._kept(f"vram-{digest(flags)}", measure)
 
-    def _fitting(self, workload: Workload, setting: PeerSetting) -> PeerSetting:
+    def fitting(self, workload: Workload, setting: PeerSetting) -> PeerSetting:
         for ubatch in reversed(CHOICES["ubatch"]):
             if ubatch <= setting.ubatch and self.fits(workload, replace(setting, ubatch=ubatch)):
                 return replace(setting, ubatch=ubatch)

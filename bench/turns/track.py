@@ -60,19 +60,19 @@ class Track:
 
     @contextmanager
     def peer(self, binary: Path, flags: Sequence[object], env: Mapping[str, str] = {}) -> Iterator[Client]:
-        with self._serve(*self._peer_command(binary, flags, env)) as (server, clock):
+        with self._serve(*self.peer_command(binary, flags, env)) as (server, clock):
             yield Client(server, clock, simulated=self.machine is not None)
 
     def peer_vram_mib(self, binary: Path, flags: Sequence[object]) -> float:
         """What llama-server says that it takes of the device with these flags."""
-        with self._serve(*self._peer_command(binary, [*flags, "-lv", 4], {})) as (server, _):
+        with self._serve(*self.peer_command(binary, [*flags, "-lv", 4], {})) as (server, _):
             wait_until(lambda: "model loaded" in server.log())  # its log is written by another thread
             sizes = re.findall(rf"{self.device} +([\w ]+?) buffer size += +([\d.]+) MiB", server.log())
         # A context may reserve its compute buffer more than once.
         compute = [float(size) for use, size in sizes if use == "compute"]
         return compute[-1] + sum(float(size) for use, size in sizes if use != "compute")
 
-    def _peer_command(
+    def peer_command(
         self, binary: Path, flags: Sequence[object], env: Mapping[str, str]
     ) -> tuple[list[object], dict[str, str]]:
         """A GPU cannot take repacked experts."""
