@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from expertd.server.bench import prompts
 from expertd.server.bench.clock import Clock, T
-from expertd.server.bench.endpoint import Endpoint, ServerError, message_of
+from expertd.server.bench.endpoint import SEE_LOG, Endpoint, ServerError, fix_for, message_of
 
 # Spelled out, because the servers' defaults differ. Greedy text would loop, and flatter a cache.
 SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repeat_penalty": 1.0}
@@ -123,7 +123,8 @@ def _chunk(event: bytes) -> _Chunk:
     except ValidationError:
         raise ServerError(f"sent {message_of(event)}, which is no part of a completion") from None
     if chunk.error:
-        raise ServerError(f"ended a reply early, with the error {message_of(event)}: see its log")
+        said = message_of(event)
+        raise ServerError(f"ended a reply early, with the error {said}: {fix_for(said)}")
     return chunk
 
 
@@ -138,6 +139,6 @@ def _check_length(wanted: int, counted: int | None, reason: str | None) -> None:
     elif reason == "stop":
         cause = "It does not obey ignore_eos: cut the replies with --reply-tokens, so that they end in time"
     else:
-        cause = "Its stream broke off: see its log"
+        cause = f"Its stream broke off: {SEE_LOG}"
     reached = "before its" if counted is None else f"after {counted} of"
     raise ServerError(f"ended a reply early, {reached} {wanted} tokens. {cause}")

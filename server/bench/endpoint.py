@@ -14,6 +14,7 @@ from expertd.engine.protocol.errors import UserError
 TIMEOUT = httpx2.Timeout(1800, connect=10)  # a long prompt is slow on a CPU
 LIMITS = httpx2.Limits(max_connections=None, keepalive_expiry=2)  # llama-server hangs up after 5 idle seconds
 SHOWN_CHARS = 300  # of a server's own message
+SEE_LOG = "see its log"
 
 
 class ServerError(UserError):
@@ -65,9 +66,9 @@ class Endpoint:
                     raise _refusal(path, response)
                 yield _data(response.iter_bytes())
         except httpx2.TimeoutException:
-            raise ServerError(f"sent nothing for {TIMEOUT.read:g} seconds: see its log") from None
+            raise ServerError(f"sent nothing for {TIMEOUT.read:g} seconds: {SEE_LOG}") from None
         except httpx2.HTTPError as error:
-            raise ServerError(f"ended a reply early, by hanging up ({error}): see its log") from None
+            raise ServerError(f"ended a reply early, by hanging up ({error}): {SEE_LOG}") from None
 
     def _get(self, path: str) -> httpx2.Response:
         try:
@@ -85,16 +86,20 @@ def message_of(body: bytes) -> str:
     return repr(" ".join(text.split())[:SHOWN_CHARS])
 
 
+def fix_for(message: str) -> str:
+    if "context" in message.lower():
+        return "give it a larger context, or give shorter --turns or fewer --streams"
+    return SEE_LOG
+
+
 def _refusal(path: str, response: httpx2.Response) -> ServerError:
     said = message_of(response.read())
     if response.status_code == 401:
         fix = "give its key with --api-key"
     elif response.status_code == 404:
         fix = "check its address and --model-name"
-    elif "context" in said.lower():
-        fix = "give it a larger context, or give shorter --turns"
     else:
-        fix = "see its log"
+        fix = fix_for(said)
     return ServerError(f"answered POST {path} with status {response.status_code}, {said}: {fix}")
 
 

@@ -36,12 +36,10 @@ class Race:
     characters_per_token: float | None = None  # the first server's, so that all get the same text
 
     def run(self, server: Server) -> Run:
-        steps = 1 + self.rounds * self.plan.workload.requests
-        with tqdm(
-            desc=f"Starting {server.name}", total=steps, bar_format=BAR, disable=None, leave=False
-        ) as bar:
+        label, steps = f"Starting {server.name}", 1 + self.rounds * self.plan.workload.requests
+        with tqdm(desc=label, total=steps, bar_format=BAR, disable=None, leave=False, miniters=0) as bar:
             try:
-                with server.open(self.start_seconds, bar.refresh) as ready:
+                with server.open(self.start_seconds, lambda: bar.update(0)) as ready:
                     bar.set_description_str(f"Timing {server.name}")
                     run = self._time(server, ready, bar.update)
                     bar.set_description_str(f"Stopping {server.name}")

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from expertd.engine.protocol.errors import UserError
-from expertd.server.bench.endpoint import Endpoint, ServerError
+from expertd.server.bench.endpoint import SEE_LOG, Endpoint, ServerError
 from expertd.server.bench.process import expertd, free_port, running
 from expertd.server.settings.schema import Settings
 from expertd.server.settings.sources import read_key_file
@@ -85,7 +85,8 @@ class ServerCommand:
                 try:
                     yield Ready(endpoint, time.perf_counter() - began)
                 except ServerError as error:
-                    raise ServerError(f"{error}. {process.last_words()}") from None
+                    cause = str(error).removesuffix(f": {SEE_LOG}")
+                    raise ServerError(f"{cause}. {process.last_words()}") from None
 
     @contextmanager
     def _own_state(self) -> Iterator[dict[str, str]]:

@@ -23,6 +23,10 @@ from expertd.server.settings.schema import Settings
 from expertd.server.settings.sources import api_keys, command_line, flagged, load_settings
 
 KEY_SETTINGS = {"api_key", "api_key_file", "config"}  # which are of use without MODEL too
+SHARED_CARD = (
+    "expertd: warning: the server at --url keeps its VRAM while the other runs. If they use the same card, "
+    "time them in two runs, with --save and --compare."
+)
 
 
 def run_race(args: argparse.Namespace) -> int:
@@ -32,6 +36,8 @@ def run_race(args: argparse.Namespace) -> int:
         _check_writable(args.save)
     servers = _servers(args, settings, plan.workload)
     earlier = [_named(result.runs[0], path) for result, path in zip(saved, args.compare, strict=True)]
+    if args.url and len(servers) == 2:
+        print(SHARED_CARD, file=sys.stderr)
 
     race = Race(plan, args.rounds, args.start_seconds, args.model_name)
     race.characters_per_token = earlier[0].characters_per_token if earlier else None
