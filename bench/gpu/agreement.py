@@ -1,4 +1,4 @@
-"""Checks a device's log-probabilities against the CPU's, and its counters against upstream's replay."""
+"""Checks log-probabilities against a run with no cache, and counters against upstream's replay."""
 
 import argparse
 import statistics
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from bench.oracle import Counts, replay_upstream
+from bench.reference import add_reference, find_reference
 from bench.rig import TEXT, Rig, add_arguments, find_rig, grid, print_columns, print_row
 from bench.servers import Server, serve
 from expertd.engine.protocol.config import GIB
@@ -86,7 +87,7 @@ def check(rig: Rig, size_mib: int, share: float, expected: list[Reply], toleranc
         ]
     mean = statistics.fmean(gaps)
     if not mean <= tolerance:
-        yield f"log-probabilities are {mean:.3g} from the CPU's on average"
+        yield f"log-probabilities are {mean:.3g} from the reference's on average"
     print_row(size_mib, share, f"{mean:.2g}", f"{max(gaps):.2g}", *cells)
 
 
@@ -94,20 +95,22 @@ def main() -> None:
     most = len(TEXT.split()) - FIRST_WORDS
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
+    add_reference(parser)
     parser.add_argument("--sizes", type=int, nargs="+", help="in MiB: by default 0 and 25%% of the experts")
     parser.add_argument("--shares", type=float, nargs="+", default=SHARES)
     parser.add_argument("--requests", type=int, choices=range(1, most + 1), default=most, metavar="N")
     parser.add_argument("--tolerance", type=float, default=TOLERANCE, help="for the mean difference, in nats")
     args = parser.parse_args()
     rig = find_rig(args)
+    reference = find_reference(rig, args.against)
     sizes = args.sizes or [0, rig.cache_mib(0.25)]
 
     rig.print_head("Log-probabilities and counters", "bench.agreement")
     print(
-        f"{args.requests} requests of {TOKENS} tokens. The differences are from a run on the CPU alone, over "
+        f"{args.requests} requests of {TOKENS} tokens. The differences are from {reference.name}, over "
         f"its {TOP} likeliest tokens at each position. Their mean may be {args.tolerance:g} at most.\n"
     )
-    with serve(rig.model, "--device", "cpu", "-c", 4096, "-np", 1, "-t", rig.threads) as server:
+    with reference.serve() as server:
         expected = probe(server, args.requests)
     print_columns(
         *("Cache, MiB", "Share", "Mean difference", "Largest", "Hits", "Uploaded misses", "CPU misses"),

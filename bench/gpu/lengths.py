@@ -1,4 +1,4 @@
-"""Checks prompts of each size against a run on the CPU alone, while memory moves on the device."""
+"""Checks prompts of each size against a run with no cache, while memory moves on the device."""
 
 import argparse
 import multiprocessing
@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bench.agreement import Reply, ask, differences
 from bench.live_check import FIT_TARGET_MIB, spare_mib
+from bench.reference import add_reference, find_reference
 from bench.rig import add_arguments, find_rig, print_columns, print_row
 from bench.servers import Server, serve
 from bench.workloads import long_prompt
@@ -53,8 +54,8 @@ def check(server: Server, prompts: Prompts, expected: list[Reply], tolerance: fl
     for reply in play(server, prompts):
         name, gap = "Another's long reply", "-"
         if reply:
-            name, on_cpu = next(rows)
-            gap = f"{(mean := statistics.fmean(differences([on_cpu], [reply]))):.2g}"
+            name, wanted = next(rows)
+            gap = f"{(mean := statistics.fmean(differences([wanted], [reply]))):.2g}"
             right &= mean <= tolerance
         now = server.metrics()
         print_row(
@@ -70,29 +71,23 @@ def check(server: Server, prompts: Prompts, expected: list[Reply], tolerance: fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
+    add_reference(parser)
     add = parser.add_argument
     add("--lengths", type=int, nargs="+", default=LENGTHS, help="of the prompts, in tokens")
     add("--tolerance", type=float, default=0.5, help="for each prompt's mean difference, in nats")
     add("--shared-mib", type=int, default=0, help="for a device whose memory is RAM: how far that may drift")
-    add(
-        "--against-device",
-        action="store_true",
-        help="compare with the whole model on the device, to tell its rounding from a fault of the cache",
-    )
     args = parser.parse_args()
     rig = find_rig(args)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         prompts = pool.submit(tokenize, rig.model, args.lengths).result()
     context = ["-c", max(args.lengths) + 1024]
-    baseline, whole = "the CPU alone", ["--device", "cpu", "-t", rig.threads]
-    if args.against_device:
-        baseline, whole = "the device alone", rig.common_flags()
-    with serve(rig.model, *whole, *context) as server:
+    reference = find_reference(rig, args.against)
+    with reference.serve(*context) as server:
         server.http.timeout = None
         expected = [ask(server, prompt) for prompt in prompts.values()]
 
     rig.print_head("Prompts of each size", "bench.lengths")
-    print(f"The differences are from a run on {baseline}, and may be {args.tolerance:g} at most.")
+    print(f"The differences are from {reference.name}, and may be {args.tolerance:g} at most.")
     flags = [*rig.common_flags(), *context, *SMALL_STEPS, "-cmoe", "--autotune", "off"]
     size = {"size_mib": rig.cache_mib(0.375)}
 

@@ -9,6 +9,7 @@ from typing import NamedTuple, get_args
 
 from bench.agreement import Reply, ask, differences
 from bench.live_check import FIT_TARGET_MIB, cache, spare_mib
+from bench.reference import add_reference, find_reference
 from bench.rig import add_arguments, find_rig, print_columns, print_row
 from bench.servers import Server, serve
 from bench.workloads import decode_speed, long_prompt
@@ -49,9 +50,9 @@ def measure(server: Server, lengths: list[int], tokens: int) -> Run:
     return Run(replies, seconds, speed, size_mib, server.metrics()["expertd_engine_restarts_total"])
 
 
-def report(name: str, run: Run, expected: Run, tolerance: float) -> bool:
+def report(name: str, run: Run, expected: list[Reply], tolerance: float) -> bool:
     """Each length takes its own path through the engine, so each is judged alone."""
-    pairs = zip(expected.replies, run.replies, strict=True)
+    pairs = zip(expected, run.replies, strict=True)
     gaps = [statistics.fmean(differences([ours], [theirs])) for ours, theirs in pairs]
     right = all(gap <= tolerance for gap in gaps) and not run.restarts
     cells = (f"{seconds:.3f} ({gap:.2g})" for seconds, gap in zip(run.seconds, gaps, strict=True))
@@ -62,6 +63,7 @@ def report(name: str, run: Run, expected: Run, tolerance: float) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
+    add_reference(parser)
     add = parser.add_argument
     add("--row", action="append", metavar="FLAGS", help="in place of the usual rows, as --row='-ub 512'")
     add("--lengths", type=int, nargs="+", default=[32, 100, 600, 5000], help="of the prompts, in bytes")
@@ -69,35 +71,29 @@ def main() -> None:
     add("--tolerance", type=float, default=0.5, help="for each prompt's mean difference, in nats")
     args = parser.parse_args()
     rig = find_rig(args)
-    flags = [
-        *rig.common_flags(),
-        "-cmoe",
-        "--autotune",
-        "off",
-        "-tb",
-        rig.threads,
-        "-c",
-        2048 + max(args.lengths),
-    ]
+    reference, context = find_reference(rig, args.against), ["-c", 2048 + max(args.lengths)]
+    flags = [*rig.common_flags(), "-cmoe", "--autotune", "off", "-tb", rig.threads, *context]
+    with reference.serve(*context) as server:
+        replies = [ask(server, long_prompt(round, length)) for round, length in enumerate(args.lengths)]
 
     rig.print_head("Each switch, on and off", "bench.switches")
     print(
         "One run each, in a new server. Under each length are the seconds for such a prompt and a short "
-        "reply, and in brackets the mean difference of its log-probabilities from the first row's. A "
+        f"reply, and in brackets the mean difference of its log-probabilities from {reference.name}. A "
         "generated model has a token for each byte.\n"
     )
     print_columns("Flags", "Cache, MiB", "Decode, t/s", *(f"{n} bytes" for n in args.lengths), "Right")
     with serve(
         rig.model, *flags, *ALL_OFF.split(), "--moe-cache-mib", 0, "--fit-target", FIT_TARGET_MIB
     ) as server:
-        expected = measure(server, args.lengths, args.tokens)
+        plain = measure(server, args.lengths, args.tokens)
         flags += ["--fit-target", FIT_TARGET_MIB + spare_mib(rig, server)]
-    faults = not report("No cache, and all off", expected, expected, args.tolerance)
+    faults = not report("No cache, and all off", plain, replies, args.tolerance)
     for row in args.row or ROWS:
         with serve(rig.model, *flags, *shlex.split(row)) as server:
             run = measure(server, args.lengths, args.tokens)
         name = {"": "All on", ALL_OFF: "All off"}.get(row, f"`{row}`")
-        faults |= not report(name, run, expected, args.tolerance)
+        faults |= not report(name, run, replies, args.tolerance)
     print("\nFAILED." if faults else "\nPassed.")
     sys.exit(faults)
 

@@ -74,12 +74,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_peer(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--peer",
-        type=lambda path: Path(path) if path else build_peer(),
-        default="",
-        help="a llama-server; by default it is built with only the emulator's hook",
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument(
+        "--peer", type=Path, help="a llama-server; by default it is built with only the emulator's hook"
     )
+    group.add_argument("--no-peer", action="store_true", help="time expertd alone")
+
+
+def find_peer(args: argparse.Namespace) -> Path | None:
+    return None if args.no_peer else args.peer or build_peer()
 
 
 def find_rig(args: argparse.Namespace) -> Rig:
