@@ -9,9 +9,10 @@ TITLE = "Seconds to the first token: gpt-oss-120b on a 12 GB card (simulated tim
 LINES = {"expertd": "#1f77b4", "llama-server at its best": "#d95f02", "The machine's limit": "#9aa1aa"}
 TOKENS, SECONDS = (1, 4, 16, 64, 256, 1024, 4096, 16384), (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
 LEFT, RIGHT, TOP, BOTTOM = 60, 630, 40, 340
-RACE_TITLE = "A coding agent's wait over ten turns: gpt-oss-120b on a 12 GB card (simulated timing)"
+RACE_TITLE = "A coding agent's wait over ten turns: gpt-oss-120b's shape on an H100 (one run)"
 PHASES = {"First prompt": "#0b3c5d", "Later prompts": "#1f77b4", "Decode": "#6aaed6"}
-BAR_LEFT, BAR_WIDTH = 120, 490
+SIZES = ("12 GB", "24 GB")
+BAR_LEFT, BAR_WIDTH, BAR_STEP = 170, 430, 32
 
 
 def read_table(first_heading: str) -> list[list[str]]:
@@ -53,23 +54,22 @@ def first_tokens() -> str:
 
 
 def race() -> str:
-    waits: dict[str, dict[str, float]] = {}
-    for phase, server, seconds, *_ in read_table("Seconds"):
-        waits.setdefault(server, {})[phase] = float(seconds)
-    shapes, scale = [], BAR_WIDTH / max(sum(wait.values()) for wait in waits.values())
-    for row, (server, wait) in enumerate(waits.items()):
-        x, y = BAR_LEFT, TOP + 44 * row
-        shapes.append(f'<text x="{x - 10}" y="{y + 22}" text-anchor="end">{server}</text>')
-        for phase, colour in PHASES.items():
-            width = round(wait[phase] * scale)
-            shapes.append(f'<rect x="{x}" y="{y}" width="{width}" height="34" fill="{colour}"/>')
+    rows = [row for row in read_table("VRAM") if row[0] in SIZES]
+    shapes, scale = [], BAR_WIDTH / max(float(row[5]) for row in rows)
+    for index, (size, server, *seconds, total) in enumerate(row[:6] for row in rows):
+        x, y = BAR_LEFT, TOP + BAR_STEP * index + 14 * SIZES.index(size)
+        shapes.append(f'<text x="{x - 10}" y="{y + 19}" text-anchor="end">{size}, {server}</text>')
+        for colour, part in zip(PHASES.values(), seconds, strict=True):
+            width = round(float(part) * scale)
+            shapes.append(f'<rect x="{x}" y="{y}" width="{width}" height="28" fill="{colour}"/>')
             x += width
-        shapes.append(f'<text x="{x + 8}" y="{y + 22}" font-weight="bold">{sum(wait.values()):.0f} s</text>')
+        shapes.append(f'<text x="{x + 8}" y="{y + 19}" font-weight="bold">{total} s</text>')
+    y += BAR_STEP + 10
     for column, (phase, colour) in enumerate(PHASES.items()):
         x = BAR_LEFT + 140 * column
-        shapes.append(f'<rect x="{x}" y="{TOP + 94}" width="14" height="14" fill="{colour}"/>')
-        shapes.append(f'<text x="{x + 20}" y="{TOP + 106}">{phase}</text>')
-    return svg(RACE_TITLE, TOP + 120, shapes)
+        shapes.append(f'<rect x="{x}" y="{y}" width="14" height="14" fill="{colour}"/>')
+        shapes.append(f'<text x="{x + 20}" y="{y + 12}">{phase}</text>')
+    return svg(RACE_TITLE, y + 26, shapes)
 
 
 if __name__ == "__main__":
