@@ -10,6 +10,8 @@ from pathlib import Path
 
 PREFIX = "EXPERTD_EMULATED_"
 Numbers = Mapping[str, float]
+# A machine without one of these has no such cost or limit. Files of earlier releases have only the first.
+OPTIONAL = {"pinned_mib", "scratch_mib", "matmul_us", "cpu_matmul_us", "cpu_stall_us", "host_sort_us"}
 
 
 def read_machines(tables: Mapping[str, dict], known: Mapping[str, Numbers] = {}) -> dict[str, Numbers]:
@@ -33,7 +35,7 @@ def find_machine(name: str) -> Numbers:
         raise argparse.ArgumentTypeError(
             f"give {', '.join(MACHINES)} or a file like bench/turns/machines.toml ({error})"
         ) from None
-    if different := machine.keys() - {"pinned_mib"} ^ MACHINES["12gb-pinned"].keys():
+    if different := (machine.keys() ^ MACHINES["12gb-pinned"].keys()) - OPTIONAL:
         raise argparse.ArgumentTypeError(f"{name} lacks or misspells {', '.join(sorted(different))}")
     return machine
 

@@ -16,6 +16,7 @@ from expertd.server.bench.workloads import DECODE, FIRST_PROMPT, LATER_PROMPTS, 
 from expertd.tuning.routing_log.trace import read_trace
 
 KV_BYTES = 2  # of one value
+LARGEST_TILE_GAIN = 4 / 3  # over device_gflops, by the emulator's costs.cpp
 
 
 class SpeedLimit:
@@ -81,7 +82,7 @@ class SpeedLimit:
             self._dense_flops + attention + shape.layers * shape.experts_used * self._expert_flops
         )
         reading = (self._dense_bytes + self._kv_bytes(depth)) / (machine["vram_gibs"] * GIB)
-        return max(float(host), flops / machine["device_gflops"] / 1e9, reading)
+        return max(float(host), flops / (LARGEST_TILE_GAIN * machine["device_gflops"]) / 1e9, reading)
 
     def _kv_bytes(self, depth: int) -> int:
         return 2 * KV_BYTES * self._shape.kv_heads * self._shape.head_size * self._full_layers * depth

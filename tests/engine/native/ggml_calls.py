@@ -3,11 +3,12 @@
 import ctypes
 import json
 import sys
-from ctypes import c_bool, c_char_p, c_int64, c_size_t, c_void_p
+import time
+from ctypes import c_bool, c_char_p, c_double, c_int64, c_size_t, c_void_p
 
 from expertd.engine.system.paths import library_dir
 
-F32, I32 = 0, 26
+F32, Q8_0, I32 = 0, 8, 26
 MIB = 1 << 20
 
 libraries = [ctypes.CDLL(str(library_dir() / f"lib{name}.so")) for name in ("ggml", "expertd")]
@@ -77,24 +78,58 @@ def copies():
     return seen | {"pageable": peek(target)}
 
 
-def experts(rows):
-    """A graph on the CPU that sends that many rows through one expert of 4 MiB."""
+def graph_of(made, node, backend):
+    graph = call("new_graph", made)
+    call("build_forward_expand", graph, node)
+    call("backend_buffer_clear", call("backend_alloc_ctx_tensors", made, backend), 0)
+    return graph
+
+
+def experts(rows, backend=None, kind=F32, count=2):
+    """A graph that sends that many rows through the first of some experts, each of 1024 by 1024."""
     made = context()
     ids = call("new_tensor_2d", made, I32, 1, rows)
-    weights, tokens = (call("new_tensor_3d", made, F32, 1024, *more) for more in ((1024, 2), (1, rows)))
-    graph = call("new_graph", made)
-    call("build_forward_expand", graph, node := call("mul_mat_id", made, weights, tokens, ids))
-    call("backend_buffer_clear", call("backend_alloc_ctx_tensors", made, cpu), 0)
-    return graph, node
+    weights = call("new_tensor_3d", made, kind, 1024, 1024, count)
+    node = call("mul_mat_id", made, weights, call("new_tensor_3d", made, F32, 1024, 1, rows), ids)
+    return graph_of(made, node, backend or cpu), node
+
+
+def timed(*steps):
+    began = now()
+    for name, *arguments in steps:
+        call(f"backend_{name}", *arguments)
+    return now() - began
+
+
+def tiles():
+    def on_card(rows, count):
+        return timed(("graph_compute", first, experts(rows, first, Q8_0, count)[0]))
+
+    return {"one token": on_card(1, 2), "own tensor": on_card(100, 2), "large bank": on_card(100, 16)}
+
+
+def stalls():
+    ranking = call("argsort", made := context(), call("new_tensor_1d", made, F32, 32), 0)
+    call("set_name", ranking, c_char_p(b"ffn_moe_argsort-0"))
+    route, compute = (
+        ("graph_compute", first, graph_of(made, ranking, first)),
+        ("graph_compute", cpu, experts(1)[0]),
+    )
+    return [timed(route, compute), timed(compute), timed(route), timed(route, compute)]
+
+
+def host_code():
+    yardstick = ctypes.CDLL(str(library_dir() / "libggml-emulated.so")).expertd_host_sort_us
+    yardstick.restype = c_double
+    sort_us, began, until = yardstick(), now(), time.thread_time() + 0.02
+    while time.thread_time() < until:
+        pass
+    worked = now()
+    time.sleep(0.1)
+    return {"slept": now() - worked, "worked 20 ms": worked - began, "sort_us": sort_us}
 
 
 def times():
-    def timed(*steps):
-        began = now()
-        for name, *arguments in steps:
-            call(f"backend_{name}", *arguments)
-        return now() - began
-
     size = 64 * MIB
     target, source, pageable = on_device(size, F32), pinned(size), ctypes.create_string_buffer(size)
     bulk, wait = ("tensor_set_async", second, target, source, 0, size), ("synchronize", second)

@@ -45,11 +45,33 @@ def test_the_machine_books_what_its_numbers_say():
     left_for_the_cpu = 1.5 - 62.5 / upload
     beside = (1 + read) * (read / (1 + read)) / left_for_the_cpu
     expected = {"small copy": 1, "queueing": 0, "small copy behind it": upload + 1, "pageable": 1 + 50}
-    expected |= {"one row": 1 + read, "many rows": 1 + 8 * row, "one row beside the link": beside}
+    expected |= {"one row": 1 + read, "many rows": 1 + read + 7 * row, "one row beside the link": beside}
     expected |= {"rest of that upload": upload - beside, "offloads 8 rows": True}
     assert took == pytest.approx(expected, abs=0.45)
     assert spent.cpu == pytest.approx(took["one row"] + took["many rows"] + beside / 2, abs=1)
     assert spent.link == pytest.approx(2 + 2 * upload + took["pageable"] - beside / 2, abs=1)
+
+
+def simulated(scene, **machine):
+    with simulate(machine, generated_trace(SHAPES["tiny"])) as (env, _):
+        return json.loads(run(scene, env).stdout)
+
+
+def test_tiles_are_sized_by_the_whole_tensor_so_a_large_bank_slows_a_batch():
+    took = simulated("tiles", device_gflops=2 * 1024 * 1024 / 1e9, matmul_us=1e6)  # a row takes a second
+    # 100 rows make two tiles of 64, or thirteen of 8. Each also unpacks the matrix.
+    expected = {"one token": 1 + 1, "own tensor": 1 + 2 * 64, "large bank": 1 + 13 * (8 + 64) / 2}
+    assert took == pytest.approx(expected, abs=0.45)
+
+
+def test_the_cpu_pays_for_each_product_and_stalls_once_in_a_batch_that_uses_it():
+    assert simulated("stalls", cpu_matmul_us=1e6, cpu_stall_us=1e6) == pytest.approx([2, 1, 0, 2], abs=0.45)
+
+
+def test_a_slower_host_stretches_the_servers_own_code_and_not_its_sleep():
+    took = simulated("host_code", host_sort_us=1e6)
+    assert 1 / 3 < took["worked 20 ms"] / (0.02 * 1e6 / took["sort_us"]) < 3
+    assert took["slept"] < took["worked 20 ms"] / 2
 
 
 @pytest.mark.parametrize(

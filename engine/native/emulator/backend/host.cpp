@@ -32,10 +32,19 @@ void stage(size_t bytes) {
     wait_until(now() + transfer_time(bytes, settings().pageable_gibs));
 }
 
-CpuWork dry_run_all(ggml_cgraph * graph) {
+// Waits out work that began at `start`, and that gets the RAM's bandwidth that the uploads leave.
+void spend(Time start, const CpuWork & work) {
+    const Time end = link->end_beside(start, work.time, work.bytes);
+    if (Ledger * book = ledger()) {
+        book->note(CPU, start, end);
+    }
+    wait_until(end);
+}
+
+CpuGraph dry_run_all(ggml_cgraph * graph) {
     const Pause pause;
     static const ggml_backend_t kernels = new_kernels();
-    CpuWork work;
+    CpuGraph work;
     for (int i = 0; i < graph->n_nodes; i++) {
         if (does_work(graph->nodes[i])) {
             work.add(graph->nodes[i]);
@@ -46,7 +55,7 @@ CpuWork dry_run_all(ggml_cgraph * graph) {
 }
 
 // Stops before each op on experts to count its rows: later nodes may reuse the memory of its ids.
-ggml_status run_and_count(ggml_backend_t backend, ggml_cgraph * graph, CpuWork & work) {
+ggml_status run_and_count(ggml_backend_t backend, ggml_cgraph * graph, CpuGraph & work) {
     const ggml_tensor * ready_ids = nullptr;
     int done = 0;
     const auto run_to = [&](int end) {
@@ -73,18 +82,14 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph * graph) {
         return backend->iface.graph_compute(backend, graph);
     }
     const Time start = now();
-    CpuWork work;
+    CpuGraph work;
     ggml_status status = GGML_STATUS_SUCCESS;
     if (settings().times_only()) {
         work = dry_run_all(graph);
     } else {
         status = run_and_count(backend, graph, work);
     }
-    const Time end = link->end_beside(start, settings().cpu_split_time + work.time, work.bytes);
-    if (Ledger * book = ledger()) {
-        book->note(CPU, start, end);
-    }
-    wait_until(end);
+    spend(start, work);
     return status;
 }
 
@@ -116,7 +121,8 @@ void install_hooks(Device & first) {
         return;
     }
     link = &first.uploads;
-    const bool paces = s.cpu_gibs > 0 || s.cpu_gflops > 0 || s.cpu_split_time + s.cpu_node_time > Duration{};
+    const Duration fixed_costs = s.cpu_split_time + s.cpu_node_time + s.cpu_matmul_time;
+    const bool paces = s.cpu_gibs > 0 || s.cpu_gflops > 0 || fixed_costs > Duration{};
     ggml_emulator.compute = paces || s.times_only() ? compute : nullptr;
     ggml_emulator.now_ns = [] { return to_ns(now()); };
     if (s.times_only()) {

@@ -4,6 +4,7 @@
 #include <stdexcept>
 
 #include "../card/settings.h"
+#include "../timing/host_time.h"
 #include "../timing/routing.h"
 #include "backend.h"
 #include "ggml-impl.h"
@@ -95,6 +96,7 @@ ggml_backend_reg_t new_registry() {
     ledger();
     if (settings().times_only()) {
         routing();
+        host_slowdown();  // measured before anything is timed
     }
     auto * devices = new Device[settings().devices];
     auto * reg = new ggml_backend_reg{GGML_BACKEND_API_VERSION, iface, devices};

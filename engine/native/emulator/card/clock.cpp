@@ -3,11 +3,11 @@
 #include <sys/prctl.h>
 
 #include <algorithm>
-#include <fstream>
 #include <optional>
 #include <thread>
 #include <utility>
 
+#include "../timing/host_time.h"
 #include "../timing/ledger.h"
 
 namespace emulator {
@@ -18,8 +18,6 @@ using Host = std::chrono::steady_clock;
 
 // Covers the time that an idle core takes to wake, on a virtual machine too.
 constexpr auto FINAL_SPIN = 100us;
-// After a shorter gap between two readings, a thread has hardly been off its core.
-constexpr auto LONG_GAP = 300us;
 
 thread_local std::optional<Time> side_clock;
 
@@ -31,26 +29,6 @@ void sleep_without_slack(Duration duration) {
     prctl(PR_SET_TIMERSLACK, slack_ns);
 }
 
-// How long this thread has waited for a core, in all.
-Duration time_in_run_queue() {
-    int64_t running_ns = 0;
-    int64_t waiting_ns = 0;
-    std::ifstream("/proc/thread-self/schedstat") >> running_ns >> waiting_ns;
-    return std::chrono::nanoseconds(waiting_ns);
-}
-
-// What other programs took from this thread since its last reading. The emulated machine runs none.
-Duration time_lost(Time host_now) {
-    thread_local Time last_read = host_now;
-    thread_local Duration queued = time_in_run_queue();
-    const Duration gap = host_now - std::exchange(last_read, host_now);
-    if (gap < LONG_GAP) {
-        return {};
-    }
-    const Duration before = std::exchange(queued, time_in_run_queue());
-    return std::min(queued - before, gap);
-}
-
 }  // namespace
 
 Time now() {
@@ -59,7 +37,7 @@ Time now() {
     }
     const Time host_now = Host::now();
     Ledger * book = ledger();
-    return book == nullptr ? host_now : host_now + book->advance(-time_lost(host_now));
+    return book == nullptr ? host_now : host_now + book->advance(host_correction(host_now));
 }
 
 void wait_until(Time deadline) {

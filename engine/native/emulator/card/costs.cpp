@@ -1,8 +1,10 @@
 #include "costs.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
+#include "../timing/routing.h"
 #include "ggml-impl.h"
 #include "settings.h"
 
@@ -70,9 +72,65 @@ double flops(const ggml_tensor * node) {
     }
 }
 
+Duration arithmetic_time(double operations, double gflops) {
+    return gflops > 0 ? seconds(operations / gflops / 1e9) : Duration{};
+}
+
 // Reading and arithmetic overlap, so the slower one counts.
 Duration roofline(double bytes, double gibs, double operations, double gflops) {
-    return std::max(transfer_time(bytes, gibs), gflops > 0 ? seconds(operations / gflops / 1e9) : Duration{});
+    return std::max(transfer_time(bytes, gibs), arithmetic_time(operations, gflops));
+}
+
+bool is_matmul(const ggml_tensor * node) { return node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID; }
+
+// Whether CUDA multiplies in tiles of rows (MMQ). It has other kernels for floats, and for a few tokens.
+bool is_tiled(const ggml_tensor * node) {
+    if (!is_matmul(node) || !ggml_is_quantized(node->src[0]->type)) {
+        return false;
+    }
+    const bool has_few_row_kernel = node->src[0]->ne[0] % 256 == 0;
+    return node->ne[node->op == GGML_OP_MUL_MAT ? 1 : 2] > (has_few_row_kernel ? 24 : 8);
+}
+
+int64_t count_tiles(int64_t rows, int64_t tile) { return (rows + tile - 1) / tile; }
+
+// The smallest tile that needs no more tiles than the largest, as ggml_cuda_mmq_get_J_best chooses it.
+int64_t tile_for(const ggml_tensor * weights, int64_t rows) {
+    const bool has_all_sizes = weights->ne[1] % 128 == 0;
+    int64_t tile = 8;
+    while (count_tiles(rows, tile) > count_tiles(rows, 128)) {
+        tile += !has_all_sizes ? tile : tile < 48 ? 8 : 16;
+    }
+    return tile;
+}
+
+// A tile unpacks all of its matrix and multiplies all of its rows, even empty ones. The unpacking's cost is fitted
+// to an H100's times for gpt-oss's experts, with tiles of 8, 16 and 64 rows.
+double tiled_flops(const ggml_tensor * node) {
+    constexpr double UNPACKING_ROWS = 64;
+    constexpr double RATED_TILE = 64;  // the one at which device_gflops is measured
+    const ggml_tensor * weights = node->src[0];
+    int64_t tile, n_tiles = 0;
+    if (node->op == GGML_OP_MUL_MAT) {
+        tile = tile_for(weights, node->ne[1]);
+        n_tiles = count_tiles(node->ne[1], tile) * node->ne[2] * node->ne[3];
+    } else {
+        // CUDA takes the rows to be spread over the whole tensor, which for a cache's bank is every slot.
+        tile = tile_for(weights, count_tiles(ggml_nrows(node), weights->ne[2]));
+        for (const int rows : rows_by_expert(node)) {
+            n_tiles += count_tiles(rows, tile);
+        }
+    }
+    const double rated_rows = RATED_TILE * (tile + UNPACKING_ROWS) / (RATED_TILE + UNPACKING_ROWS);
+    return 2.0 * weights->ne[0] * weights->ne[1] * rated_rows * n_tiles;
+}
+
+// Where ggml's threads spin on every core, whatever delivers a batch's tokens takes a core from one of them,
+// and all wait for that one at a barrier. The first product of each batch pays for it.
+Duration take_stall() {
+    static uint64_t paid = 0;
+    const uint64_t batch = settings().times_only() ? routing().n_batches() : 0;
+    return std::exchange(paid, batch) != batch ? settings().cpu_stall_time : Duration{};
 }
 
 }  // namespace
@@ -84,10 +142,15 @@ bool does_work(const ggml_tensor * node) {
 Duration device_time(const ggml_tensor * node) {
     const Settings & s = settings();
     const double experts = node->op == GGML_OP_MUL_MAT_ID ? rows_by_expert(node).size() * node->src[0]->nb[2] : 0;
-    return s.node_time + roofline(traffic(node) + experts, s.vram_gibs, flops(node), s.device_gflops);
+    const double operations = is_tiled(node) ? tiled_flops(node) : flops(node);
+    // A product quantizes its input in a kernel of its own, and then takes a while to reach its full speed.
+    const Duration fixed = s.node_time + (is_matmul(node) ? s.matmul_time : Duration{});
+    return fixed + roofline(traffic(node) + experts, s.vram_gibs, operations, s.device_gflops);
 }
 
-void CpuWork::add(const ggml_tensor * node) {
+CpuGraph::CpuGraph() : CpuWork{settings().cpu_split_time} {}
+
+void CpuGraph::add(const ggml_tensor * node) {
     const Settings & s = settings();
     time += s.cpu_node_time;
     if (s.times_only()) {  // otherwise the host's own time stands for all but the experts
@@ -96,9 +159,15 @@ void CpuWork::add(const ggml_tensor * node) {
     }
     if (node->op == GGML_OP_MUL_MAT_ID) {
         const ggml_tensor * experts = node->src[0];
-        for (const int rows : rows_by_expert(node)) {
+        const std::vector<int> rows_of_each = rows_by_expert(node);
+        if (!rows_of_each.empty()) {  // the threads start cold, and at the end all wait for the slowest
+            time += s.cpu_matmul_time + take_stall();
+        }
+        for (const int rows : rows_of_each) {
             bytes += experts->nb[2];
-            time += roofline(experts->nb[2], s.cpu_gibs, 2.0 * rows * experts->ne[0] * experts->ne[1], s.cpu_gflops);
+            // ggml does not prefetch, so only the first row's arithmetic overlaps the reading.
+            const Duration row = arithmetic_time(2.0 * experts->ne[0] * experts->ne[1], s.cpu_gflops);
+            time += std::max(transfer_time(experts->nb[2], s.cpu_gibs), row) + (rows - 1) * row;
         }
     }
 }

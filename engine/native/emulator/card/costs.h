@@ -11,9 +11,15 @@ bool does_work(const ggml_tensor * node);
 
 Duration device_time(const ggml_tensor * node);
 
+// Whatever the CPU does, by how long it takes with the RAM to itself, and how much of the RAM it reads.
 struct CpuWork {
-    Duration time{};  // with the RAM to itself
+    Duration time{};
     double bytes = 0;
+};
+
+// The whole price of a graph that ggml computes on the CPU, added up node by node.
+struct CpuGraph : CpuWork {
+    CpuGraph();
 
     void add(const ggml_tensor * node);
 };

@@ -79,12 +79,16 @@ Settings read_all() {
     s.launch_time = read_microseconds("LAUNCH_US");
     s.cpu_split_time = read_microseconds("CPU_SPLIT_US");
     s.cpu_node_time = read_microseconds("CPU_NODE_US");
+    s.cpu_matmul_time = read_microseconds("CPU_MATMUL_US");
 
     s.routing_file = read_text("ROUTING");
     s.clock_file = read_text("CLOCK_FILE");
     s.vram_gibs = read_speed("VRAM_GIBS");
     s.device_gflops = read_speed("DEVICE_GFLOPS");
     s.node_time = read_microseconds("NODE_US");
+    s.matmul_time = read_microseconds("MATMUL_US");
+    s.cpu_stall_time = read_microseconds("CPU_STALL_US");
+    s.host_sort_time = read_microseconds("HOST_SORT_US");
     if (!s.clock_file.empty() && !s.times_only()) {
         throw std::invalid_argument(PREFIX + "CLOCK_FILE is for the timing mode: unset it, or set " + PREFIX + "ROUTING");
     }

@@ -34,6 +34,7 @@ struct Settings {
     Duration launch_time;
     Duration cpu_split_time;
     Duration cpu_node_time;
+    Duration cpu_matmul_time;
 
     // The timing mode's.
     std::string routing_file;
@@ -41,6 +42,9 @@ struct Settings {
     double vram_gibs;
     double device_gflops;
     Duration node_time;
+    Duration matmul_time;
+    Duration cpu_stall_time;
+    Duration host_sort_time;  // 0: the server's own code takes as long as it does on this host
 
     bool times_only() const { return !routing_file.empty(); }
 };

@@ -72,6 +72,7 @@ void Routing::choose(ggml_tensor * ranking, int layer) {
     const size_t n_tokens = ranking->ne[1];
     // A recurrent layer shows no positions, so before the first that attends they are taken to run on.
     const bool starts_batch = layer <= std::exchange(last_layer_, layer);
+    n_batches_ += starts_batch;
     if ((!std::exchange(has_fresh_positions_, false) && starts_batch) || positions_.size() < n_tokens) {
         const int32_t next = positions_.empty() ? 0 : positions_.back() + 1;
         positions_.resize(n_tokens);

@@ -22,6 +22,9 @@ public:
     // Writes each token's experts to the front of its row of a router's ranking.
     void choose(ggml_tensor * ranking, int layer);
 
+    // How many batches have begun.
+    uint64_t n_batches() const { return n_batches_; }
+
 private:
     uint32_t n_expert_ = 0;
     uint32_t n_used_ = 0;
@@ -30,6 +33,7 @@ private:
     std::vector<int32_t> positions_;
     bool has_fresh_positions_ = false;
     int last_layer_ = 0;
+    uint64_t n_batches_ = 0;
 };
 
 Routing & routing();
