@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint8, c_void_p
+from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint8, c_void_p
 from types import SimpleNamespace
 from typing import Any
 
@@ -27,6 +27,8 @@ EXPERT_FLOPS = 2 * WIDTH * WIDTH  # for one row
 FILL = 0x3C  # repeated, a valid block of every weight type
 MANY = 200  # nodes, to tell each one's cost from the graph's
 ROWS = 16  # for each expert: enough that the CPU's arithmetic is the limit, and not its reading
+TILE = 64  # rows for each expert of a tensor, by which CUDA sizes its tiles: device_gflops is for this size
+SPREAD = 32  # the experts that a large batch uses
 
 Work = Callable[[], object]
 
@@ -93,20 +95,20 @@ class Processor:
             node = ggml.sub(context, node, node)
         return self._graph(context, node)
 
-    def product(self, rows: int) -> Work:
+    def products(self, count: int, rows: int) -> Work:
         context = _context()
-        weights = ggml.new_tensor_3d(context, Type.Q8_0, WIDTH, rows, 1)
+        matrices = [ggml.new_tensor_3d(context, Type.Q8_0, WIDTH, rows, 1) for _ in range(count)]
         inputs = ggml.new_tensor_3d(context, Type.F32, WIDTH, 1, 1)
-        return self._graph(context, ggml.mul_mat(context, weights, inputs))
+        return self._graph(context, *(ggml.mul_mat(context, weights, inputs) for weights in matrices))
 
     def experts(self, count: int, used: int, tokens: int) -> Work:
         """Each run spreads the tokens evenly over the next `used` experts, so that no cache holds them."""
         context = _context()
         weights = ggml.new_tensor_3d(context, Type.MXFP4, WIDTH, WIDTH, count)
         inputs = ggml.new_tensor_3d(context, Type.F32, WIDTH, 1, tokens)
-        ids = ggml.new_tensor_3d(context, Type.I32, USED, tokens, 1)
+        ids = ggml.new_tensor_3d(context, Type.I32, per_token := min(used, USED), tokens, 1)
         compute = self._graph(context, ggml.mul_mat_id(context, weights, inputs, ids))
-        chosen = np.arange(USED * tokens, dtype=np.int32) % used
+        chosen = np.arange(per_token * tokens, dtype=np.int32) % used
 
         def run() -> None:
             chosen[:] = (chosen + used) % count
@@ -128,9 +130,10 @@ class Processor:
 
         return run
 
-    def _graph(self, context: int, result: int) -> Work:
+    def _graph(self, context: int, *results: int) -> Work:
         graph = ggml.new_graph(context)
-        ggml.build_forward_expand(graph, result)
+        for result in results:
+            ggml.build_forward_expand(graph, result)
         _filled(ggml.backend_alloc_ctx_tensors(context, self.backend))
 
         def run() -> None:
@@ -142,6 +145,12 @@ class Processor:
 
 def allocation(memory: int, size: int) -> Work:
     return lambda: ggml.backend_buffer_free(ggml.backend_buft_alloc_buffer(memory, size))
+
+
+def host_sort_us() -> float:
+    """The emulated GPU's yardstick for the speed of one core."""
+    library = ctypes.CDLL(str(library_dir() / "libggml-emulated.so"))
+    return float(ctypes.CFUNCTYPE(c_double)(("expertd_host_sort_us", library))())
 
 
 def _context() -> int:
@@ -180,25 +189,33 @@ def measure(machine: Machine, threads: int, mib: int, tokens: int, seconds: floa
     count, rows = mib * MIB // EXPERT_BYTES, mib * MIB // WIDTH
     link_gib, cpu_gib = count * EXPERT_BYTES / GIB, USED * EXPERT_BYTES / GIB
     uploads = gpu.uploads(gpu.pinned, EXPERT_BYTES, count)
+    one_product, long_part = timed(gpu.products(1, rows)), timed(cpu.experts(count, USED, 1))
     numbers = {
         "vram_mib": machine.devices[0].free // MIB,
         "ram_mib": machine.ram // MIB,
-        "vram_gibs": Tensor("", (rows, WIDTH), Type.Q8_0).nbytes / GIB / timed(gpu.product(rows)),
+        "vram_gibs": Tensor("", (rows, WIDTH), Type.Q8_0).nbytes / GIB / one_product,
         "device_gflops": EXPERT_FLOPS
         * USED
         * tokens
-        / timed(gpu.experts(count, min(count, 32), tokens))
+        / timed(gpu.experts(count, min(count, SPREAD), tokens))
         / 1e9,
         "copy_us": timed(gpu.uploads(gpu.pinned, 512, 1)) * 1e6,
         "allocate_gibs": mib * MIB / GIB / timed(allocation(gpu.own, mib * MIB)),
         "pin_gibs": mib * MIB / GIB / timed(allocation(gpu.pinned, mib * MIB)),
         "link_gibs": link_gib / timed(uploads),
         "pageable_gibs": link_gib / timed(gpu.uploads(gpu.pageable, EXPERT_BYTES, count)),
-        "cpu_gibs": cpu_gib / timed(cpu.experts(count, USED, 1)),
+        "cpu_gibs": cpu_gib / long_part,
         "cpu_gflops": EXPERT_FLOPS * USED * ROWS / timed(cpu.experts(count, USED, ROWS)) / 1e9,
+        "host_sort_us": host_sort_us(),
     }
     numbers["launch_us"], numbers["node_us"] = overheads(gpu)
     numbers["cpu_split_us"], numbers["cpu_node_us"] = overheads(cpu)
+    # What a small product takes beyond its part of a large one, and beyond the costs above.
+    pieces = min(MANY, max(2, rows // WIDTH))
+    extra_us = (timed(gpu.products(pieces, rows // pieces)) - one_product) / (pieces - 1) * 1e6
+    numbers["matmul_us"] = max(0.0, extra_us - numbers["node_us"])
+    extra_us = (timed(cpu.experts(count, 1, 1)) - long_part / USED) * 1e6
+    numbers["cpu_matmul_us"] = max(0.0, extra_us - numbers["cpu_split_us"] - numbers["cpu_node_us"])
     # The uploads get a core: ggml's threads all wait for one that has none.
     beside = Processor("CPU", max(1, min(threads, machine.cores - 1))).experts(count, USED, 1)
     with ThreadPoolExecutor(2) as pool:
@@ -212,7 +229,9 @@ def main() -> None:
     parser.add_argument("--device", default="auto", help="as for expertd serve")
     parser.add_argument("--threads", type=int, help="by default, what expertd would choose")
     parser.add_argument("--mib", type=int, default=768, help="of weights: more than any processor's cache")
-    parser.add_argument("--tokens", type=int, default=2048, help="in a large batch")
+    parser.add_argument(
+        "--tokens", type=int, help=f"in a large batch; by default {TILE} rows for each expert"
+    )
     parser.add_argument("--seconds", type=float, default=0.25, help="for each number")
     args = parser.parse_args()
     if args.mib * MIB < USED * EXPERT_BYTES:
@@ -221,7 +240,10 @@ def main() -> None:
     if not machine.devices:
         parser.error("no GPU is in use: `expertd doctor` says why, and --device emulated needs none")
     threads = args.threads or default_threads(machine)
-    print(json.dumps(measure(machine, threads, args.mib, args.tokens, args.seconds)))
+    # Whole tiles for each expert that is used, or their empty rows would be timed too.
+    experts = args.mib * MIB // EXPERT_BYTES
+    tokens = args.tokens or (experts - experts % min(experts, SPREAD)) * TILE // USED
+    print(json.dumps(measure(machine, threads, args.mib, tokens, args.seconds)))
 
 
 if __name__ == "__main__":
