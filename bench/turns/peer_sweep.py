@@ -9,9 +9,11 @@ from typing import Any
 
 from bench.timing_mode import Spent, digest, folder
 from bench.track import MARGIN_MIB, Track
-from bench.workloads import ParallelReplies, Phases, Workload, total
+from bench.workloads import Phases, Workload
 from expertd.engine.models.gguf_header import read_header
 from expertd.engine.protocol.config import MIB
+from expertd.server.bench.process import StartFailed
+from expertd.server.bench.workloads import ParallelReplies, total
 
 REPLY_TOKENS = 48  # the sweep cuts replies to this
 WORTH_A_STEP = 0.997  # of the time; less is noise
@@ -56,7 +58,7 @@ class PeerSweep:
 
         def search() -> dict[str, Any]:
             winners = [PeerSetting(**json.loads(path.read_text())) for path in self._folder.glob(f"{kind}*")]
-            starts = [self._fitting(workload, each) for each in winners or STARTS]
+            starts = [self.fitting(workload, each) for each in winners or STARTS]
             if isinstance(workload, ParallelReplies):  # no prompt is timed, so buffers are only a loss
                 starts = [replace(each, ubatch=CHOICES["ubatch"][0]) for each in starts]
             start = min(starts, key=lambda each: self._seconds(workload, each))
@@ -130,14 +132,14 @@ class PeerSweep:
         def measure() -> float:
             try:
                 return self._track.peer_vram_mib(self._binary, flags)
-            except RuntimeError as error:
-                if "out of memory" not in str(error):
+            except StartFailed as error:
+                if "out of memory" not in error.log:
                     raise
                 return self._track.vram_mib
 
         return self._track.vram_mib - MARGIN_MIB - self._kept(f"vram-{digest(flags)}", measure)
 
-    def _fitting(self, workload: Workload, setting: PeerSetting) -> PeerSetting:
+    def fitting(self, workload: Workload, setting: PeerSetting) -> PeerSetting:
         for ubatch in reversed(CHOICES["ubatch"]):
             if ubatch <= setting.ubatch and self.fits(workload, replace(setting, ubatch=ubatch)):
                 return replace(setting, ubatch=ubatch)
