@@ -19,7 +19,7 @@ from expertd.engine.placement.choices import default_threads
 from expertd.engine.protocol.config import GIB, MIB, EngineConfig
 from expertd.engine.protocol.placement import Machine
 from expertd.engine.system.paths import library_dir
-from expertd.engine.worker.loading import devices
+from expertd.engine.worker.loading import devices, probe
 
 WIDTH, USED = 2880, 4  # gpt-oss's experts
 EXPERT_BYTES = Tensor("", (WIDTH, WIDTH), Type.MXFP4).nbytes
@@ -206,6 +206,7 @@ def measure(machine: Machine, threads: int, mib: int, tokens: int, seconds: floa
         "pageable_gibs": link_gib / timed(gpu.uploads(gpu.pageable, EXPERT_BYTES, count)),
         "cpu_gibs": cpu_gib / long_part,
         "cpu_gflops": EXPERT_FLOPS * USED * ROWS / timed(cpu.experts(count, USED, ROWS)) / 1e9,
+        "job_gibs": probe.cpu_gibs(threads=threads, weight_type="mxfp4", seconds=seconds),
         "host_sort_us": host_sort_us(),
     }
     numbers["launch_us"], numbers["node_us"] = overheads(gpu)
@@ -221,7 +222,9 @@ def measure(machine: Machine, threads: int, mib: int, tokens: int, seconds: floa
     with ThreadPoolExecutor(2) as pool:
         link_seconds, cpu_seconds = pool.map(timed, (uploads, beside))
     together = link_gib / link_seconds + cpu_gib / cpu_seconds
-    return numbers | {"ram_gibs": max(together, numbers["link_gibs"], numbers["cpu_gibs"])}
+    return numbers | {
+        "ram_gibs": max(together, numbers["link_gibs"], numbers["cpu_gibs"], numbers["job_gibs"])
+    }
 
 
 def main() -> None:

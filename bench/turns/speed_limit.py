@@ -73,7 +73,8 @@ class SpeedLimit:
             # The CPU takes the experts with the fewest rows, and the link the rest.
             read = self._expert_bytes / GIB
             each = np.maximum(
-                read / machine["cpu_gibs"], rows * self._expert_flops / machine["cpu_gflops"] / 1e9
+                read / machine.get("job_gibs", machine["cpu_gibs"]),
+                rows * self._expert_flops / machine["cpu_gflops"] / 1e9,
             )
             cpu, link = np.append(0, each.cumsum()), np.arange(len(rows), -1, -1) * read / self._link_gibs
             host += max(np.maximum(cpu, link).min(), len(rows) * read / machine["ram_gibs"])

@@ -121,9 +121,12 @@ void install_hooks(Device & first) {
         return;
     }
     link = &first.uploads;
-    const Duration fixed_costs = s.cpu_split_time + s.cpu_node_time + s.cpu_matmul_time;
-    const bool paces = s.cpu_gibs > 0 || s.cpu_gflops > 0 || fixed_costs > Duration{};
-    ggml_emulator.compute = paces || s.times_only() ? compute : nullptr;
+    const Duration fixed_costs = s.cpu_split_time + s.cpu_node_time + s.cpu_matmul_time + s.job_time;
+    const bool paces = s.cpu_gibs > 0 || s.job_gibs > 0 || s.cpu_gflops > 0 || fixed_costs > Duration{};
+    if (paces || s.times_only()) {
+        ggml_emulator.compute = compute;
+        ggml_emulator.end_job = [](int64_t start_ns, auto... experts) { spend(from_ns(start_ns), job_work(experts...)); };
+    }
     ggml_emulator.now_ns = [] { return to_ns(now()); };
     if (s.times_only()) {
         ggml_emulator.skip_weights = true;

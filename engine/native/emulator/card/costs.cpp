@@ -148,6 +148,16 @@ Duration device_time(const ggml_tensor * node) {
     return fixed + roofline(traffic(node) + experts, s.vram_gibs, operations, s.device_gflops);
 }
 
+// It prefetches, so all of its arithmetic overlaps the reading.
+CpuWork job_work(size_t expert_bytes, double flops_a_row, const int32_t * rows, size_t n_experts) {
+    const Settings & s = settings();
+    CpuWork work{s.job_time, static_cast<double>(n_experts * expert_bytes)};
+    for (size_t i = 0; i < n_experts; i++) {
+        work.time += roofline(expert_bytes, s.job_gibs, rows[i] * flops_a_row, s.cpu_gflops);
+    }
+    return work;
+}
+
 CpuGraph::CpuGraph() : CpuWork{settings().cpu_split_time} {}
 
 void CpuGraph::add(const ggml_tensor * node) {

@@ -17,6 +17,9 @@ struct CpuWork {
     double bytes = 0;
 };
 
+// The price of expertd's job on `n_experts` experts, with so many rows each.
+CpuWork job_work(size_t expert_bytes, double flops_a_row, const int32_t * rows, size_t n_experts);
+
 // The whole price of a graph that ggml computes on the CPU, added up node by node.
 struct CpuGraph : CpuWork {
     CpuGraph();

@@ -80,6 +80,8 @@ Settings read_all() {
     s.cpu_split_time = read_microseconds("CPU_SPLIT_US");
     s.cpu_node_time = read_microseconds("CPU_NODE_US");
     s.cpu_matmul_time = read_microseconds("CPU_MATMUL_US");
+    s.job_gibs = read("JOB_GIBS", s.cpu_gibs, 0.0, MAX_SPEED);
+    s.job_time = read_microseconds("JOB_US");
 
     s.routing_file = read_text("ROUTING");
     s.clock_file = read_text("CLOCK_FILE");

@@ -35,6 +35,8 @@ struct Settings {
     Duration cpu_split_time;
     Duration cpu_node_time;
     Duration cpu_matmul_time;
+    double job_gibs;  // expertd's job, where the CPU's numbers above are ggml's graph's
+    Duration job_time;
 
     // The timing mode's.
     std::string routing_file;
