@@ -57,6 +57,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates
     && rm -rf /var/lib/apt/lists/* \
     && groupadd --gid 10001 expertd && useradd --uid 10001 --gid 10001 --home-dir /state expertd \
     && install -d -o expertd -g expertd /models /state
+# On this address, a server that is given no API key makes one in /state/api.key.
 ENV PATH=/opt/expertd/bin:$PATH \
     EXPERTD_LIB_DIR=/opt/expertd/native \
     EXPERTD_HOST=0.0.0.0 \

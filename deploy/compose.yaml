@@ -13,8 +13,11 @@ services:
       context: ..
       target: cuda
     command: ${EXPERTD_ARGS:-demo}
-    environment: # passed on where they are set
+    environment:
+      - EXPERTD_METRICS_KEY=${EXPERTD_METRICS_KEY:?choose a key for Prometheus to scrape with}
+      # Passed on where they are set. With no API key, expertd makes one in /state/api.key.
       - EXPERTD_API_KEY
+      - EXPERTD_NO_API_KEY
       - EXPERTD_ADMIN_KEY
       - HF_TOKEN
     ports: ["127.0.0.1:8080:8080"]
@@ -42,6 +45,7 @@ services:
     volumes:
       - ./prometheus:/etc/prometheus:ro
       - prometheus:/prometheus
+    secrets: [expertd_metrics_key]
 
   grafana:
     <<: *service
@@ -55,6 +59,10 @@ services:
       - ./grafana/provisioning:/etc/grafana/provisioning:ro
       - ./grafana/dashboards:/etc/grafana/dashboards:ro
       - grafana:/var/lib/grafana
+
+secrets:
+  expertd_metrics_key:
+    environment: EXPERTD_METRICS_KEY
 
 volumes:
   models:

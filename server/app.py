@@ -8,7 +8,8 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from expertd.server import admin, api
-from expertd.server.middleware.auth import Guard, Keys
+from expertd.server.api.openai.responses_store import ResponseStore
+from expertd.server.middleware.auth import ClosedRoutes, Guard, Keys
 from expertd.server.middleware.origins import Origins
 from expertd.server.router import routes as router_routes
 from expertd.server.router.router import ModelRouter
@@ -36,9 +37,16 @@ async def metrics(request: Request) -> Response:
     return Response(generate_latest(model.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
-def create_app(service: Service | ModelRouter, keys: Keys, origins: Origins) -> FastAPI:
+def create_app(
+    service: Service | ModelRouter,
+    keys: Keys,
+    origins: Origins,
+    closed: ClosedRoutes | None = None,
+    responses: ResponseStore | None = None,
+) -> FastAPI:
     # FastAPI's documentation pages would fetch their scripts from outside.
     app = FastAPI(title="expertd", version=metadata.version("expertd"), docs_url=None, redoc_url=None)
+    app.state.responses = responses
     if isinstance(service, ModelRouter):
         app.state.models = service
         app.include_router(router_routes.router)
@@ -50,7 +58,7 @@ def create_app(service: Service | ModelRouter, keys: Keys, origins: Origins) -> 
     for router in (api.router, admin.router, monitoring, status_page.router):
         app.include_router(router)
     api.install_error_handlers(app)
-    app.add_middleware(Guard, keys=keys, origins=origins)
+    app.add_middleware(Guard, keys=keys, origins=origins, closed=closed or ClosedRoutes())
     if origins.cors_origins:  # outermost: a preflight carries no key, and a page must be able to read a 401
         app.add_middleware(
             CORSMiddleware,

@@ -18,13 +18,14 @@ def engine_config(
     paths: tuple[Path, ...],
     hot_set: HotSetFile | None = None,
     lengths: Lengths | None = None,
+    update: bool = False,
 ) -> EngineConfig:
-    """Downloads the draft model and the projector if need be."""
+    """Downloads the draft model and the projector if need be. `update` replaces a cached draft model."""
     scale = 1 / settings.rope_scale if settings.rope_scale else settings.rope_freq_scale
     config = settings.pick(
         EngineConfig,
         paths=paths,
-        drafts=draft_config(settings),
+        drafts=draft_config(settings, update),
         vision=_vision(settings),
         batch_reports=True,
         shares_memory=False,
@@ -38,7 +39,7 @@ def engine_config(
     return with_pooling(config, settings.embeddings, "rank" if settings.reranking else settings.pooling)
 
 
-def draft_config(settings: Settings) -> DraftConfig | None:
+def draft_config(settings: Settings, update: bool = False) -> DraftConfig | None:
     """Downloads the draft model if need be."""
     types = set[str](settings.spec_type) - {"auto"}
     if settings.spec_default:
@@ -46,7 +47,7 @@ def draft_config(settings: Settings) -> DraftConfig | None:
     kinds = sorted(name.removeprefix("draft-") for name in types if name.startswith("draft-"))
     if len(kinds) > 1:
         raise UserError(f"--spec-type takes draft-{kinds[0]} or draft-{kinds[1]}, not both: keep one.")
-    paths = _draft_paths(settings, kinds[0] if kinds else "simple")
+    paths = _draft_paths(settings, kinds[0] if kinds else "simple", update)
     if kinds and kinds != ["mtp"] and not paths:
         raise UserError(f"--spec-type draft-{kinds[0]} needs a draft model: name one with -md.")
     if paths and not kinds:
@@ -86,10 +87,12 @@ def _vision(settings: Settings) -> Vision | None:
     )
 
 
-def _draft_paths(settings: Settings, kind: str) -> tuple[Path, ...]:
+def _draft_paths(settings: Settings, kind: str, update: bool) -> tuple[Path, ...]:
     head = None if kind == "simple" else kind
     if settings.spec_draft_model:
-        return resolve(settings.spec_draft_model, offline=settings.offline, head=head).paths
+        return resolve(settings.spec_draft_model, offline=settings.offline, head=head, update=update).paths
     if head and settings.model:
-        return resolve_head(settings.model, head, file=settings.hf_file, offline=settings.offline)
+        return resolve_head(
+            settings.model, head, file=settings.hf_file, offline=settings.offline, update=update
+        )
     return ()

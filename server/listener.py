@@ -8,16 +8,19 @@ import signal
 import socket
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 
 import uvicorn
+from fastapi import FastAPI
 
 from expertd.engine.models.files import resolve
+from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
 from expertd.server import state
+from expertd.server.api.openai.responses_store import ResponseStore
 from expertd.server.app import create_app
-from expertd.server.middleware.auth import Keys
+from expertd.server.middleware.auth import ClosedRoutes, Keys
 from expertd.server.middleware.connection import Connection
 from expertd.server.middleware.connection_limit import ACCEPTED_AT_ONCE, ConnectionLimit, raise_file_limit
 from expertd.server.middleware.origins import Origins
@@ -31,6 +34,7 @@ log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 30  # uvicorn's 5 is also when clients drop an idle connection, so the two would race
 GOODBYE_SECONDS = 2  # for the last error events to reach their clients
+TRIM_SECONDS = 600  # so that an idle server deletes old responses too
 BACKLOG = 2048
 SEND_BUFFER_BYTES = 64 << 10
 GIL_SECONDS = 0.001  # while a thread parses a large body, the loop waits this long after each system call
@@ -52,22 +56,57 @@ def serve(settings: Settings, flagged: Collection[str] = ()) -> int:
     sys.setswitchinterval(GIL_SECONDS)
     raise_file_limit()
     api_keys = sources.api_keys(settings)
-    # Bound first, so that a port in use is found before a long download.
-    with _bind(settings.host, settings.port) as listener:
-        if not api_keys and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            log.warning("Anyone who can reach %s can use the model: set --api-key.", settings.host)
-        given = settings.admin_key
-        with (
-            _service(settings, flagged) as service,
-            nullcontext(given.get_secret_value())
-            if given
-            else state.kept_admin_key(settings.state_dir) as admin_key,
-        ):
-            if admin_key in api_keys:
-                raise UserError("the admin key is also an API key, so clients could use /admin: change one")
-            keys = Keys(admin_key, api_keys, settings.guard_metrics)
-            asyncio.run(_run(service, keys, listener, settings))
+    with (
+        _bind(settings.host, settings.port) as listener,  # first, to find a port in use before a download
+        _keys(settings, api_keys, listener.getsockname()[0]) as keys,
+        _service(settings, flagged) as service,
+        _responses(settings) as responses,
+    ):
+        app = create_app(service, keys, settings.pick(Origins), settings.pick(ClosedRoutes), responses)
+        asyncio.run(_run(service, app, listener, settings))
     return 0
+
+
+@contextmanager
+def _keys(settings: Settings, api_keys: list[str], address: str) -> Iterator[Keys]:
+    """Those that were given, and those that have to be made."""
+    root, is_public = settings.state_dir, not ipaddress.ip_address(address).is_loopback
+    with ExitStack() as stack:
+        if is_public and not api_keys and settings.no_api_key:
+            log.warning("Anyone who can reach %s can use the model, as --no-api-key asks.", settings.host)
+        elif is_public and not api_keys:
+            path = root / state.API_KEY_FILE
+            api_keys = [stack.enter_context(state.keeping(path, state.api_key(root)))]
+            log.warning(
+                "Other machines can reach %s, so clients must send the API key in %s. "
+                "Choose your own with --api-key, or let anyone in with --no-api-key.",
+                settings.host,
+                path,
+            )
+        if settings.admin_key:
+            admin = settings.admin_key.get_secret_value()
+        else:
+            admin = stack.enter_context(state.keeping(root / state.ADMIN_KEY_FILE, state.admin_key(root)))
+        metrics = settings.metrics_key.get_secret_value() if settings.metrics_key else None
+        if admin in api_keys:
+            raise UserError("the admin key is also an API key, so clients could use /admin: change one")
+        if metrics in (admin, *api_keys):
+            raise UserError("the metrics key is also another key, so it would open more: change one")
+        yield Keys(admin, api_keys, settings.guard_metrics, metrics)
+
+
+@contextmanager
+def _responses(settings: Settings) -> Iterator[ResponseStore | None]:
+    if not settings.response_store_mib:
+        yield None
+        return
+    path, seconds = settings.state_dir / "responses.sqlite", settings.response_store_days * 24 * 3600
+    with (
+        closing(ResponseStore(path, settings.response_store_mib * MIB, seconds)) as store,
+        state.repeating(store.trim, TRIM_SECONDS),
+    ):
+        store.trim()
+        yield store
 
 
 @contextmanager
@@ -101,7 +140,7 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 async def _run(
-    service: Service | ModelRouter, keys: Keys, listener: socket.socket, settings: Settings
+    service: Service | ModelRouter, app: FastAPI, listener: socket.socket, settings: Settings
 ) -> None:
     grace_seconds, limit, throttle = (
         settings.shutdown_seconds,
@@ -116,7 +155,7 @@ async def _run(
         )
     )
     config = uvicorn.Config(
-        create_app(service, keys, settings.pick(Origins)),
+        app,
         http=partial(Connection, settings.client_seconds, limit),  # type: ignore[arg-type]
         backlog=ACCEPTED_AT_ONCE,
         ws="none",

@@ -19,7 +19,6 @@ from expertd.engine.protocol.text import BadInput, Options, Raw, Sampling
 from expertd.server.api.core.defaults import Defaults
 from expertd.server.api.core.inference import Inference
 from expertd.server.api.core.route import served
-from expertd.server.api.openai.responses_store import ResponseStore
 from expertd.server.engine_config import engine_config
 from expertd.server.files import read_text
 from expertd.server.limits import Limits
@@ -101,7 +100,6 @@ class ServedModel:
             settings.aliases,
             Attachments(limits, sees=config.vision is not None, hosts=settings.image_hosts),
         )
-        self.responses = ResponseStore(settings.response_store_mib * MIB)
         self._started, self._files = False, files
         self.digests = self.engine.files.digests()  # every load is held to these
 

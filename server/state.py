@@ -1,4 +1,4 @@
-"""The state folder: one admin key at its root, and a locked folder for each running server.
+"""The state folder: the keys at its root, and a locked folder for each running server.
 
 Both are put back if they are deleted while the server runs.
 """
@@ -22,6 +22,7 @@ from expertd.server.files import read_text
 log = logging.getLogger(__name__)
 
 CHECK_SECONDS = 0.5
+ADMIN_KEY_FILE, API_KEY_FILE = "admin.key", "api.key"
 
 
 class _FolderLock:
@@ -80,34 +81,47 @@ def claim_folder(root: Path, fingerprint: str) -> Iterator[Path]:
                 "Cannot write to %s (%s): nothing will be saved. Set --state-dir.", root, error.strerror
             )
         break
-    with closing(lock), _repeating(lock.renew):
+    with closing(lock), repeating(lock.renew):
         yield lock.folder
 
 
 def admin_key(root: Path) -> str:
     """The key in the state folder, made on first use."""
-    path, new_key = root / "admin.key", secrets.token_urlsafe(32)
+    path = root / ADMIN_KEY_FILE
     try:
-        _write_key(path, new_key)
+        return _key_in(path, "admin key")
     except OSError as error:
         log.warning("Cannot write %s (%s): give --admin-key to use the admin routes.", path, error.strerror)
-        return new_key
-    if not (key := read_text(path, "the admin key").strip()):
-        raise UserError(f"{path} is empty: remove it to get a new admin key")
-    return key
+        return secrets.token_urlsafe(32)
+
+
+def api_key(root: Path) -> str:
+    """Like `admin_key`, but a server that no client could use does not start."""
+    path = root / API_KEY_FILE
+    try:
+        return _key_in(path, "API key")
+    except OSError as error:
+        fix = "give --api-key or another --state-dir, or --no-api-key to let anyone in"
+        raise UserError(f"cannot write a new API key to {path} ({error.strerror}): {fix}") from None
 
 
 @contextmanager
-def kept_admin_key(root: Path) -> Iterator[str]:
-    """Like `admin_key`. Without the file, nobody could learn the key that this server still wants."""
-    key = admin_key(root)
+def keeping(path: Path, key: str) -> Iterator[str]:
+    """Without the file, nobody could learn the key that this server still wants."""
 
     def put_back() -> None:
-        if _write_key(path := root / "admin.key", key):
+        if _write_key(path, key):
             log.warning("%s was missing, and has been written again. To change the key, stop first.", path)
 
-    with _repeating(put_back):
+    with repeating(put_back):
         yield key
+
+
+def _key_in(path: Path, what: str) -> str:
+    _write_key(path, secrets.token_urlsafe(32))
+    if not (key := read_text(path, f"the {what}").strip()):
+        raise UserError(f"{path} is empty: remove it to get a new {what}")
+    return key
 
 
 def _write_key(path: Path, key: str) -> bool:
@@ -124,12 +138,12 @@ def _write_key(path: Path, key: str) -> bool:
 
 
 @contextmanager
-def _repeating(repair: Callable[[], None]) -> Iterator[None]:
+def repeating(repair: Callable[[], None], seconds: float = CHECK_SECONDS) -> Iterator[None]:
     """On a thread, since a disk can be slow. Those who write to a broken one report it."""
     done = threading.Event()
 
     def run() -> None:
-        while not done.wait(CHECK_SECONDS):
+        while not done.wait(seconds):
             with suppress(OSError):
                 repair()
 

@@ -1,6 +1,8 @@
 """What earlier releases stored. The files never change: every later release must open them."""
 
+import math
 import shutil
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,8 +14,11 @@ from expertd.engine.protocol.hot_set import HotSetFile
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
 from expertd.engine.tools.replay import replay, total
 from expertd.engine.worker.saving.folder import SaveFolder
+from expertd.server.api.openai.responses_session import StoreSession
+from expertd.server.api.openai.responses_store import ResponseStore
 from expertd.server.cli.program import parse
 from expertd.server.engine_config import engine_config
+from expertd.server.limits import Limits
 from expertd.server.settings.sources import load_settings
 from expertd.tuning.analysis.answers import analyse
 from expertd.tuning.jobs.store import Key, Store
@@ -27,6 +32,13 @@ FINGERPRINT = "92dab58f32679792"  # of the tiny model that they were written for
 @pytest.fixture
 def folder(tmp_path):
     return shutil.copytree(Path(__file__).with_name("formats") / "1", tmp_path / "state")
+
+
+def test_a_stored_response_is_found_by_its_key_alone(folder):
+    with closing(ResponseStore(folder / "responses.sqlite", 1 << 20, math.inf)) as store:
+        question, answer = StoreSession(store, "a-key", Limits()).recall("resp_1")
+        assert (question["content"], answer["content"][0]["text"]) == ("Hi", "Hello.")
+        assert store.get("another-key", "resp_1") is None
 
 
 def test_the_routing_log_replays_to_the_counts_that_it_holds(folder):

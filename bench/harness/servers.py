@@ -55,7 +55,7 @@ class Server:
     def metrics(self) -> dict[str, float]:
         """Samples by their name as it is written: `name{label="value"}`."""
         samples = {}
-        for family in text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text):
+        for family in text_string_to_metric_families(self.admin.get("/metrics").raise_for_status().text):
             for sample in family.samples:
                 labels = ",".join(f'{name}="{value}"' for name, value in sample.labels.items())
                 samples[sample.name + (f"{{{labels}}}" if labels else "")] = sample.value

@@ -10,5 +10,7 @@ spec:
   podMetricsEndpoints:
     - port: http
       interval: 15s
+      authorization:
+        credentials: { name: expertd-keys, key: EXPERTD_METRICS_KEY }
       relabelings: # a pod's address changes at each start, and its name does not
         - { action: replace, sourceLabels: [__meta_kubernetes_pod_name], targetLabel: instance }

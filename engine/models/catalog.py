@@ -1,5 +1,6 @@
 """The models that are on this machine: GGUFs in the Hugging Face cache, and the converted starter."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from huggingface_hub import constants, errors
 from expertd.engine.models import gguf_names
 from expertd.engine.models.files import STARTER, starter_path
 from expertd.engine.models.selection import Selection
+from expertd.engine.models.snapshots import MAIN, named_revision
 from expertd.engine.protocol.errors import UserError
 
 
@@ -42,9 +44,18 @@ def files_by_name(revision: hf.CachedRevisionInfo) -> dict[str, hf.CachedFileInf
 
 
 def _models_of(repo: hf.CachedRepoInfo) -> list[CachedModel]:
+    """Main's, and those that were downloaded under another revision's name."""
+    groups = defaultdict(list)
+    for revision in repo.revisions:
+        named = named_revision(revision.refs)
+        groups[f"{repo.repo_id}@{named}" if named else repo.repo_id].append(revision)
+    return [model for spec, revisions in groups.items() for model in _models_in(spec, revisions)]
+
+
+def _models_in(spec: str, revisions: list[hf.CachedRevisionInfo]) -> list[CachedModel]:
     """Of a file's several copies, it takes the one on main, else the newest, as serving does."""
     splits: dict[str, list[hf.CachedFileInfo]] = {}
-    for revision in sorted(repo.revisions, key=lambda each: ("main" in each.refs, each.last_modified)):
+    for revision in sorted(revisions, key=lambda each: (MAIN in each.refs, each.last_modified)):
         files = files_by_name(revision)
         splits |= {
             name: [files[each] for each in gguf_names.splits(name)] for name in gguf_names.ggufs(files)
@@ -52,7 +63,7 @@ def _models_of(repo: hf.CachedRepoInfo) -> list[CachedModel]:
     names = [each for name in splits for each in gguf_names.splits(name)]
     return [
         CachedModel(
-            f"{repo.repo_id}:{_tag(name, names)}",
+            f"{spec}:{_tag(name, names)}",
             tuple(file.file_path for file in splits[name]),
             sum(file.size_on_disk for file in splits[name]),
         )

@@ -1,6 +1,6 @@
 """The child process that downloads a model, and converts the starter.
 
-Takes a repo, a quantization, a file and a kind of head. The last three may be empty.
+Takes a repo, a quantization, a file, a kind of head, a revision and "update". All but the repo may be empty.
 Prints one line of JSON: a path or an error.
 """
 
@@ -11,17 +11,18 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 from expertd.engine.models import hub
 from expertd.engine.models.files import STARTER, STARTER_REVISION, starter_path
+from expertd.engine.models.snapshots import MAIN
 from expertd.engine.protocol.errors import UserError
 
 
-def fetch(
-    repo: str, quant: str | None, *, file: str | None = None, mtp_head: bool = False, head: str | None = None
-) -> Path:
+def fetch(repo: str, quant: str | None, **choice: Any) -> Path:
+    """`choice` is as for `hub.fetch_gguf`."""
     if repo != STARTER:
-        return hub.fetch_gguf(repo, quant, file=file, mtp_head=mtp_head, head=head)
+        return hub.fetch_gguf(repo, quant, **choice)
     from expertd.engine.models import conversion  # loads llama.cpp, which a plain download does not need
 
     print(f"First use of {STARTER}: fetching it (2.7 GB) and converting it to GGUF", file=sys.stderr)
@@ -34,12 +35,13 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def main(repo: str, quant: str, file: str = "", head: str = "") -> None:
+def main(repo: str, quant: str, file: str = "", head: str = "", revision: str = "", update: str = "") -> None:
     # Stopping at any moment is safe: nothing is published before it is whole.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        reply = {"path": str(fetch(repo, quant or None, file=file or None, head=head or None))}
+        choice = {"file": file or None, "head": head or None, "revision": revision or MAIN}
+        reply = {"path": str(fetch(repo, quant or None, **choice, update=bool(update)))}
     except UserError as error:
         reply = {"error": str(error)}
     except OSError as error:

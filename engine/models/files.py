@@ -11,6 +11,7 @@ from pathlib import Path
 
 from expertd.engine.models import gguf_names
 from expertd.engine.models.gguf_header import Header, read_header
+from expertd.engine.models.projectors import projector_beside, sees
 from expertd.engine.models.selection import PROJECTOR, Selection
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system.paths import cache_dir
@@ -20,7 +21,10 @@ STARTER_REVISION = "0da7a48b0276d500ce5922fd2b33944091fc6c09"
 STARTER_QUANT = "Q4_K_M"
 CONVERTER_VERSION = 1  # raise it when the converter's output changes, so that cached files are made again
 
-_REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(:(?P<quant>.+))?", re.ASCII)
+_PART = r"\w[\w.-]*"
+_REPO = re.compile(
+    rf"(?P<repo>{_PART}/{_PART})(@(?P<revision>{_PART}(/{_PART})*))?(:(?P<quant>.+))?", re.ASCII
+)
 _FILE_SUFFIX = re.compile(r"\.(g[gu]\w*|bin|safetensors)$", re.IGNORECASE)
 _SAMPLE_BYTES = 256
 
@@ -39,29 +43,32 @@ def resolve(
     offline: bool = False,
     mtp_head: bool = False,
     head: str | None = None,
+    update: bool = False,
 ) -> ModelFiles:
-    """Find the model at a GGUF path or Hugging Face `repo[:quant]`, downloading it if need be.
+    """Find the model at a GGUF path or Hugging Face `repo[@revision][:quant]`, downloading it if need be.
 
     `file` is a path within the repo, and overrides the quantization. `offline` uses only the cache.
     `mtp_head` takes the model's MTP head instead, if the repo has that as a file of its own. `head` does
-    the same for any kind of head, such as eagle3.
+    the same for any kind of head, such as eagle3. Only `update` replaces what has been downloaded.
     Blocks until it is there, with progress on stderr. Raises UserError for anything that cannot be served.
     """
     if not spec.strip():
         raise UserError("no model was named: give a .gguf file or a Hugging Face repo as owner/name[:quant]")
     if repo := _as_repo(spec, file):
-        name, path = spec, _from_hub(repo["repo"], Selection(repo["quant"], file, mtp_head, head), offline)
+        name, path = spec, _from_hub(repo, Selection(repo["quant"], file, mtp_head, head), offline, update)
     elif file:
         raise UserError(f"--hf-file names a file in a repo, but {spec} is not one: give it as owner/name")
     else:
-        path = Path(os.path.expanduser(spec)).absolute()  # noqa: PTH111  (Path's raises on an unknown user)
+        path = _local_path(spec)
         name = gguf_names.stem(path.name)
     headers = _read_splits(path)
     _check_is_language_model(headers)
     return ModelFiles(name, tuple(header.path for header in headers), fingerprint(headers))
 
 
-def resolve_head(spec: str, kind: str, *, file: str | None = None, offline: bool = False) -> tuple[Path, ...]:
+def resolve_head(
+    spec: str, kind: str, *, file: str | None = None, offline: bool = False, update: bool = False
+) -> tuple[Path, ...]:
     """The head that the model's repo keeps apart from it. Empty if there is none, or the model has one."""
     if not (repo := _as_repo(spec, file)):
         return ()
@@ -69,7 +76,9 @@ def resolve_head(spec: str, kind: str, *, file: str | None = None, offline: bool
     tensors = (tensor for path in model.paths for tensor in read_header(path).tensors)
     if kind == "mtp" and any(".nextn." in tensor.name for tensor in tensors):
         return ()
-    head = resolve(spec, file=Selection(repo["quant"], file).file_name, offline=offline, head=kind)
+    head = resolve(
+        spec, file=Selection(repo["quant"], file).file_name, offline=offline, head=kind, update=update
+    )
     return () if head.fingerprint == model.fingerprint else head.paths
 
 
@@ -78,12 +87,12 @@ def resolve_mtp_head(spec: str, *, file: str | None = None, offline: bool = Fals
 
 
 def resolve_projector(spec: str, *, file: str | None = None, offline: bool = False) -> Path | None:
-    """The projector for images that the model's repo keeps beside it, if there is one."""
-    if not (repo := _as_repo(spec, file)):
-        return None
+    """The projector for images that is beside the model, in its repo or its folder, if there is one."""
     try:
-        path = _from_hub(repo["repo"], Selection(repo["quant"], file, head=PROJECTOR), offline)
-        return path if _sees(read_header(path)) else None
+        if not (repo := _as_repo(spec, file)):
+            return projector_beside(_local_path(spec))
+        path = _from_hub(repo, Selection(repo["quant"], file, head=PROJECTOR), offline)
+        return path if sees(read_header(path)) else None
     except UserError as error:
         raise UserError(f"{error}, or do without the projector with --no-mmproj") from None
 
@@ -91,7 +100,7 @@ def resolve_projector(spec: str, *, file: str | None = None, offline: bool = Fal
 def check_projector(path: Path) -> None:
     if not path.is_file():
         raise UserError(f"there is no file {path}: give --mmproj a projector's .gguf file")
-    if not _sees(read_header(path)):
+    if not sees(read_header(path)):
         raise UserError(f"{path} is not a projector for images: give --mmproj the model's mmproj file")
 
 
@@ -112,9 +121,18 @@ def _as_repo(spec: str, file: str | None) -> re.Match[str] | None:
     return match if match["quant"] or spec == STARTER or not could_be_path else None
 
 
-def _from_hub(repo: str, selection: Selection, offline: bool) -> Path:
+def _local_path(spec: str) -> Path:
+    return Path(os.path.expanduser(spec)).absolute()  # noqa: PTH111  (Path's raises on an unknown user)
+
+
+def _from_hub(spec: re.Match[str], selection: Selection, offline: bool, update: bool = False) -> Path:
+    repo, revision = spec["repo"], spec["revision"] or ""
+    if "@" in (selection.quant or "") and not selection.file_name:
+        raise UserError(f"in {spec[0]}, the revision goes before the colon: write owner/name@revision:quant")
     if repo.lower() != STARTER:
-        return _run_fetcher(repo, selection, offline)
+        return _run_fetcher(repo, selection, offline, revision, update)
+    if revision not in ("", STARTER_REVISION):
+        raise UserError(f"{STARTER} is converted from one commit only: leave out @{revision}")
     if selection.file:
         raise UserError(f"{STARTER} holds no GGUF, and is converted here: leave out --hf-file")
     if selection.quant and selection.quant.upper() != STARTER_QUANT:
@@ -124,9 +142,12 @@ def _from_hub(repo: str, selection: Selection, offline: bool) -> Path:
     return _run_fetcher(STARTER, Selection(), offline)
 
 
-def _run_fetcher(repo: str, selection: Selection, offline: bool) -> Path:
+def _run_fetcher(
+    repo: str, selection: Selection, offline: bool, revision: str = "", update: bool = False
+) -> Path:
     """A child does the work, so that none of its libraries or buffers stay in this process."""
     arguments = [repo, selection.quant or "", selection.file or "", selection.head_kind or ""]
+    arguments += [revision, "update" * update]
     command = [sys.executable, "-P", "-m", "expertd.engine.models.fetcher", *arguments]
     env = os.environ | {"HF_HUB_OFFLINE": "1"} if offline else None
     # Leaving this block, or dying, closes the child's stdin, which ends it.
@@ -184,10 +205,6 @@ def _check_is_file(path: Path) -> None:
     raise UserError(
         f"there is no file {path}: check the path, or name a Hugging Face repo as owner/name:quant"
     )
-
-
-def _sees(header: Header) -> bool:
-    return bool(header.metadata.get("clip.has_vision_encoder"))
 
 
 def _check_is_language_model(headers: list[Header]) -> None:

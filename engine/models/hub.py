@@ -4,9 +4,8 @@ import hashlib
 import re
 import sys
 import time
-import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,6 +16,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from expertd.engine.models import gguf_names
 from expertd.engine.models.selection import Selection
+from expertd.engine.models.snapshots import MAIN, Snapshots, repo_folder
 from expertd.engine.models.storage import lock, progress_bar, require_space, sync_and_rename
 from expertd.engine.protocol.errors import UserError
 
@@ -27,26 +27,42 @@ _FAULTS = (HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundErro
 
 
 def fetch_gguf(
-    repo: str, quant: str | None, *, file: str | None = None, mtp_head: bool = False, head: str | None = None
+    repo: str,
+    quant: str | None,
+    *,
+    file: str | None = None,
+    mtp_head: bool = False,
+    head: str | None = None,
+    revision: str = MAIN,
+    update: bool = False,
 ) -> Path:
-    """Download what that Selection picks from the repo. Returns its first file."""
-    selection = Selection(quant, file, mtp_head, head)
+    """Download what that Selection picks from the repo. Returns its first file.
+
+    What is cached stays at its commit unless `update` is set, and what goes with it comes from that commit.
+    """
+    selection, snapshots = Selection(quant, file, mtp_head, head), Snapshots(repo, revision)
+    cached = None if update and not constants.HF_HUB_OFFLINE else snapshots.find(selection)
+    pinned = (
+        snapshots.commit_of(cached) if cached else None if update or revision == MAIN else snapshots.commit
+    )
     with _explained(repo):
         try:
-            info = hf.model_info(repo, timeout=_LISTING_TIMEOUT_S)
+            info = hf.model_info(repo, revision=pinned or revision, timeout=_LISTING_TIMEOUT_S)
             files = [sibling.rfilename for sibling in info.siblings or ()]
             if not (name := selection.pick(files)):
                 raise selection.refusal(repo, files)
-            paths = [download(repo, info.sha or "main", split) for split in gguf_names.splits(name)]
+            commit = pinned or info.sha
+            path, *_ = (download(repo, commit or revision, split) for split in gguf_names.splits(name))
         except _FAULTS:
-            if not (cached := _cached_gguf(repo, selection)):
+            if not cached:
                 raise
             if not constants.HF_HUB_OFFLINE:
                 print(f"The hub is not serving {repo}: using the cached {cached.name}", file=sys.stderr)
-            return cached
-    if info.sha:
-        _write_main(repo, info.sha)
-    return paths[0]
+            path, commit = cached, pinned
+    if commit and not (pinned and snapshots.commit):
+        snapshots.move_to(commit)
+    snapshots.release_replaced()
+    return path
 
 
 def fetch_files(repo: str, revision: str, names: tuple[str, ...]) -> Path:
@@ -63,43 +79,8 @@ def download(repo: str, revision: str, name: str) -> Path:
     url = hf.hf_hub_url(repo, name, revision=revision)
     remote = hf.get_hf_file_metadata(url)
     if remote.size and remote.etag and re.fullmatch("[0-9a-f]{64}", remote.etag):  # a large file's SHA-256
-        _download_blob(url, _repo_folder(repo) / "blobs" / remote.etag, remote.size, name)
+        _download_blob(url, repo_folder(repo) / "blobs" / remote.etag, remote.size, name)
     return Path(hf.hf_hub_download(repo, name, revision=revision))
-
-
-def _repo_folder(repo: str) -> Path:
-    return Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
-
-
-def _read_main(repo: str) -> str | None:
-    ref = _repo_folder(repo) / "refs" / "main"
-    return ref.read_text() if ref.exists() else None
-
-
-def _write_main(repo: str, commit: str) -> None:
-    """`hf cache prune` deletes a snapshot that no ref names, and llama.cpp cannot find it offline."""
-    refs = _repo_folder(repo) / "refs"
-    with suppress(OSError):  # a read-only cache still serves
-        if _read_main(repo) != commit:
-            refs.mkdir(exist_ok=True)
-            partial = refs.with_name(f"main.{uuid.uuid4().hex}.tmp")  # any file in refs/ would be a ref
-            partial.write_text(commit)
-            sync_and_rename(partial, refs / "main")
-
-
-def _cached_gguf(repo: str, selection: Selection) -> Path | None:
-    """Of several copies, takes the one on main, else the newest."""
-    main = _read_main(repo)
-    snapshot_of: dict[str, Path] = {}
-    snapshots = _repo_folder(repo).glob("snapshots/*")
-    for snapshot in sorted(snapshots, key=lambda path: (path.name == main, path.stat().st_mtime)):
-        files = (str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file())
-        snapshot_of |= dict.fromkeys(gguf_names.ggufs(files), snapshot)
-    if not (name := selection.pick([split for name in snapshot_of for split in gguf_names.splits(name)])):
-        return None
-    if not main:
-        _write_main(repo, snapshot_of[name].name)
-    return snapshot_of[name] / name
 
 
 def _download_blob(url: str, blob: Path, size: int, name: str) -> None:
@@ -167,6 +148,10 @@ def _explained(repo: str) -> Iterator[None]:
         raise UserError(
             f"{repo} is neither a file nor a Hugging Face repo that you can read: check the spelling, "
             "and for a private repo run `hf auth login` or set HF_TOKEN"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise UserError(
+            f"{repo} has no such revision: after the @, put a branch, a tag or a commit"
         ) from None
     except errors.OfflineModeIsEnabled:
         raise UserError(

@@ -32,13 +32,17 @@ class Removal:
 
 
 def plan_removal(spec: str) -> Removal:
-    """`owner/name:quant` is that model, and `owner/name` every GGUF of the repo. It deletes nothing."""
-    (repo_id, colon, tag), cache = spec.partition(":"), scan()
+    """`owner/name:quant` is that model, and `owner/name` every GGUF of the repo. It deletes nothing.
+
+    With `@revision`, the other revisions stay.
+    """
+    (source, colon, tag), cache = spec.partition(":"), scan()
+    repo_id, at, ref = source.partition("@")
     repos = [repo for repo in cache.repos if repo.cache_id.lower() == f"model/{repo_id}".lower()]
     repo = min(repos, key=lambda repo: repo.repo_id != repo_id, default=None)
-    named = [
-        each for revision in (repo.revisions if repo else ()) for each in files_by_name(revision).items()
-    ]
+    revisions = repo.revisions if repo else frozenset()
+    chosen = [each for each in revisions if not at or ref in (*each.refs, each.commit_hash)]
+    named = [each for revision in chosen for each in files_by_name(revision).items()]
     folder = f"models--{(repo.repo_id if repo else repo_id).replace('/', '--')}"
     unfinished = [
         each.file_path for each in cache.incomplete_files if each.file_path.parents[1].name == folder
@@ -48,12 +52,12 @@ def plan_removal(spec: str) -> Removal:
         loose = [*unfinished, *_conversions()]
     else:
         names = _chosen(sorted({name for name, _ in named}), tag if colon else None)
-        files, loose = [file for name, file in named if name in names], [] if colon else unfinished
+        files, loose = [file for name, file in named if name in names], [] if colon or at else unfinished
     if not files and not loose:
         raise UserError(f"there is no model {spec} in the cache: see `expertd list`")
 
     strategy = cache.delete_files(*files)
-    if repo and len(files) == len(named) and set(unfinished) <= set(loose):
+    if repo and len(files) == sum(len(each.files) for each in revisions) and set(unfinished) <= set(loose):
         # Two repos can have one commit, so this one is asked alone.
         commits = [revision.commit_hash for revision in repo.revisions]
         strategy = replace(cache, repos=frozenset({repo})).delete_revisions(*commits)

@@ -32,11 +32,11 @@ class Selection:
             return model and (_projector_for(model, files) or model)
         heads = gguf_names.heads(files, self.head_kind) if self.head_kind else []
         if self.file:
-            return _closest(heads, gguf_names.quant(self.file)) if heads else _by_name(files, self.file)
+            return closest(heads, gguf_names.quant(self.file)) if heads else _by_name(files, self.file)
         if self.quant and (named := _by_name(files, self.quant)):
             return named
         if heads and not self.file_name:
-            return _closest(heads, self.quant or gguf_names.PREFERRED_QUANTS[0])
+            return closest(heads, self.quant or gguf_names.PREFERRED_QUANTS[0])
         return gguf_names.choose(gguf_names.models(files), self.quant)
 
     def refusal(self, repo: str, files: list[str]) -> UserError:
@@ -74,10 +74,10 @@ def _projector_for(model: str, files: list[str]) -> str | None:
         for folder in PurePosixPath(model).parents
     )
     found = next(filter(None, nearest), projectors)
-    return _closest(found, gguf_names.quant(model)) if found else None
+    return closest(found, gguf_names.quant(model)) if found else None
 
 
-def _closest(heads: list[str], quant: str) -> str:
+def closest(heads: list[str], quant: str) -> str:
     """As in llama.cpp: the head in that quantization, else the one with the nearest number of bits."""
     return gguf_names.choose(heads, quant) or min(
         heads, key=lambda head: abs(_bits(gguf_names.quant(head)) - _bits(quant))

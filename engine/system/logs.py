@@ -2,9 +2,11 @@
 
 import json
 import logging
+import math
 import os
 import re
 import sys
+import time
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import UTC, datetime
@@ -14,6 +16,7 @@ from typing import TextIO
 from expertd.engine.protocol.errors import UserError
 
 _FILE_VARIABLE = "_EXPERTD_LOG_FILE"  # tells child processes of the file
+_WARNING_SECONDS = 3600  # between two warnings that the file cannot be written
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
 
 MODEL_VARIABLE = "_EXPERTD_LOG_MODEL"
@@ -46,6 +49,25 @@ class _Json(logging.Formatter):
         return json.dumps(line)
 
 
+class _LogFile(logging.FileHandler):
+    """A file that takes no more costs one warning, where logging would print a traceback for each line."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path, encoding="utf-8", errors="backslashreplace")
+        self._warned_at = -math.inf
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(error := sys.exception(), OSError):
+            super().handleError(record)
+        elif time.monotonic() - self._warned_at > _WARNING_SECONDS:
+            self._warned_at = time.monotonic()  # first, since the warning comes here too
+            logging.getLogger(__name__).warning(
+                "Cannot write the log to %s (%s): it will lack lines until that is put right.",
+                self.baseFilename,
+                error.strerror,
+            )
+
+
 def configure(level: int, as_json: bool = False, stream: TextIO | None = None) -> None:
     handler = logging.StreamHandler(stream or sys.stderr)
     handler.setFormatter(_Json() if as_json else _Text())
@@ -66,7 +88,7 @@ def copy_to(path: Path) -> None:
 
 
 def _append_to(path: str) -> None:
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _LogFile(path)
     handler.setFormatter(_Json() if is_json() else _Text())
     logging.getLogger().addHandler(handler)
 

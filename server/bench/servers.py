@@ -20,6 +20,7 @@ from expertd.server.bench.endpoint import SEE_LOG, Endpoint, ServerError
 from expertd.server.bench.process import expertd, free_port, running
 from expertd.server.settings.schema import Settings
 from expertd.server.settings.sources import read_key_file
+from expertd.server.state import API_KEY_FILE
 
 LOOPBACK = "127.0.0.1"
 _EVERY_ADDRESS = {"": LOOPBACK, "0.0.0.0": LOOPBACK, "::": "::1"}
@@ -78,7 +79,8 @@ class ServerCommand:
                 return endpoint.is_ready()
             return False
 
-        with self._own_state() as state, closing(Endpoint(url, self.key)) as endpoint:
+        key = self.key or secrets.token_urlsafe()
+        with self._own_state(key) as state, closing(Endpoint(url, key)) as endpoint:
             began = time.perf_counter()
             with running(self.words, {**state, **self.env}) as process:
                 process.wait_until(is_ready, seconds)
@@ -89,9 +91,10 @@ class ServerCommand:
                     raise ServerError(f"{cause}. {process.last_words()}") from None
 
     @contextmanager
-    def _own_state(self) -> Iterator[dict[str, str]]:
+    def _own_state(self, key: str) -> Iterator[dict[str, str]]:
         """A race's traffic must not reach the routing log, the tuning or the conversations that are saved."""
         with tempfile.TemporaryDirectory(prefix="expertd-bench-") as folder:
+            Path(folder, API_KEY_FILE).write_text(key)  # or an expertd on a public address would make its own
             if self.saved_state:
                 with suppress(OSError):  # there may be none
                     shutil.copytree(self.saved_state, Path(folder, self.saved_state.name))
@@ -101,7 +104,9 @@ class ServerCommand:
 Server = RunningServer | ServerCommand
 
 # The race chooses these for its own expertd, whatever the command line says.
-OWN_SETTINGS = frozenset({"host", "port", "api_key", "admin_key", "state_dir", "slot_save_mib", "autotune"})
+OWN_SETTINGS = frozenset(
+    {"host", "port", "api_key", "admin_key", "metrics_key", "state_dir", "slot_save_mib", "autotune"}
+)
 
 
 def own_server(settings: Settings, flags: Sequence[str], fingerprint: str) -> ServerCommand:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from expertd.engine.models.files import resolve
 from expertd.engine.protocol.errors import UserError
@@ -20,9 +21,10 @@ from expertd.server.cli.admin_client import base_url
 from expertd.server.cli.text import printable
 from expertd.server.settings.flags import flags_of
 from expertd.server.settings.schema import Settings
-from expertd.server.settings.sources import api_keys, command_line, flagged, load_settings
+from expertd.server.settings.sources import api_keys, command_line, flagged, load_settings, read_key_file
+from expertd.server.state import API_KEY_FILE
 
-KEY_SETTINGS = {"api_key", "api_key_file", "config"}  # which are of use without MODEL too
+KEY_SETTINGS = {"api_key", "api_key_file", "config", "state_dir"}  # which are of use without MODEL too
 SHARED_CARD = (
     "expertd: warning: the server at --url keeps its VRAM while the other runs. If they use the same card, "
     "time them in two runs, with --save and --compare."
@@ -94,9 +96,19 @@ def _servers(args: argparse.Namespace, settings: Settings, workload: Workload) -
         )
 
     key = next(iter(api_keys(settings)), None)
-    servers: list[Server] = [] if args.url is None else [RunningServer(base_url(args.url), key)]
+    servers: list[Server] = []
+    if args.url is not None:
+        url = base_url(args.url)
+        servers.append(RunningServer(url, key or _made_key(settings, url)))
     servers += [] if args.against is None else [parse_command(args.against, key)]
     return [_own(args, settings, workload), *servers] if has_model else servers
+
+
+def _made_key(settings: Settings, url: str) -> str | None:
+    """The API key that a server on this machine made for itself. It goes to no other machine."""
+    path = settings.state_dir / API_KEY_FILE
+    is_local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
+    return read_key_file(path)[0] if is_local and os.access(path, os.R_OK) else None
 
 
 def _own(args: argparse.Namespace, settings: Settings, workload: Workload) -> Server:

@@ -1,4 +1,4 @@
-"""The models that can be served: the Hugging Face cache's, a folder's, and a preset file's."""
+"""The models that can be served: a folder's and a preset file's, or else the Hugging Face cache's."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -6,8 +6,15 @@ from pathlib import Path
 
 from expertd.engine.models import gguf_names
 from expertd.engine.protocol.errors import UserError
+from expertd.server.settings.flags import flags_of
 from expertd.server.settings.presets import SHARED, Keys, Preset, read_presets
 from expertd.server.settings.schema import Settings
+
+# They hold for the whole server. To ignore one in a preset would leave it more open than its operator meant.
+_ACCESS = """
+    api_key api_key_file admin_key metrics_key guard_metrics no_metrics no_slots no_webui allowed_hosts
+    response_store_mib response_store_days
+""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -25,11 +32,12 @@ class Listing:
 def list_models(settings: Settings, flagged: Collection[str] = ()) -> list[Listing]:
     """`flagged` are the settings that came from the command line, and so beat a preset. Raises UserError."""
     settings, flagged = settings.model_copy(update={"alias": None}), set(flagged) - {"alias"}
-    found = dict(_in_cache())
-    if settings.models_dir:
-        found |= _in_folder(settings.models_dir)
+    found = _in_folder(settings.models_dir) if settings.models_dir else {}
+    if not (settings.models_dir or settings.models_preset):
+        found = dict(_in_cache())
     sections = read_presets(path) if (path := settings.models_preset) else {}
     shared = Preset(settings).overlaid(sections.pop(SHARED, {}), f"[{SHARED}] in {path}", flagged)
+    _check_access(shared, settings, f"[{SHARED}] in {path}")
     spelled = {name.lower(): name for name in found}
     own = {
         spelled.get(name.lower(), name) if name not in found else name: sections[name] for name in sections
@@ -40,6 +48,7 @@ def list_models(settings: Settings, flagged: Collection[str] = ()) -> list[Listi
         try:
             preset = shared.overlaid(found.get(name, {}), name, flagged)
             preset = preset.overlaid(own.get(name, {}), f"[{name}] in {path}", flagged)
+            _check_access(preset, settings, f"[{name}] in {path}")
             if not preset.settings.model:
                 preset = preset.overlaid(_as_repo(name, path), name, flagged)
         except UserError as error:
@@ -91,6 +100,12 @@ def _weights(preset: Preset) -> tuple[str, str | None]:
 def _is_hidden(listing: Listing, listings: list[Listing]) -> bool:
     others = (other.preset for other in listings if other is not listing)
     return any(other.hides_source and _weights(other) == _weights(listing.preset) for other in others)
+
+
+def _check_access(preset: Preset, server: Settings, where: str) -> None:
+    if changed := [name for name in _ACCESS if getattr(preset.settings, name) != getattr(server, name)]:
+        flags = ", ".join(flags_of(name)[0] for name in changed)
+        raise UserError(f"{where} cannot set {flags} for the whole server: move that to the command line")
 
 
 def _check_names(listings: list[Listing]) -> None:

@@ -11,13 +11,11 @@ from typing import Any
 from anyio import to_thread
 from prometheus_client import CollectorRegistry, ProcessCollector
 
-from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.engine.protocol.text import BadInput
 from expertd.engine.system import logs
 from expertd.server.api.core.admission import Admission
 from expertd.server.api.core.exceptions import Overloaded, UnknownModel
-from expertd.server.api.openai.responses_store import ResponseStore
 from expertd.server.limits import Limits
 from expertd.server.monitoring.request_metrics import Meter, RequestMetrics
 from expertd.server.router.catalog import Listing, list_models
@@ -38,9 +36,10 @@ class ModelRouter:
         self.entries: dict[str, Entry] = {}
         self._adopt(list_models(settings, flagged))
         if not self.entries:
+            places = " or ".join(map(str, filter(None, (settings.models_dir, settings.models_preset))))
             raise UserError(
-                "no model was named, and none was found in --models-dir, --models-preset or the Hugging Face "
-                "cache: run `expertd serve MODEL`, or `expertd demo` for the starter model"
+                f"no model was named, and none was found in {places or 'the Hugging Face cache'}: "
+                "run `expertd serve MODEL`, or `expertd demo` for the starter model"
             )
         self.ready = False
         self.registry = CollectorRegistry()
@@ -49,7 +48,6 @@ class ModelRouter:
         self.metrics = RequestMetrics(self.unrouted)
         # It only bounds the bodies that are being read: each model has its own queue.
         self.intake = Admission(settings.pick(Limits), settings.parallel)
-        self._responses = ResponseStore(settings.response_store_mib * MIB)
         self._memory = SharedMemory(settings.models_max)
         self._turn = asyncio.Lock()  # for a load or an unload. It is fair, so no model starves.
         self._tasks: set[asyncio.Task[None]] = set()
@@ -120,8 +118,7 @@ class ModelRouter:
         if entry.is_open and entry.model:
             entry.use(task)
             return entry.model
-        if autoload is None:
-            autoload = entry.asleep or not self.settings.no_models_autoload
+        autoload = autoload is not False and (entry.asleep or not self.settings.no_models_autoload)
         if not autoload and not entry.loading:
             raise BadInput(f"The model {entry.name} is not loaded: POST /models/load loads it.", "model")
         if entry.refuses:
@@ -176,7 +173,6 @@ class ModelRouter:
                 raise UserError(entry.listing.mistake)
             # It may download: so outside the turn, and on a thread that does not hold up the exit.
             model = await to_thread.run_sync(entry.build, abandon_on_cancel=True)
-            model.responses = self._responses
             model.engine.files.advice = "The new file is served from the model's next load."
             model.engine.files.on_refusal = partial(self._outdated, entry, model)
             try:

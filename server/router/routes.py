@@ -37,7 +37,7 @@ Models = Annotated[ModelRouter, Depends(_router)]
 @router.get("/models")
 @router.get("/v1/models")
 async def list_all_models(models: Models, reload: bool = False) -> Json:
-    """It loads none. `reload` reads the folder, the presets and the Hugging Face cache again."""
+    """It loads none. `reload` looks for models again."""
     if reload:
         await models.rescan()
     return {"object": "list", "data": [_describe(entry) for entry in models.entries.values()]}
@@ -88,7 +88,7 @@ async def router_health(models: Models, model: str | None = None) -> JSONRespons
     try:
         return (models.find(model) if model else models).health.response()
     except UnknownModel:
-        raise UnknownModel("There is no such model.") from None  # this route needs no key, so it lists none
+        raise UnknownModel("There is no such model.") from None  # a health check lists none
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

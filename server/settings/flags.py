@@ -43,7 +43,7 @@ _VALUE_NAMES = {
     "FILE": "hf_file",
     "DIR": "state_dir models_dir slot_save_path",
     "NAME": "alias device disable",
-    "KEY": "api_key admin_key",
+    "KEY": "api_key admin_key metrics_key",
     "KEY=TYPE:VALUE": "override_kv",
     "PATTERN=TYPE": "override_tensor",
     "HOST": "host allowed_hosts image_hosts",
@@ -65,7 +65,7 @@ _VALUE_NAMES = {
     "JINJA": "chat_template",
     "JSON": "chat_template_kwargs",
 }
-_UNITS = ("mib", "gibs", "seconds", "tokens")
+_UNITS = ("mib", "gibs", "seconds", "days", "tokens")
 _BY_TYPE = {Literal: "MODE", Path: "FILE", int: "N", float: "NUMBER"}
 
 _EPILOG = (

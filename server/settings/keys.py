@@ -42,7 +42,8 @@ def apply(args: argparse.Namespace, flag: str, value: Any) -> str | None:
         raise UserError(f"is not a setting: remove it, and run `expertd serve {flag}`")
     if flag not in actions:
         if truth is False:
-            return None
+            opposite = llama_variables.opposite(flag)
+            return apply(args, opposite, True) if opposite in actions else None
         raise UserError(f"is llama-server's {llama_unsupported.named(flag)}, which is unsupported: remove it")
     action = actions[flag]
     if action.nargs != 0:

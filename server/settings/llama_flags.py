@@ -9,8 +9,8 @@ log = logging.getLogger(__name__)
 
 # They ask for what expertd always does, or tune a part that it does not have.
 HARMLESS = """
-    --jinja --metrics --warmup --no-warmup -cb --cont-batching -kvu --kv-unified --mmap
-    --no-context-shift --slots --no-slots --props --no-ui --no-webui --perf --no-perf
+    --jinja --warmup --no-warmup -cb --cont-batching -kvu --kv-unified --mmap
+    --no-context-shift --props --perf --no-perf
     --log-prefix --log-timestamps --cache-idle-slots --no-cors-credentials -no-ag --no-agent
     --no-ui-mcp-proxy --no-webui-mcp-proxy --no-skip-chat-parsing
 """.split()  # noqa: SIM905

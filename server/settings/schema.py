@@ -58,7 +58,7 @@ NGRAM_SIZE_FLAGS = (
 
 class Settings(SettingsBase):
     model: Annotated[str | None, Also("-m", "-hf", "-hfr", "--hf-repo")] = None
-    """The model to serve: a .gguf file, or a Hugging Face repo written as owner/name[:quant]."""
+    """The model to serve: a .gguf file, or a Hugging Face repo written as owner/name[@revision][:quant]."""
     hf_file: Annotated[str | None, Also("-hff")] = None
     """Take this file from the repo, instead of the one that matches the quantization."""
     offline: bool = False
@@ -70,8 +70,8 @@ class Settings(SettingsBase):
     config: File | None = None
     """Read settings from this TOML file. Flags and variables win over it."""
     state_dir: File = Field(default_factory=state_dir)
-    """The folder that holds the admin key, the routing logs and the tuning history. The default is
-    ~/.local/state/expertd."""
+    """The folder that holds the keys that expertd makes, stored responses, the routing logs and the tuning
+    history. The default is ~/.local/state/expertd."""
 
     models_dir: File | None = None
     """When no model is named, serve every GGUF file in this folder and in the folders directly inside it."""
@@ -87,15 +87,25 @@ class Settings(SettingsBase):
     port: Annotated[int, Field(ge=0, le=65535)] = 8080
     """The port to listen on."""
     api_key: Keys = ()
-    """A key that clients must send to use the model. If you set no key, the inference routes are open to
-    everyone who can reach them."""
+    """A key that clients must send to use the model. If you set none, a server on loopback needs none. On any
+    other address, expertd makes one and saves it as api.key in the state folder."""
     api_key_file: File | None = None
     """Read more API keys from this file, one key on each line."""
+    no_api_key: bool = False
+    """Make no API key, so that anyone who can reach the server can use it. Keys that you set still apply."""
     admin_key: Key | None = None
     """The key for the /admin routes. By default expertd makes one and saves it as admin.key in the state
     folder."""
+    metrics_key: Key | None = None
+    """A key for Prometheus. It opens /metrics and /status, and cannot use or change the model."""
     guard_metrics: bool = False
-    """Require an API key or the admin key for /metrics and /status too."""
+    """Require a key for /metrics and /status even if the server has no API key and no metrics key."""
+    no_metrics: Annotated[bool, Also(opposites=("--metrics",))] = False
+    """Do not serve /metrics."""
+    no_slots: Annotated[bool, Also(opposites=("--slots",))] = False
+    """Do not serve /slots."""
+    no_webui: Annotated[bool, Also("--no-ui")] = False
+    """Do not serve the status page, or /status."""
     allowed_hosts: Items[Host] = ()
     """The public host names that the server answers to, such as llm.example.com or *.example.com."""
     cors_origins: Items[Origin] = ()
@@ -136,8 +146,10 @@ class Settings(SettingsBase):
     """The most logprobs, alternatives included, that the server returns for one request that is not
     streamed."""
     response_store_mib: Amount = 256
-    """How much RAM to use for past responses, so that previous_response_id and item_reference can name them.
-    With 0, none are stored."""
+    """The most disk space that past responses may take in the state folder, so that previous_response_id and
+    item_reference can name them. With 0, none are stored."""
+    response_store_days: Positive = 30
+    """Delete a stored response once it has not been used for this many days."""
     max_queue: Amount = Limits.max_queue
     """How many requests may wait for their turn. Any further request is refused with status 429."""
     template_seconds: Positive = 20
@@ -241,7 +253,7 @@ class Settings(SettingsBase):
 
     mmproj: Annotated[File | None, Also("-mm")] = None
     """The projector file that lets the model read images. By default expertd uses the one in the model's
-    repo, if there is one."""
+    repo or beside its file, if there is one."""
     no_mmproj: Annotated[bool, Also("--no-mmproj-auto", opposites=("--mmproj-auto",))] = False
     """Do not download or load a projector."""
     no_mmproj_offload: Annotated[bool, Also(opposites=("--mmproj-offload",))] = False
@@ -266,6 +278,8 @@ class Settings(SettingsBase):
     embd_normalize: Annotated[int, Field(ge=-1, le=2**31 - 1)] = 2
     """Divide each vector by this p-norm. The Euclidean norm is 2. With 0, vectors are scaled to the range of
     int16, and with -1 they are left as they are."""
+    embd_token_ids: bool = False
+    """Accept token ids in /v1/embeddings. Give this only if every client uses the model's own tokenizer."""
 
     rope_scaling: Literal["none", "linear", "yarn"] | None = None
     """How token positions are scaled to stretch the context."""

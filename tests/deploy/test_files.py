@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from collections import defaultdict
@@ -48,8 +49,26 @@ def test_each_panel_has_a_unit_and_advice_and_follows_the_variables(text):
             assert target["expr"].count("expertd_") == target["expr"].count('instance=~"$instance"')
 
 
-def test_promtool_accepts_the_config():
-    assert "alerts.yaml" in run("promtool", "check", "config", DEPLOY / "prometheus/prometheus.yaml")
+def test_promtool_accepts_the_config(tmp_path):
+    config = shutil.copytree(DEPLOY / "prometheus", tmp_path / "etc") / "prometheus.yaml"
+    config.write_text(config.read_text().replace("/run/secrets", str(tmp_path)))
+    for secret in read("compose.yaml")["services"]["prometheus"]["secrets"]:
+        (tmp_path / secret).touch()
+    assert "alerts.yaml" in run("promtool", "check", "config", config)
+
+
+def test_each_scraper_is_given_the_servers_metrics_key():
+    stack, variable = read("compose.yaml"), "EXPERTD_METRICS_KEY"
+    (job,) = read("prometheus/prometheus.yaml")["scrape_configs"]
+    assert stack["secrets"][Path(job["authorization"]["credentials_file"]).name] == {"environment": variable}
+    assert any(
+        each.startswith(f"{variable}=${{{variable}:?") for each in stack["services"]["expertd"]["environment"]
+    )
+    (container,) = read("kubernetes/statefulset.yaml")["spec"]["template"]["spec"]["containers"]
+    (endpoint,) = read("kubernetes/podmonitor.yaml")["spec"]["podMetricsEndpoints"]
+    assert endpoint["authorization"]["credentials"] == container["envFrom"][1]["secretRef"] | {
+        "key": variable
+    }
 
 
 def test_each_alert_is_shown_firing_and_quiet():
@@ -62,14 +81,15 @@ def test_each_alert_is_shown_firing_and_quiet():
 
 
 def test_compose_has_no_default_password():
-    refusal = compose("compose.yaml")
+    refusal = compose("compose.yaml", EXPERTD_METRICS_KEY="chosen")
     assert refusal.returncode != 0
     assert "GRAFANA_PASSWORD" in refusal.stderr
 
 
 @pytest.mark.parametrize(("more", "target"), [((), "cuda"), (("compose.cpu.yaml",), "cpu")])
 def test_compose_describes_the_stack(more, target):
-    done = compose("compose.yaml", *more, GRAFANA_PASSWORD="chosen", EXPERTD_ARGS="serve a.gguf -c 512")
+    secrets = {"GRAFANA_PASSWORD": "chosen", "EXPERTD_METRICS_KEY": "another"}
+    done = compose("compose.yaml", *more, **secrets, EXPERTD_ARGS="serve a.gguf -c 512")
     assert done.returncode == 0, done.stderr
     services = json.loads(done.stdout)["services"]
     for service in services.values():

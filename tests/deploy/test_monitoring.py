@@ -70,7 +70,8 @@ def chat(server):
 
 @pytest.fixture(scope="module")
 def server(synthetic):
-    with serve(synthetic("tiny"), *FLAGS.split()) as server:
+    with serve(synthetic("tiny"), *FLAGS.split(), env={"EXPERTD_METRICS_KEY": "scraper"}) as server:
+        server.http.headers["Authorization"] = "Bearer scraper"
         yield server
 
 
@@ -80,6 +81,8 @@ def prometheus(server, tmp_path_factory):
     config = yaml.safe_load(RULES.with_name("prometheus.yaml").read_text())
     config["global"]["scrape_interval"] = f"{SCRAPE_SECONDS * 1000:.0f}ms"
     config["scrape_configs"][0]["static_configs"] = [{"targets": [server.url.removeprefix("http://")]}]
+    config["scrape_configs"][0]["authorization"]["credentials_file"] = "key"
+    (folder / "key").write_text("scraper")
     (folder / "prometheus.yaml").write_text(yaml.dump(config))
     shutil.copy(RULES, folder)
     flags = ["--config.file=prometheus.yaml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]

@@ -55,10 +55,11 @@ def allowed():
 @pytest.fixture(scope="module")
 def seeing(synthetic, tmp_path_factory, allowed):
     projector = write_projector(tmp_path_factory.mktemp("projector") / "mmproj.gguf", "tiny")
-    flags = ["--mmproj", projector, "--image-max-tokens", 400, "--image-hosts", allowed.host]
+    (model := projector.with_name("tiny.gguf")).symlink_to(synthetic("tiny"))  # which finds it with no flag
+    flags = ["--image-max-tokens", 400, "--image-hosts", allowed.host]
     flags += ["--max-images", 3, "--max-image-mib", 1, "--max-image-pixels", 1_000_000, "--max-body-mib", 2]
     cache = ("--device", "emulated", "--moe-cache-mib", 4, "--moe-cache-cpu-share", 0.5)
-    with serve(synthetic("tiny"), *cache, *flags, "-t", 1, "-c", 1536, "-ub", 256) as server:
+    with serve(model, *cache, *flags, "-t", 1, "-c", 1536, "-ub", 256) as server:
         yield server
 
 

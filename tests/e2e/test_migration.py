@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
@@ -89,6 +90,22 @@ def test_the_log_file_says_why_a_start_failed(tmp_path):
     assert earlier == "earlier"
     assert "--api-key wins over LLAMA_API_KEY" in warning
     assert error.endswith(result.stderr.rpartition("expertd: error: ")[2].strip())
+
+
+def test_a_log_file_on_a_full_disk_costs_one_warning():
+    program = """
+import logging, pathlib
+from expertd.engine.system import logs
+logs.configure(logging.INFO)
+logs.copy_to(pathlib.Path("/dev/full"))
+for _ in range(1000):
+    logging.info("a line")
+"""
+    lines = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True
+    ).stderr.splitlines()
+    (warning,) = [line for line in lines if "a line" not in line]
+    assert "No space left on device" in warning and len(lines) == 1001
 
 
 def test_a_log_file_that_cannot_be_written_is_refused(tmp_path):

@@ -175,11 +175,16 @@ def test_a_model_that_cannot_be_served_is_one_line(tmp_path, damage, said):
     assert line.startswith("expertd: error: ") and said in line
 
 
-@pytest.mark.parametrize(("flags", "warns"), [((), True), (("--api-key", "key"), False)])
-def test_listening_to_all_without_a_key_is_warned_of(tmp_path, flags, warns):
+@pytest.mark.parametrize(
+    ("flags", "said"), [((), "cannot write a new API key"), (("--api-key", "key"), "there is no file")]
+)
+def test_a_public_server_that_can_keep_no_key_does_not_start_without_one(tmp_path, flags, said):
     """With no model to serve, it ends before it accepts anyone."""
-    lines = failed_start(tmp_path, tmp_path / "none.gguf", "--host", "0.0.0.0", *flags)
-    assert any("WARNING" in line and "--api-key" in line for line in lines) == warns
+    (blocked := tmp_path / "a file").touch()
+    lines = failed_start(
+        tmp_path, tmp_path / "none.gguf", "--host", "0.0.0.0", "--state-dir", blocked, *flags
+    )
+    assert said in lines[-1]
 
 
 def test_one_key_cannot_be_both_kinds(synthetic, tmp_path):

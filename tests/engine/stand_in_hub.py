@@ -1,5 +1,6 @@
 """Enough of the Hugging Face Hub's HTTP interface to list and download files, on loopback."""
 
+import copy
 import hashlib
 import json
 import re
@@ -16,6 +17,8 @@ class StandInHub(ThreadingHTTPServer):
         self.repos = {}  # repo -> file name -> bytes
         self.gated = {}  # repo -> the token that opens it
         self.commit = "c" * 40
+        self.history = {}  # an earlier commit -> its repos
+        self.tags = {}  # name -> commit
         self.requests = []
         self.sent = 0  # bytes of files
         self.budget = None  # bytes of files that it sends before every connection drops
@@ -24,6 +27,12 @@ class StandInHub(ThreadingHTTPServer):
         self.corrupts = False
         self.before_drop = lambda: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def upload(self, repo, files):
+        """Makes a new commit."""
+        self.history[self.commit] = copy.deepcopy(self.repos)
+        self.commit = hashlib.sha1(self.commit.encode()).hexdigest()
+        self.repos[repo] |= files
 
     def close(self):
         self.shutdown()
@@ -35,22 +44,25 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        hub.requests.append(path)
-        match = re.fullmatch(r"(/api/models|/cdn)?/([^/]+/[^/]+)(?:/resolve/[^/]+/(.+))?", path)
-        area, repo, name = match.groups() if match else (None, None, None)
+        hub, path = self.server, urlsplit(self.path).path
+        hub.requests.append(unquote(path))
+        match = re.fullmatch(
+            r"(/api/models|/cdn)?/([^/]+/[^/]+)(?:/(?:resolve|revision)/([^/]+)/?(.*))?", path
+        )
+        area, repo, revision, name = map(unquote, match.groups("") if match else [""] * 4)
         if repo not in hub.repos:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
+        commit = hub.commit if revision in ("", "main") else hub.tags.get(revision, revision)
+        if not (repos := (hub.history | {hub.commit: hub.repos}).get(commit)):
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if area == "/api/models":
-            siblings = [{"rfilename": name} for name in hub.repos[repo]]
-            return self.reply(
-                200, {}, json.dumps({"id": repo, "sha": hub.commit, "siblings": siblings}).encode()
-            )
+            siblings = [{"rfilename": name} for name in repos[repo]]
+            return self.reply(200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode())
         if repo in hub.gated and self.headers["Authorization"] != f"Bearer {hub.gated[repo]}":
             return self.reply(403, {"X-Error-Code": "GatedRepo"})
-        data = hub.repos[repo][name]
+        data = repos[repo][name]
         about = {
-            "X-Repo-Commit": hub.commit,
+            "X-Repo-Commit": commit,
             "X-Linked-Etag": f'"{hashlib.sha256(data).hexdigest()}"',
             "X-Linked-Size": len(data),
         }

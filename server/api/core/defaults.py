@@ -26,6 +26,7 @@ class Defaults:
     prefill_assistant: bool = False
     spm_infill: bool = False
     embd_normalize: int = 2
+    embd_token_ids: bool = False
 
     def fill_options(self, options: Options) -> Options:
         unset = {name: value for name, value in vars(self.sampling).items() if getattr(options, name) is None}

@@ -21,6 +21,12 @@ Part = str | Annotated[TokenId, Field(strict=True)]
 
 VECTORS_AT_ONCE = 32
 
+_FOREIGN_IDS = (
+    "input has token ids, and those of OpenAI's tokenizer would give meaningless vectors. Send text: in "
+    "LangChain, give OpenAIEmbeddings check_embedding_ctx_length=False. If the ids are this model's own, set "
+    "embd_token_ids to true, or start the server with --embd-token-ids."
+)
+
 router = DialectRouter(openai_error)
 
 
@@ -33,6 +39,7 @@ class EmbeddingRequest(Body):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = Field(None, ge=1, description="Keeps the first values, before normalizing.")
     embd_normalize: int | None = Field(None, ge=-1, le=INT32_MAX, description="As --embd-normalize.")
+    embd_token_ids: bool = Field(False, description="The token ids in the input are this model's own.")
 
     def inputs(self) -> Sequence[Mixed]:
         return prompts_of(self.input, "input")
@@ -57,6 +64,10 @@ def prompts_of(given: str | Sequence[str | int | Sequence[str | int]], param: st
     return [cast(Mixed, given)]
 
 
+def _has_token_ids(inputs: Sequence[Mixed]) -> bool:
+    return any(isinstance(part, int) for each in inputs if not isinstance(each, str) for part in each)
+
+
 @router.post("/v1/embeddings")
 async def create_embedding(
     body: EmbeddingRequest, request: Request, inference: CurrentInference, meter: CurrentMeter
@@ -65,6 +76,8 @@ async def create_embedding(
     if run.pooling.kind == "none":
         fix = "use /embeddings, or start the server with --pooling mean, cls or last"
         raise BadInput(f"With no pooling this model gives a vector for each token: {fix}.", "model")
+    if not (body.embd_token_ids or inference.defaults.embd_token_ids) and _has_token_ids(body.inputs()):
+        raise BadInput(_FOREIGN_IDS, "input")
     embedded = await body.run(run)
     usage = {"prompt_tokens": embedded.tokens, "total_tokens": embedded.tokens}
     head = to_json({"object": "list", "model": inference.model_name, "usage": usage})[:-1] + b',"data":'

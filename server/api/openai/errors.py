@@ -5,7 +5,7 @@ from pydantic import BaseModel
 from expertd.engine.protocol.text import Json
 from expertd.server.api.core.delivery import error_responses
 from expertd.server.api.core.exceptions import Fault, fault_of
-from expertd.server.api.openai.responses_store import NotStored
+from expertd.server.api.openai.responses_session import NotStored
 
 _CODES = {
     "context_length": "context_length_exceeded",

@@ -1,4 +1,4 @@
-"""POST /v1/responses."""
+"""POST /v1/responses, and DELETE for one that is stored."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
@@ -6,21 +6,23 @@ from contextlib import aclosing
 from itertools import count
 from typing import Annotated
 
-from fastapi import Depends, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
 
 from expertd.engine.protocol.text import Content, Json, Reasoning, ToolCall
 from expertd.server.api.core.delivery import REPLY_RESPONSES
 from expertd.server.api.core.exceptions import Fault
 from expertd.server.api.core.parts import Part, PartsReply, arguments_of
-from expertd.server.api.core.route import CurrentInference, CurrentMeter, DialectRouter, served
+from expertd.server.api.core.route import CurrentInference, CurrentMeter, DialectRouter
 from expertd.server.api.core.run import InferenceRun
 from expertd.server.api.openai.errors import responses_error
 from expertd.server.api.openai.replies import token_count
 from expertd.server.api.openai.responses_request import ResponsesRequest
-from expertd.server.api.openai.responses_store import ResponseStore, StoreSession
+from expertd.server.api.openai.responses_session import StoreSession
+from expertd.server.api.openai.responses_store import ResponseStore
 from expertd.server.api.openai.responses_tools import CUSTOM_ARGUMENT, CustomTool, HostedTool
 
 router = DialectRouter(responses_error)
+stored_router = APIRouter()  # it needs no body and no model
 
 # For each type of item: the prefix of its id, the stem of its events, and the field of its text in the last.
 _ITEMS = {
@@ -31,10 +33,23 @@ _ITEMS = {
 }
 
 
+def _store_and_key(request: Request) -> tuple[ResponseStore | None, str]:
+    """A caller's own app may have neither."""
+    return getattr(request.app.state, "responses", None), getattr(request.state, "api_key", "")
+
+
 async def _session(request: Request, inference: CurrentInference) -> StoreSession:
-    # A caller's own app may have no store.
-    store = getattr(await served(request), "responses", None) or ResponseStore()
-    return StoreSession(store, getattr(request.state, "api_key", None), inference.limits)
+    return StoreSession(*_store_and_key(request), inference.limits)
+
+
+@stored_router.delete("/v1/responses/{id}")
+@stored_router.delete("/responses/{id}", include_in_schema=False)
+async def delete_response(id: str, request: Request) -> Json:
+    """Deletes its input and its output. Another key's response is not found."""
+    store, key = _store_and_key(request)
+    if store is None or not await asyncio.to_thread(store.delete, key, id):
+        raise HTTPException(404, "No response with this id is stored for this API key.")
+    return {"id": id, "object": "response", "deleted": True}
 
 
 @router.post("/v1/responses", responses=REPLY_RESPONSES)

@@ -18,7 +18,7 @@ from expertd.server.api.core import turns
 from expertd.server.api.core.body import Fields, Items, Refusal
 from expertd.server.api.core.generation_request import INT64_MAX, ResponseFormat, TemplateRequest
 from expertd.server.api.core.turns import Text
-from expertd.server.api.openai.responses_store import StoreSession, is_reference
+from expertd.server.api.openai.responses_session import StoreSession, is_reference
 from expertd.server.api.openai.responses_tools import (
     CUSTOM_ARGUMENT,
     AllowedToolChoice,
@@ -170,6 +170,7 @@ class ResponsesRequest(TemplateRequest):
             items.append(
                 _ITEM.validate_python(session.item(item.id)) if isinstance(item, ItemReference) else item
             )
+        session.renew()
         if self.store:
             session.expect(self.previous_response_id, self._sent)
         return self.model_copy(update={"input": items})

@@ -1,119 +1,123 @@
-"""Past responses, in RAM, for `previous_response_id` and `item_reference`."""
+"""Past responses, in a file that outlives the server. What the file cannot take is kept in RAM."""
 
-import threading
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any
+import logging
+import os
+import sqlite3
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
 
-from pydantic_core import from_json, to_json
+from expertd.engine.protocol.errors import EngineUnavailable, set_aside
+from expertd.engine.system.paths import make_private_folder
+from expertd.server.api.openai.responses_database import ResponseDatabase
 
-from expertd.engine.protocol.config import MIB
-from expertd.engine.protocol.text import BadInput, Json
-from expertd.server.limits import Limits
+log = logging.getLogger(__name__)
 
-_ENTRY_BYTES = 256  # that Python spends on each entry, beside its JSON
-_SHOWN_CHARS = 80  # of an id that is not found
+T = TypeVar("T")
 
 
-class NotStored(BadInput):
-    """A request names a response or an item that the store does not have."""
+class _Unusable(Exception):
+    """The file is, for now. The log has said why."""
 
 
 class ResponseStore:
-    """JSON by owner and id. Over its budget, the owner who holds the most loses the least recently used.
+    """JSON by API key and id. Threads can share it.
 
-    Threads can share it.
+    One thread does the work, in order. So only `get`, `delete` and `close` wait, and they see every `put`.
     """
 
-    def __init__(self, budget_bytes: int = 0) -> None:
+    def __init__(self, path: Path, budget_bytes: int, max_seconds: float) -> None:
         self.budget_bytes = budget_bytes
-        self._entries: defaultdict[object, OrderedDict[str, bytes]] = defaultdict(OrderedDict)
-        self._held = Counter[object]()
-        self._lock = threading.Lock()
+        self._path, self._max_seconds = path, max_seconds
+        self._thread = ThreadPoolExecutor(1, "responses")
+        self._file: tuple[ResponseDatabase, os.stat_result] | None = None
+        self._has_warned = False
 
-    def put(self, owner: object, id: str, data: bytes) -> None:
-        with self._lock:
-            entries = self._entries[owner]
-            if id in entries or len(data) + _ENTRY_BYTES > self.budget_bytes:
-                return
-            entries[id] = data
-            self._held[owner] += len(data) + _ENTRY_BYTES
-            while self._held.total() > self.budget_bytes:
-                largest = max(self._held, key=self._held.__getitem__)
-                self._held[largest] -= len(self._entries[largest].popitem(last=False)[1]) + _ENTRY_BYTES
+    def put(self, key: str, response: str, entries: Mapping[str, bytes]) -> None:
+        def put() -> None:
+            try:
+                self._in_file(lambda db: db.put(key, response, entries), create=True)
+                self._has_warned = False
+            except _Unusable:
+                self._ram.put(key, response, entries)
 
-    def get(self, owner: object, id: str) -> bytes | None:
-        with self._lock:
-            if (data := self._entries[owner].get(id)) is not None:
-                self._entries[owner].move_to_end(id)
-            return data
+        if sum(map(len, entries.values())) < self.budget_bytes:
+            self._thread.submit(put)
 
+    def get(self, key: str, id: str) -> bytes | None:
+        return self._thread.submit(self._in_both, lambda db: db.get(key, id)).result()
 
-class StoreSession:
-    """One request's use of the store.
+    def renew(self, key: str, ids: Collection[str]) -> None:
+        self._thread.submit(self._in_both, lambda db: db.renew(key, ids))
 
-    A response is kept as the id of the one before it, its input as it was sent, and references to its output.
-    So a conversation takes memory in proportion to its length, and each turn renews all of it.
-    """
+    def trim(self) -> None:
+        self._thread.submit(self._in_both, ResponseDatabase.trim)
 
-    def __init__(self, store: ResponseStore, owner: object, limits: Limits) -> None:
-        self._store, self._owner, self._limits = store, owner, limits
-        self._read_bytes = 0
-        self._input = b""  # to be kept
+    def delete(self, key: str, response: str) -> bool:
+        """Whether it was there. Raises EngineUnavailable if it may still be."""
 
-    @property
-    def stores(self) -> bool:
-        return bool(self._input)
+        def delete() -> bool:
+            return self._ram.delete(key, response) or bool(self._in_file(lambda db: db.delete(key, response)))
 
-    def recall(self, previous_id: str | None) -> list[Any]:
-        """The items of the conversation up to the end of that response. Raises BadInput."""
-        turns = []
-        while previous_id:
-            (previous_id, sent), output = self._read(previous_id, "previous_response_id", is_response=True)
-            turns.append([*sent, *({"id": id} for id in output)])
-        return [*self._followed(item for items in reversed(turns) for item in items)]
+        try:
+            return self._thread.submit(delete).result()
+        except _Unusable:
+            raise EngineUnavailable("Stored responses cannot be changed now: see the server's log.") from None
 
-    def item(self, id: str, param: str = "input") -> Any:
-        """Raises BadInput."""
-        return self._read(id, param, is_response=False)
+    def close(self) -> None:
+        self._thread.submit(self._close_file)
+        self._thread.submit(lambda: self._ram.close())
+        self._thread.shutdown()
 
-    def expect(self, previous_id: str | None, sent: Sequence[Any]) -> None:
-        """Notes the input of a response that is to be kept."""
-        if self._store.budget_bytes and len(data := to_json([previous_id, sent])) < self._store.budget_bytes:
-            self._input = data
+    @cached_property
+    def _ram(self) -> ResponseDatabase:
+        return ResponseDatabase(None, self.budget_bytes, self._max_seconds)
 
-    def keep(self, id: str, output: list[Json]) -> None:
-        if self.stores:
-            record = b"[%b,%b]" % (self._input, to_json([item["id"] for item in output]))
-            self._store.put(self._owner, id, record)
-            for item in output:
-                self._store.put(self._owner, item["id"], to_json(item))
+    def _in_both(self, work: Callable[[ResponseDatabase], T]) -> T | None:
+        with suppress(_Unusable):
+            if found := self._in_file(work):
+                return found
+        return work(self._ram)
 
-    def _followed(self, items: Iterator[Json]) -> Iterator[Any]:
-        for item in items:
-            yield self.item(item["id"], "previous_response_id") if is_reference(item) else item
+    def _in_file(self, work: Callable[[ResponseDatabase], T], create: bool = False) -> T | None:
+        """None if there is no file."""
+        try:
+            if create or self._path.exists():
+                return work(self._open())
+            self._close_file()  # one that was deleted stays on the disk while it is open
+            return None
+        except (OSError, sqlite3.Error) as error:
+            self._close_file()
+            if getattr(error, "sqlite_errorcode", 0) & 0xFF in (
+                sqlite3.SQLITE_CORRUPT,
+                sqlite3.SQLITE_NOTADB,
+            ):
+                with suppress(OSError):
+                    aside = set_aside(self._path)
+                    log.error("%s is damaged (%s): it is now %s.", self._path, error, aside.name)
+                    raise _Unusable from None
+            if not self._has_warned:
+                log.warning("Cannot use %s (%s): new responses last only until a restart.", self._path, error)
+            self._has_warned = True
+            raise _Unusable from None
 
-    def _read(self, id: str, param: str, is_response: bool) -> Any:
-        data = self._store.get(self._owner, id) if id.startswith("resp_") == is_response else None
-        if data is None:
-            raise NotStored(self._not_found(id), param)
-        self._read_bytes += len(data)
-        if self._read_bytes > self._limits.max_body_mib * MIB:
-            raise self._limits.refusal("max_body_mib", "The stored items come to too many MiB", param)
-        return from_json(data)
+    def _open(self) -> ResponseDatabase:
+        """Anew if the file was deleted or replaced."""
+        with suppress(FileNotFoundError):
+            if self._file and os.path.samestat(self._file[1], self._path.stat()):
+                return self._file[0]
+        self._close_file()
+        make_private_folder(self._path.parent)
+        with suppress(FileExistsError):
+            self._path.touch(mode=0o600, exist_ok=False)  # SQLite gives its journal the same mode
+        stat = self._path.stat()
+        self._file = ResponseDatabase(self._path, self.budget_bytes, self._max_seconds), stat
+        return self._file[0]
 
-    def _not_found(self, id: str) -> str:
-        cause = (
-            "It was not stored with this API key, or has been forgotten for room or in a restart"
-            if self._store.budget_bytes
-            else "This server stores no responses (--response-store-mib)"
-        )
-        fix = "send the whole conversation in input, with store set to false"
-        return f"{id[:_SHOWN_CHARS]!r} was not found. {cause}: {fix}."
-
-
-def is_reference(item: Json) -> bool:
-    """It may leave its type out."""
-    return (
-        item.get("type") or ("id" in item and "role" not in item and "item_reference")
-    ) == "item_reference"
+    def _close_file(self) -> None:
+        if self._file:
+            self._file[0].close()
+        self._file = None

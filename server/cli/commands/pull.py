@@ -1,4 +1,4 @@
-"""Download MODEL, and the projector and draft model that `serve` would use with the same flags."""
+"""Download or update MODEL, and the projector and draft model that `serve` would use with the same flags."""
 
 import argparse
 
@@ -18,9 +18,8 @@ def run(args: argparse.Namespace) -> int:
     settings = configure(args)
     if not settings.model:
         raise UserError("no model was named: run `expertd pull owner/name[:quant]`")
-    config = engine_config(
-        settings, resolve(settings.model, file=settings.hf_file, offline=settings.offline).paths
-    )
+    model = resolve(settings.model, file=settings.hf_file, offline=settings.offline, update=True)
+    config = engine_config(settings, model.paths, update=True)
     projector = (config.vision.path,) if config.vision else ()
     for path in (*config.paths, *projector, *(config.drafts.paths if config.drafts else ())):
         print(f"{readable_size(path.stat().st_size):>9}  {printable(path)}")

@@ -17,9 +17,12 @@ import pytest
 import safetensors.numpy
 
 from bench.synthetic import write_model, write_projector
+from expertd.engine.models.catalog import cached_models
 from expertd.engine.models.files import STARTER, STARTER_REVISION, resolve, starter_path
+from expertd.engine.models.removal import plan_removal
 from expertd.engine.models.storage import require_space
 from expertd.engine.protocol.errors import UserError
+from expertd.server.cli.program import parse
 from expertd.server.engine_config import engine_config
 from expertd.server.settings.sources import add_flags, load_settings
 from tests.engine.stand_in_hub import StandInHub
@@ -172,7 +175,7 @@ def test_prune_keeps_the_download_and_drops_what_it_replaced(hub, weights):
     assert old.read_bytes() == weights
 
     hub.commit = "d" * 40
-    (new,) = resolve("acme/m").paths
+    (new,) = resolve("acme/m", update=True).paths
     assert {ref.name: ref.read_text() for ref in new.parents[2].glob("refs/*")} == {"main": hub.commit}
     prune()
     assert (old.exists(), new.read_bytes(), hub.sent) == (False, weights, len(weights))
@@ -193,9 +196,61 @@ def test_a_failed_update_leaves_main_on_the_model_that_is_whole(hub, weights):
     (path,) = resolve("acme/m").paths
     hub.commit, hub.corrupts = "d" * 40, True
     hub.repos["acme/m"]["m-Q4_K_M.gguf"] = weights + b"newer"
-    assert "wrong SHA-256" in refusal("acme/m")
+    assert "wrong SHA-256" in refusal("acme/m", update=True)
     prune()
     assert path.read_bytes() == weights
+
+
+def pull(*flags):
+    args = parse(["pull", *flags])
+    assert args.run(args) == 0
+
+
+def test_only_a_pull_updates_a_model_and_what_goes_with_it(hub, weights, with_head, tmp_path):
+    def served():
+        config = configured(*flags)
+        paths = [*resolve("acme/m").paths, config.vision.path, *config.drafts.paths]
+        return [path.read_bytes().endswith(b"newer") for path in paths]
+
+    flags, projector = (
+        ("acme/m", "-hfd", "acme/draft"),
+        write_projector(tmp_path / "p.gguf", "tiny").read_bytes(),
+    )
+    hub.repos["acme/m"]["mmproj-F16.gguf"], hub.repos["acme/draft"] = projector, {"d-Q8_0.gguf": with_head}
+    pull(*flags, "--no-mmproj")
+    for repo, files in hub.repos.items():
+        hub.upload(repo, {name: data + b"newer" for name, data in files.items()})
+    assert served() == [False] * 3
+    pull(*flags)
+    assert served() == [True] * 3
+    hub.close()
+    assert "cannot download acme/m" in refusal("acme/m", update=True)
+
+
+def test_another_quantization_comes_new_and_leaves_the_first_as_it_is(hub, weights):
+    first = resolve("acme/m").paths
+    hub.upload("acme/m", dict.fromkeys(["m-Q4_K_M.gguf", "m-Q8_0.gguf"], weights + b"newer"))
+    assert resolve("acme/m:Q8_0").paths[0].read_bytes() == weights + b"newer"
+    prune()
+    assert resolve("acme/m").paths == first and first[0].read_bytes() == weights
+    hub.upload("acme/m", {"m-v2-Q4_K_M.gguf": weights})
+    del hub.repos["acme/m"]["m-Q4_K_M.gguf"]
+    assert resolve("acme/m", update=True).paths == resolve("acme/m").paths != first
+
+
+def test_a_revision_is_served_listed_and_removed_by_its_name(hub, weights, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache/huggingface/hub"))
+    hub.tags["release/v1"] = old = hub.commit
+    hub.upload("acme/m", {"m-Q4_K_M.gguf": weights + b"newer"})
+    (tagged,) = resolve(name := "acme/m@release/v1:Q4_K_M").paths
+    assert resolve("acme/m").paths[0].read_bytes() == weights + b"newer"
+    prune()
+    assert tagged.read_bytes() == weights
+    hub.tags["release/v1"] = hub.commit
+    assert resolve(name).paths == resolve(f"acme/m@{old}", offline=True).paths == (tagged,)
+    assert [model.name for model in cached_models()] == ["acme/m:Q4_K_M", name]
+    plan_removal(name).execute()
+    assert [model.name for model in cached_models()] == ["acme/m:Q4_K_M"]
 
 
 def test_a_cache_that_takes_no_ref_still_serves(hub):
@@ -265,6 +320,8 @@ def test_a_gated_repo_opens_with_a_token(hub, weights, monkeypatch):
     ("spec", "message"),
     [
         ("acme/m:F16", "put one of Q4_K_M, Q8_0"),
+        ("acme/m@v9", "has no such revision"),
+        ("acme/m:Q8_0@v1", "the revision goes before the colon"),
         ("acme/typo", "check the spelling"),
         ("acme/raw", "convert_hf_to_gguf.py"),
         (f"{STARTER}:Q8_0", "Q4_K_M only"),

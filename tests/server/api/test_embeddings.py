@@ -1,6 +1,7 @@
 """Embeddings and reranking, through a server. `bench.compare_embeddings` holds them to llama-server's."""
 
 import numpy as np
+import openai
 import pytest
 
 from bench.servers import serve
@@ -39,7 +40,19 @@ def test_a_batch_gives_what_each_input_gives_alone(embedder):
 
 @pytest.mark.parametrize("input", [["abc"], [97, 98, 99], [[97, 98, 99]], ["a", 98, "c"], [["ab", 99]]])
 def test_token_ids_stand_for_their_text(embedder, input):
-    np.testing.assert_allclose(embed(embedder, input), embed(embedder, "abc"), atol=1e-6)
+    np.testing.assert_allclose(embed(embedder, input, embd_token_ids=True), embed(embedder, "abc"), atol=1e-6)
+
+
+@pytest.mark.parametrize("input", [[97, 98], [[97], [98]], [["a"], ["b", 99]]])
+def test_token_ids_that_may_be_another_tokenizers_are_refused(embedder, input):
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        embedder.client.embeddings.create(model="any", input=input)
+    assert embedder.http.post("/embeddings", json={"input": input}).status_code == 200
+
+
+def test_the_operator_can_vouch_for_token_ids(synthetic):
+    with serve(synthetic("tiny-embedder"), "--device", "cpu", "-t", 1, "--embd-token-ids") as server:
+        np.testing.assert_allclose(embed(server, [97, 98, 99]), embed(server, "abc"), atol=1e-6)
 
 
 def test_a_vector_is_cut_and_then_normalized(embedder):
@@ -66,12 +79,12 @@ def test_llama_servers_own_route_gives_rows(embedder, path):
             "input[1]",
             "is 500 tokens. However, input[1] has 501 tokens. Split it.",
         ),
-        ({"input": [1] * 501}, "input[0]", "has 501 tokens"),
+        ({"input": [1] * 501, "embd_token_ids": True}, "input[0]", "has 501 tokens"),
         ({"input": "x" * 100_000}, "input[0]", "about 25000 tokens"),
         ({"input": ["a"] * 51}, "input", "--max-inputs"),
         ({"input": []}, "input", "empty"),
         ({"input": ["a", ""]}, "input[1]", "empty"),
-        ({"input": [260]}, "input", "no token 260"),
+        ({"input": [260], "embd_token_ids": True}, "input", "no token 260"),
         ({"input": [1, [2]]}, "input", "both"),
         ({"input": "a", "dimensions": 129}, "dimensions", "128"),
         ({"input": "a", "encoding_format": "int8"}, "encoding_format", "base64"),

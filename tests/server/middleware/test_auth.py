@@ -1,6 +1,7 @@
 import codecs
 import logging
 import re
+import subprocess
 from types import SimpleNamespace
 
 import psutil
@@ -9,7 +10,8 @@ from fastapi.routing import iter_route_contexts
 from prometheus_client import CollectorRegistry
 from starlette.requests import Request
 
-from bench.servers import ADMIN_KEY, serve
+from bench.servers import ADMIN_KEY, expertd, serve, wait_until
+from expertd.server import state
 from expertd.server.app import create_app
 from expertd.server.middleware.auth import Keys
 from expertd.server.middleware.origins import Origins
@@ -17,8 +19,9 @@ from expertd.server.monitoring import refusals
 from expertd.server.monitoring.request_metrics import Meter, RequestMetrics
 from tests.engine.cards import eventually
 
-FLAGS = ("--device", "cpu", "-t", "1", "-c", "256")
+FLAGS = ("--device", "cpu", "-t", "1", "-c", "1024")
 API_KEYS = ("key-from-flag", "key-from-variable-or-file", "second-key-from-file")
+METRICS_KEY = "key-of-prometheus"
 HI = {"prompt": "Hi", "max_tokens": 1}
 FOREIGN = "https://stranger.example"
 
@@ -47,7 +50,7 @@ def route_table():
 def keyed(synthetic, tmp_path_factory):
     file = tmp_path_factory.mktemp("keys") / "keys.txt"
     file.write_bytes(codecs.BOM_UTF8 + f"{API_KEYS[1]} \r\n# Ana's\r\n\r\n{API_KEYS[2]}\r\n".encode())
-    flags = ("--api-key", API_KEYS[0], "--api-key-file", file, "--guard-metrics", "--verbose")
+    flags = ("--api-key", API_KEYS[0], "--api-key-file", file, "--metrics-key", METRICS_KEY, "--verbose")
     with serve(synthetic("tiny"), *FLAGS, *flags) as server:
         yield server
 
@@ -78,11 +81,14 @@ def test_each_route_opens_to_its_kind_of_key_alone(keyed, method, path):
         "wrong": bearer(API_KEYS[0][:-1]),
         "not ASCII": {"Authorization": "Bearer clé".encode()},
         "admin": bearer(ADMIN_KEY),
+        "metrics": bearer(METRICS_KEY),
         "api": bearer(API_KEYS[0]),
         "api, as x-api-key": {"X-Api-Key": API_KEYS[1]},
     }
     api = {"api", "api, as x-api-key"}
-    expected = {"admin"} if path.startswith("/admin") else api | {"admin"} if path in FIGURES else api
+    expected = (
+        {"admin"} if path.startswith("/admin") else api | {"admin", "metrics"} if path in FIGURES else api
+    )
     statuses = {
         name: keyed.http.request(method, path, headers=offer).status_code for name, offer in offers.items()
     }
@@ -96,6 +102,39 @@ def test_no_spelling_of_an_admin_path_opens_to_an_api_key(keyed, path):
     assert keyed.http.get(keyed.url + path, headers=bearer(API_KEYS[0])).status_code in (401, 404)
 
 
+@pytest.mark.parametrize("path", ["/health", "/v1/health"])
+def test_a_stranger_cannot_try_a_models_name_on_the_health_check(keyed, path):
+    statuses = [
+        keyed.http.get(f"{path}?model=a", headers=key).status_code for key in ({}, bearer(METRICS_KEY))
+    ]
+    assert statuses == [401, 200]
+
+
+def test_a_public_address_gets_a_key_that_lasts_unless_it_is_to_be_open(synthetic, tmp_path):
+    def statuses(server, *paths, **options):
+        return [server.http.get(path, **options).status_code for path in paths]
+
+    public, file = (*FLAGS, "--host", "0.0.0.0", "--state-dir", tmp_path), tmp_path / "api.key"
+    with serve(synthetic("tiny"), *public) as server:
+        key = file.read_text().strip()
+        assert file.stat().st_mode & 0o777 == 0o600
+        assert str(file) in server.log() and key not in server.log()
+        assert statuses(server, "/v1/models", *FIGURES) == [401] * 3
+        assert statuses(server, "/v1/models", *FIGURES, headers=bearer(key)) == [200] * 3
+        race = ("bench", "--url", server.url, "--state-dir", tmp_path, "--streams", 1, "--rounds", 1)
+        subprocess.run(expertd(*race, "--reply-tokens", 8), check=True)
+        file.unlink()
+        wait_until(file.exists)
+    assert state.api_key(tmp_path) == key
+
+    closing = {"LLAMA_ARG_ENDPOINT_METRICS": "0"}
+    with serve(synthetic("tiny"), *public, "--no-api-key", "--no-slots", "--no-webui", env=closing) as server:
+        assert statuses(server, "/v1/models", "/health") == [200] * 2
+        assert statuses(server, "/slots", "/", "/static/page.js", *FIGURES) == [404] * 5
+        assert "--no-slots" in server.http.get("/slots/", follow_redirects=True).text
+        assert "Anyone who can reach" in server.log()
+
+
 def test_every_key_works_and_none_is_shown_anywhere(keyed):
     replies = [keyed.http.post("/v1/completions", json=HI, headers=bearer(key)) for key in API_KEYS]
     assert [reply.status_code for reply in replies] == [200] * 3
@@ -103,7 +142,7 @@ def test_every_key_works_and_none_is_shown_anywhere(keyed):
     children = psutil.Process(keyed.process.pid).children()
     assert children
     shown += [str((child.cmdline(), child.environ())) for child in children]
-    assert [key for key in (*API_KEYS, ADMIN_KEY) if key in "".join(shown)] == []
+    assert [key for key in (*API_KEYS, ADMIN_KEY, METRICS_KEY) if key in "".join(shown)] == []
 
 
 def test_a_key_is_enough_behind_any_name_and_cors_stays_off(keyed):

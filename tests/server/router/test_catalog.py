@@ -1,5 +1,7 @@
 """Which models are listed, and with which settings."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from expertd.engine.protocol.errors import UserError
@@ -9,7 +11,8 @@ from expertd.server.settings.schema import Settings
 
 @pytest.fixture
 def listed(tmp_path, monkeypatch):
-    monkeypatch.setattr("expertd.server.router.catalog._in_cache", lambda: iter(()))
+    cached = SimpleNamespace(name="acme/private:Q8_0")
+    monkeypatch.setattr("expertd.engine.models.catalog.cached_models", lambda: [cached])
 
     def listed(ini="", files=(), flagged=(), **settings):
         for name in files:
@@ -30,6 +33,23 @@ def test_a_folder_holds_files_splits_and_folders_with_projectors(listed, tmp_pat
     assert found["kimi"].preset.settings.model == str(tmp_path / "kimi" / splits[0])
     assert found["sees"].preset.settings.mmproj == tmp_path / "sees/mmproj-F16.gguf"
     assert found["a"].preset.settings.mmproj is None
+
+
+def test_the_cache_is_served_only_where_nothing_is_named(listed, tmp_path):
+    def names(**settings):
+        return [listing.name for listing in list_models(Settings(**settings))]
+
+    listed("[acme/public]", ["a.gguf"])
+    assert names() == ["acme/private:Q8_0"]
+    assert names(models_dir=tmp_path) == ["a"]
+    assert names(models_preset=tmp_path / "presets.ini") == ["acme/public"]
+
+
+@pytest.mark.parametrize("line", ["api-key = k", "slots = false", "webui = off", "response-store-mib = 0"])
+def test_a_preset_that_would_close_nothing_is_a_mistake(listed, line):
+    assert "move that to the command line" in listed(f"[a]\n{line}", ["a.gguf"])["a"].mistake
+    with pytest.raises(UserError, match="for the whole server"):
+        listed(f"[*]\n{line}")
 
 
 def test_presets_are_read_as_people_write_them(listed):

@@ -13,8 +13,7 @@ from tests.engine.cards import eventually
 pytestmark = pytest.mark.anyio
 
 
-async def test_models_max_and_sleep_unload_and_only_a_sleeper_loads_itself(synthetic, tmp_path, monkeypatch):
-    monkeypatch.setattr("expertd.server.router.catalog._in_cache", lambda: iter(()))
+async def test_models_max_and_sleep_unload_and_only_a_sleeper_loads_itself(synthetic, tmp_path):
     (presets := tmp_path / "presets.ini").write_text(
         f"[*]\nm = {synthetic('tiny-dense')}\n[a]\n[b]\nsleep-idle-seconds = 0.01"
     )
@@ -28,7 +27,7 @@ async def test_models_max_and_sleep_unload_and_only_a_sleeper_loads_itself(synth
     )
 
     async def use(name):
-        model = await router.hold(name, None)
+        model = await router.hold(name, autoload=True)
         return model.inference.model_name, model.engine.config.hot_set
 
     with closing(ModelRouter(settings)) as router:

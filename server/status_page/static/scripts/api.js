@@ -68,6 +68,7 @@ async function showDialog(kind, refused) {
   setText($("key-name"), KEY_NAMES[kind]);
   setText($("key-refused"), refused ? "The server refused that key." : "");
   $("key-place").hidden = kind === "api";
+  $("api-key-place").hidden = kind === "admin";
   dialog.returnValue = "";
   dialog.showModal();
   await new Promise((closed) => dialog.addEventListener("close", closed, { once: true }));
