@@ -60,6 +60,7 @@ class Guard:
         if scope["type"] == "http":
             request = Request(scope)
             request.state.refusals = self._refusals
+            request.state.sees_routing = self._sees_routing(request.headers)
             if refusal := self._refusal(request):
                 app = await respond(request, refusal)
             else:  # what is stored is kept apart by this: which of the keys it has
@@ -82,6 +83,10 @@ class Guard:
         if flag := self._closed.flag_for(path):
             return HTTPException(404, f"This route is turned off by {flag}.")
         return None
+
+    def _sees_routing(self, headers: Headers) -> bool:
+        """Which experts were used hints at what was said, so one client may not watch another's."""
+        return len(set(self._keys.api)) < 2 or _carries(headers, [self._keys.admin])
 
     def _missing_key(self, path: str, headers: Headers, names_model: bool) -> str | None:
         keys = self._keys

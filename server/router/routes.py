@@ -98,11 +98,13 @@ async def router_metrics(models: Models, model: str | None = None) -> Response:
 
 
 @router.get("/status", include_in_schema=False)
-async def router_status(models: Models, model: str | None = None) -> JSONResponse:
+async def router_status(request: Request, models: Models, model: str | None = None) -> JSONResponse:
     """With no name, of a loaded model with a cache, or else of the one that was used last."""
     entries = models.entries.values()
     entry = models.find(model) if model else max(entries, key=_interest, default=None) or models.find(None)
-    figures: Json = figures_of(entry.model) if entry.model else {"model": entry.name, "state": _state(entry)}
+    figures: Json = (
+        figures_of(entry.model, request) if entry.model else {"model": entry.name, "state": _state(entry)}
+    )
     figures["models"] = [{"name": each.name, "state": _state(each)} for each in entries]
     return JSONResponse(figures, headers={"Cache-Control": "no-store"})
 

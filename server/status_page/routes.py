@@ -47,13 +47,17 @@ async def static(name: str) -> FileResponse:
 
 @router.get("/status")
 async def status(request: Request) -> JSONResponse:
-    return JSONResponse(figures_of(await current_model(request)), headers={"Cache-Control": "no-store"})
+    return JSONResponse(
+        figures_of(await current_model(request), request), headers={"Cache-Control": "no-store"}
+    )
 
 
-def figures_of(model: ServedModel) -> Json:
+def figures_of(model: ServedModel, request: Request) -> Json:
     figures: Json = {"model": model.inference.model_name, "state": "loading"}
     if model.tuner.started:
         figures |= _serving(model) | _cache(model) | _tuning(model)
+        if not request.state.sees_routing:
+            figures["experts"] = None
     return figures
 
 

@@ -588,7 +588,7 @@ def test_a_server_with_no_gpu_shows_its_speed_and_nothing_to_tune(browser, synth
 
 
 def test_a_guarded_server_asks_once_for_each_key_and_sleeps_while_watched(browser, synthetic):
-    flags = ("--api-key", "client-key", "--sleep-idle-seconds", 2)
+    flags = ("--api-key", "client-key,another", "--sleep-idle-seconds", 2)
     with serve(synthetic("tiny"), *EMULATED, *flags) as server, visit(browser, server, refusals=True) as page:
         expect(page.locator("#key")).to_be_focused()
         page.keyboard.press("Escape")
@@ -596,6 +596,7 @@ def test_a_guarded_server_asks_once_for_each_key_and_sleeps_while_watched(browse
         button(page, "Enter a key").click()
         give_key(page, "client-key")
         expect(page.locator("#state")).to_have_text(re.compile("Ready|Sleeping"))
+        expect(page.locator("#heat-summary")).to_contain_text("the map needs the admin key")
         wait_until(lambda: "sleeps until" in server.log())
         for _ in range(2):
             poll(page)

@@ -135,6 +135,13 @@ def test_a_public_address_gets_a_key_that_lasts_unless_it_is_to_be_open(syntheti
         assert "Anyone who can reach" in server.log()
 
 
+def test_one_of_several_keys_cannot_watch_the_experts_that_others_use(keyed):
+    seen = [
+        keyed.http.get("/status", headers=bearer(key)).json()["experts"] for key in (API_KEYS[0], ADMIN_KEY)
+    ]
+    assert [experts is None for experts in seen] == [True, False]
+
+
 def test_every_key_works_and_none_is_shown_anywhere(keyed):
     replies = [keyed.http.post("/v1/completions", json=HI, headers=bearer(key)) for key in API_KEYS]
     assert [reply.status_code for reply in replies] == [200] * 3

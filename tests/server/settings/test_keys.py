@@ -88,8 +88,8 @@ def test_toml_values_mean_what_they_say(text, expected, toml):  # noqa: F811
 def test_the_log_names_the_keys_that_change_nothing(toml, caplog, monkeypatch):  # noqa: F811
     monkeypatch.setattr(sources.logs, "configure", lambda *_: None)
     with caplog.at_level(logging.INFO):
-        sources.configure(parse(["serve", "--metrics", *toml("jinja = true").split()]))
-    assert "change nothing: --metrics --jinja" in caplog.text
+        sources.configure(parse(["serve", "--warmup", *toml("jinja = true").split()]))
+    assert "change nothing: --warmup --jinja" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -14,14 +14,15 @@ let layers = [];
 let chosen = null; // [row, expert]
 
 export function showExperts({ experts, cache }) {
-  layers = cache?.size_mib ? experts : []; // a cache that was turned off leaves its last snapshot behind
+  layers = (cache?.size_mib && experts) || []; // a cache that was turned off leaves its last snapshot behind
   canvas.hidden = !layers.length;
   const count = layers.reduce((sum, layer) => sum + layer.use.length, 0);
   const held =
     cache && `In force: ${settingsText(cache)}, with ${cache.slots_filled} of ${cache.slots} slots filled`;
+  const withheld = experts ? "" : " The server has several API keys, so the map needs the admin key: reload to give it.";
   setText(
     $("heat-summary"),
-    cache?.size_mib ? `${held}${count ? `, for ${count} experts` : ""}.` : "There is no cache.",
+    cache?.size_mib ? `${held}${count ? `, for ${count} experts` : ""}.${withheld}` : "There is no cache.",
   );
   draw();
 }
