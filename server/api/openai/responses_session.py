@@ -53,6 +53,7 @@ class StoreSession:
     def expect(self, previous_id: str | None, sent: Sequence[Any]) -> None:
         """Notes the input of a response that is to be kept."""
         if self._store and len(data := to_json([previous_id, sent])) < self._store.budget_bytes:
+            self._store.wait_for_disk()
             self._input = data
 
     def keep(self, id: str, output: list[Json]) -> None:

@@ -3,8 +3,9 @@
 import logging
 import os
 import sqlite3
+from collections import deque
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_BACKLOG = 16  # responses that may wait to be written
+
 
 class _Unusable(Exception):
     """The file is, for now. The log has said why."""
@@ -26,7 +29,7 @@ class _Unusable(Exception):
 class ResponseStore:
     """JSON by API key and id. Threads can share it.
 
-    One thread does the work, in order. So only `get`, `delete` and `close` wait, and they see every `put`.
+    One thread does the work, in order. So `put` never waits, and every later call sees it.
     """
 
     def __init__(self, path: Path, budget_bytes: int, max_seconds: float) -> None:
@@ -34,6 +37,7 @@ class ResponseStore:
         self._path, self._max_seconds = path, max_seconds
         self._thread = ThreadPoolExecutor(1, "responses")
         self._file: tuple[ResponseDatabase, os.stat_result] | None = None
+        self._latest = deque[Future[None]](maxlen=_BACKLOG)
         self._has_warned = False
 
     def put(self, key: str, response: str, entries: Mapping[str, bytes]) -> None:
@@ -45,7 +49,12 @@ class ResponseStore:
                 self._ram.put(key, response, entries)
 
         if sum(map(len, entries.values())) < self.budget_bytes:
-            self._thread.submit(put)
+            self._latest.append(self._thread.submit(put))
+
+    def wait_for_disk(self) -> None:
+        """Call it before making a response, so that a slow disk cannot pile them up in RAM."""
+        if len(self._latest) == _BACKLOG:
+            wait([self._latest[0]])
 
     def get(self, key: str, id: str) -> bytes | None:
         return self._thread.submit(self._in_both, lambda db: db.get(key, id)).result()
