@@ -10,7 +10,7 @@ from bench.simulation import Machine, Router, Simulation
 from expertd.engine.protocol.config import VALUE, CacheSettings
 from expertd.engine.protocol.hot_set import HotSetFile
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
-from expertd.engine.tools.replay import replay, total
+from expertd.engine.tools.replay import count_slots, replay, total
 from expertd.engine.worker.saving.folder import SaveFolder
 from expertd.server.cli.program import parse
 from expertd.server.engine_config import engine_config
@@ -44,7 +44,7 @@ def test_the_routing_log_replays_to_the_counts_that_it_holds(folder):
 
 @pytest.fixture
 def second_log(tmp_path):
-    """Four streams under `value`, on an emulated GPU with a link of 0.1 GiB/s and a CPU of 0.5."""
+    """Eight streams under `value`, on an emulated GPU with a link of 0.1 GiB/s and a CPU of 0.5."""
     return shutil.copytree(Path(__file__).with_name("formats") / "2" / "routing", tmp_path / "routing")
 
 
@@ -62,8 +62,14 @@ def test_a_log_of_version_2_replays_to_its_counts_by_the_rules_of_its_time(secon
     assert replayed.hits == sum(tally.hits for tally in tallies) > 0
     assert replayed.cpu_misses == sum(tally.cpu_misses for tally in tallies) > 0
     assert replayed.uploaded_bytes == sum(tally.decode_upload_bytes for tally in tallies) > 0
-    today = [each if isinstance(each, Step) else replace(each, older_engine=False) for each in records]
-    assert total(today).hits > replayed.hits
+
+    # Today's rules give it more slots, and even in as few, they upload no miss for lack of a zero slot.
+    today = replace(records[0], older_engine=False)
+    assert total([today, *records[1:]]).hits > replayed.hits
+    (group,) = today.layout.groups
+    as_few = replace(today.layout, groups=(replace(group, split=0.9 * group.split),))
+    assert count_slots(as_few, today.settings) == [37]
+    assert total([replace(today, layout=as_few), *records[1:]]).cpu_misses > replayed.cpu_misses
 
 
 def test_an_older_engines_times_give_advice_until_there_are_new_ones(second_log):

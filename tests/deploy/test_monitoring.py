@@ -161,7 +161,8 @@ def test_a_prompts_time_and_the_vram_are_accounted_for(server, prometheus, story
     assert waiting + cpu + moving + rest == pytest.approx(seconds / 600, rel=0.01)
     (weights,), (kv,), (buffers,), (cache,) = prometheus.panel("VRAM", end, start)
     assert min(weights, kv, buffers) > 0
-    assert cache == pytest.approx(after["expertd_cache_size_bytes"], rel=0.05)
+    # With a share, classlru has upstream's number of slots, which leaves a few experts' room unused.
+    assert 0.9 < cache / after["expertd_cache_size_bytes"] <= 1
 
 
 def test_changes_are_annotated_and_nothing_else_is(prometheus, story):

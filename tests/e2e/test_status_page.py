@@ -97,6 +97,10 @@ def in_force(server):
     return cache["size_mib"], cache["cpu_share"]
 
 
+def settings_in(state):
+    return CacheSettings(state["size_mib"], state["cpu_share"], state["policy"])
+
+
 def poll(page):
     """Returns once the page shows a new status."""
     page.evaluate("import('./static/poll.js').then((poll) => poll.refresh())")
@@ -198,7 +202,8 @@ def test_the_operator_chats_sees_the_hit_rate_move_tunes_and_applies(browser, se
         applied = finish_job(page, server)
         best = offered["recommendation"]
         assert [path for path, _ in posts[1:]] == ["/admin/tune", f"/admin/tune/{offered['id']}/apply"]
-        assert in_force(server) == (best["size_mib"], best["cpu_share"])
+        cache = server.admin.get("/admin/cache").json()
+        assert settings_in(cache) == settings_in(best)
         assert page.locator("#jobs strong").all_inner_texts() == ["Applied", "Recommended"]
         expect(change).to_contain_text(f"Applied: {best['size_mib']} MiB")
         assert page.locator("#change dd").all_inner_texts() == opening_lines(applied)

@@ -151,7 +151,7 @@ def test_advises_residency_and_pinning(tmp_path):
 
 
 def test_stays_put_among_near_ties(tmp_path):
-    current = CacheSettings(SIZE - 8, 0.0)
+    current = CacheSettings(SIZE - 8, 0.0, "value")
     report = Served(tmp_path, Machine(24, 0.5)).tune(current)
     assert (report.recommendation.settings, report.gain, report.advice) == (current, 0, ())
 
