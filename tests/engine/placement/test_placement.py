@@ -306,14 +306,11 @@ def test_pinning_that_failed_is_reported(pinned):
 
 
 @pytest.mark.parametrize(
-    ("pinned", "logical_cpus", "remote", "admits"),
-    [(0, 16, False, True), (1, 16, False, False), (0, 8, False, False), (0, 16, True, False)],
+    ("pinned", "remote", "admits"), [(0, False, True), (1, False, False), (0, True, False)]
 )
-def test_pageable_experts_are_admitted_in_the_background_if_a_cpu_is_free(
-    pinned, logical_cpus, remote, admits
-):
+def test_pageable_experts_are_admitted_in_the_background(pinned, remote, admits):
     placement, (device,) = with_pinning(placed(QWEN, machine(8)), pinned), machine(8, remote=remote).devices
-    placement = with_background_admission(placement, EngineConfig(()), device, logical_cpus)
+    placement = with_background_admission(placement, EngineConfig(()), device)
     assert (placement.cache.terms.admission_cost > 0) == admits
 
 

@@ -1,6 +1,7 @@
 #include "costs.h"
 
 #include <algorithm>
+#include <fstream>
 #include <utility>
 #include <vector>
 
@@ -154,6 +155,9 @@ CpuWork job_work(size_t expert_bytes, double flops_a_row, const int32_t * rows, 
     CpuWork work{s.job_time, static_cast<double>(n_experts * expert_bytes)};
     for (size_t i = 0; i < n_experts; i++) {
         work.time += roofline(expert_bytes, s.job_gibs, rows[i] * flops_a_row, s.cpu_gflops);
+    }
+    if (int slowdown = 1; !s.busy_file.empty() && std::ifstream(s.busy_file) >> slowdown) {
+        work.time *= slowdown;
     }
     return work;
 }

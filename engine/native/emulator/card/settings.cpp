@@ -82,6 +82,7 @@ Settings read_all() {
     s.cpu_matmul_time = read_microseconds("CPU_MATMUL_US");
     s.job_gibs = read("JOB_GIBS", s.cpu_gibs, 0.0, MAX_SPEED);
     s.job_time = read_microseconds("JOB_US");
+    s.busy_file = read_text("BUSY_FILE");
 
     s.routing_file = read_text("ROUTING");
     s.clock_file = read_text("CLOCK_FILE");

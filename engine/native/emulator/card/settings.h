@@ -37,6 +37,7 @@ struct Settings {
     Duration cpu_matmul_time;
     double job_gibs;  // expertd's job, where the CPU's numbers above are ggml's graph's
     Duration job_time;
+    std::string busy_file;  // holds how many times slower other programs make a job
 
     // The timing mode's.
     std::string routing_file;

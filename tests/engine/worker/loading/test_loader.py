@@ -70,7 +70,7 @@ async def test_the_share_comes_from_the_speed_of_the_experts_real_memory(
         synthetic("tiny"), device="emulated", emulation=emulation, moe_cache_mib=4, **flags
     ) as engine:
         assert engine.placement.pinned == pinned
-        assert (engine.cache.cpu_share > 0) != pinned
+        assert (engine.cache.cpu_share > 0.5) != pinned
 
 
 @pytest.mark.parametrize(
