@@ -7,7 +7,6 @@ from expertd.engine.protocol.placement import Placement
 from expertd.engine.protocol.wanted import Origin, Wanted
 
 _SETTINGS = {"size_mib": "moe_cache_mib", "cpu_share": "moe_cache_cpu_share", "policy": "moe_cache_policy"}
-_SPEED_TEST = "the speed test at start"
 
 
 @dataclass(frozen=True)
@@ -55,27 +54,29 @@ class CacheOrigins:
         said = f"The cache's policy is {used.policy}."
         if self.wanted.origins["policy"] == Origin.FLAG and not self.config.moe_cache_policy:
             return f"{said} It goes with the fixed share from {self._flag('cpu_share')}."
-        return f"{said} {self._origin('policy', self._speed_test())}"
+        return f"{said} {self._origin('policy')}"
 
     def _share(self, used: CacheSettings) -> str:
         if used.policy == VALUE:
-            return "The CPU share is not fixed, because the value policy decides who computes each miss."
+            said = "The CPU share is not fixed, because the value policy decides who computes each miss."
+            return said + self._speed_test()
         said = f"The CPU share is {used.cpu_share:g}."
         if self.wanted.origins["cpu_share"] == Origin.AUTOMATIC and "cpu_share" in self.wanted.choices:
             return f"{said} It stayed as it was when the policy was changed."
-        test = self._speed_test() if self._source("policy") else _SPEED_TEST  # the speeds are said once
-        return f"{said} {self._origin('cpu_share', test)}"
+        if self._source("cpu_share") or not self.placement.speeds:
+            return f"{said} {self._origin('cpu_share')}"
+        return f"{said} It follows the speeds of the CPU and the link.{self._speed_test()}"
 
-    def _origin(self, name: str, speed_test: str) -> str:
-        source = self._source(name) or (self.placement.speeds and speed_test)
+    def _origin(self, name: str) -> str:
+        source = self._source(name)
         return f"It comes from {source}." if source else "That is the default."
 
     def _speed_test(self) -> str:
         if not (speeds := self.placement.speeds):
             return ""
         return (
-            f"{_SPEED_TEST}: the CPU computes experts at {speeds.cpu_gibs:.1f} GiB/s "
-            f"and the link uploads them at {speeds.upload_gibs:.1f}"
+            f" At start, the CPU computed experts at {speeds.cpu_gibs:.1f} GiB/s "
+            f"and the link uploaded them at {speeds.upload_gibs:.1f}."
         )
 
     def _source(self, name: str) -> str | None:

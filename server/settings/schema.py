@@ -158,7 +158,7 @@ class Settings(SettingsBase):
     tuning may change it."""
     moe_cache_cpu_share: Auto[Fraction] = None
     """The fraction of cache misses that the CPU computes. The other misses are uploaded to the GPU. With
-    auto, expertd chooses from the speeds that it measures at start."""
+    auto, expertd follows the speeds of the CPU and the link."""
     moe_cache_policy: Auto[Policy] = None
     """How the cache handles a miss. The classlru policy gives the CPU a fixed share of the misses. The value
     policy decides for each miss, so it needs the share left at auto."""
@@ -215,7 +215,7 @@ class Settings(SettingsBase):
     saved."""
     threads: Annotated[AutoCount, Also("-t")] = None
     """How many CPU threads generate tokens, which includes computing the CPU's share of the misses. With auto
-    and experts in RAM behind a GPU, expertd measures how many are worth using."""
+    there is one for each physical core."""
     threads_batch: Annotated[AutoCount, Also("-tb")] = None
     """How many CPU threads work on a batch of several tokens, such as a prompt."""
     batch_size: Annotated[AutoCount, Also("-b")] = None

@@ -23,17 +23,21 @@ PLACEMENT = SimpleNamespace(
     load_mode="none",
 )
 SOURCES = {"moe_cache_mib": "the variable EXPERTD_MOE_CACHE_MIB", "moe_cache_policy": "the flag -p"}
-SPEED_TEST = "It comes from the speed test at start: the CPU computes experts at 30.0 GiB/s"
+SPEED_TEST = "At start, the CPU computed experts at 30.0 GiB/s"
 
 
 @pytest.mark.parametrize(
     ("given", "saved", "expected"),
     [
-        ({}, {}, ["50 MiB, 50% of the experts in RAM. That size is the default", SPEED_TEST, "is not fixed"]),
+        (
+            {},
+            {},
+            ["50 MiB, 50% of the experts in RAM. That size is the default", "is the default", SPEED_TEST],
+        ),
         (
             {"moe_cache_mib": 20, "moe_cache_policy": "classlru"},
             {"size_mib": 30},
-            ["comes from the variable EXPERTD_MOE_CACHE_MIB.", "from the flag -p.", f"0.75. {SPEED_TEST}"],
+            ["comes from the variable EXPERTD_MOE_CACHE_MIB.", "from the flag -p.", "0.75. It follows"],
         ),
         (
             {"moe_cache_mib": 20, "moe_cache_flexible": True},
