@@ -22,6 +22,7 @@ SAMPLE_STRETCHES = 8
 SAMPLE_PREFILLS = 64
 TIE = 0.02  # settings within this of the fastest are as good
 MODEL_ERROR = 0.03  # what the model's form misses, however many steps it sees
+WORTH_ADAPTING = 0.05  # the gain for which `value` is given up: no fixed share follows a busy CPU
 
 
 class Sample:
@@ -110,6 +111,12 @@ def gain(old: Estimate, new: Estimate) -> tuple[float, float]:
 
 def choose(table: list[Estimate], current: Estimate) -> Estimate:
     """Among those as good as the fastest, the smallest change; none at all without a clear gain."""
+    if current.settings.policy == VALUE:
+        adapting = [
+            priced for priced in table if priced.settings.policy == VALUE and priced.settings.size_mib
+        ]
+        good_enough = min(priced.seconds for priced in table) * (1 + WORTH_ADAPTING)
+        table = adapting if any(priced.seconds <= good_enough for priced in adapting) else table
     fastest = min(table, key=lambda priced: priced.seconds)
     benefit, doubt = gain(current, fastest)
     if benefit <= doubt and any(priced is current for priced in table):

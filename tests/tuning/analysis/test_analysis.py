@@ -18,6 +18,8 @@ from expertd.tuning.analysis.answers import analyse, compare
 from expertd.tuning.analysis.cost import Costs, describe, step_seconds
 from expertd.tuning.analysis.loops import find_loops
 from expertd.tuning.analysis.recording import load_log
+from expertd.tuning.analysis.search import Estimate, choose
+from expertd.tuning.reports.figures import Prediction
 from expertd.tuning.reports.report import AnalysisRequest, NeedsProbes, Report
 from expertd.tuning.reports.summary import looks_busy
 from expertd.tuning.routing_log.writer import RoutingLog
@@ -154,6 +156,16 @@ def test_stays_put_among_near_ties(tmp_path):
     current = CacheSettings(SIZE - 8, 0.0, "value")
     report = Served(tmp_path, Machine(24, 0.5)).tune(current)
     assert (report.recommendation.settings, report.gain, report.advice) == (current, 0, ())
+
+
+@pytest.mark.parametrize(("seconds", "policy"), [(0.96, "value"), (0.9, "classlru")])
+def test_gives_up_the_policy_that_adapts_only_for_a_large_gain(seconds, policy):
+    def priced(settings, seconds):
+        prediction = Prediction(settings, 1 / seconds, 1 / seconds, 0.0, 0.5)
+        return Estimate(prediction, seconds, np.array([seconds]), seconds, known=True)
+
+    current = priced(replace(HIGH, policy="value"), 1.0)
+    assert choose([current, priced(HIGH, seconds)], current).settings.policy == policy
 
 
 @pytest.mark.parametrize("fixed", ["size", "share"])
