@@ -232,6 +232,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         command = expertd("serve", "--models-preset", write_presets(Path(folder)), "--log-json")
+        command += ["--contention-limit", "1"]  # or the clients' own load would stop every trial
         with start(*command, env={"HF_HUB_CACHE": folder}) as server:
             try:
                 rows = judge(asyncio.run(run(server, args)))

@@ -23,7 +23,7 @@ BUSY_PERCENT = 95
 REPLY_TOKENS = 128
 # Far from the best on this machine, so that the job has a change to try.
 FLAGS = ("--device", "emulated", "--emulated-link-gibs", 2.5, "--emulated-cpu-gibs", 8, "-c", 4096)
-FLAGS += ("--moe-cache-mib", 256, "--moe-cache-cpu-share", 0, "--autotune", "off")
+FLAGS += ("--moe-cache-mib", 256, "--moe-cache-cpu-share", 0, "--autotune", "off", "--contention-limit", 1)
 
 
 def client(server: Server, first: int, done: threading.Event) -> int:

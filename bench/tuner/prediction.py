@@ -58,6 +58,7 @@ def points(report: Report) -> list[Prediction]:
 
 def check(machine: str, args: argparse.Namespace) -> bool:
     flags = ["--device", "emulated", "-c", 65536, "--autotune", "off"]
+    flags += ["--contention-limit", 1]  # the simulated clock leaves out waits for a core
     flags += ["--state-dir", args.keep / machine] if args.keep else []
     rows = [["Settings", "Predicted t/s", "Measured", "Error", "In decode: predicted", "Measured", "Error"]]
     errors = []

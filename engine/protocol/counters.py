@@ -31,7 +31,6 @@ class CacheStats(NamedTuple):
     share_ns: int = 0
     uncached_bytes: int = 0  # experts computed on the CPU because the cache did not serve their layer
     uncached_ns: int = 0
-    share_idle_ns: int = 0  # of share_ns, in the CPU parts that had no miss, with packed-rows disabled
     prefill_share_bytes: int = 0  # the CPU's part of a prompt's split batches; in neither sum below
     prefill_share_ns: int = 0
     prefill_timed_bytes: int = 0  # uploads of those batches that ran alone, and so time the link

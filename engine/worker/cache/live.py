@@ -104,6 +104,7 @@ class ExpertCache:
             self._apply(self._in_room(replace(settings, terms=self.settings.terms)))
         except bridge.NativeError as error:
             raise UserError(f"The cache stays at {self.settings.size_mib} MiB: {error}.") from None
+        self._timers.start_window(self._counters.tally())
 
     def follow_room(self, *, grow: bool) -> None:
         """Shrinks to `room_mib`, or grows to it. Raises NativeError, and then the size stays."""

@@ -35,6 +35,10 @@ class Timers:
             return None
         return replace(self._probed or Speeds(0, 0), upload_gibs=self._upload_gibs, cpu_gibs=self._cpu_gibs)
 
+    def start_window(self, tally: CacheStats) -> None:
+        """After a change, so that the share of the old setting is not taken for the new one's."""
+        self._window, self.cpu_share = tally, None
+
     def read_link(self, tally: CacheStats) -> bool:
         """True when a window has ended."""
         if tally.lookups - self._window.lookups < WINDOW_LOOKUPS:

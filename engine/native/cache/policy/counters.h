@@ -23,7 +23,6 @@ struct tally {
     uint64_t share_ns;
     uint64_t uncached_bytes;
     uint64_t uncached_ns;
-    uint64_t share_idle_ns;
     uint64_t prefill_share_bytes;
     uint64_t prefill_share_ns;
     uint64_t prefill_timed_bytes;
