@@ -18,7 +18,7 @@ USUAL_CHARACTERS_PER_TOKEN = 4.0
 
 
 @dataclass(frozen=True)
-class Answer(Generic[T]):
+class TimedReply(Generic[T]):
     text: str
     prompt: T  # until the first token
     decode: T
@@ -56,7 +56,7 @@ class Client(Generic[T]):
         """`fields` go into every request."""
         self._endpoint, self.clock, self._fields = endpoint, clock, {**SAMPLING, **fields}
         self._seeds = itertools.count()
-        self.on_answer: Callable[[Answer[T]], object] = lambda answer: None
+        self.on_answer: Callable[[TimedReply[T]], object] = lambda answer: None
 
     @cached_property
     def characters_per_token(self) -> float:
@@ -76,7 +76,7 @@ class Client(Generic[T]):
     def new_prompt(self) -> prompts.Text | prompts.Ids:
         return prompts.Text(self.next_text, prompts.opening())
 
-    def complete(self, prompt: str | Sequence[int], tokens: int, alone: bool = True) -> Answer[T]:
+    def complete(self, prompt: str | Sequence[int], tokens: int, alone: bool = True) -> TimedReply[T]:
         """Raises ServerError unless the reply has that many tokens."""
         request = {"prompt": prompt, "max_tokens": tokens, "seed": 0, "ignore_eos": True, **self._fields}
         request |= {"stream": True, "stream_options": {"include_usage": True}}
@@ -99,7 +99,7 @@ class IdsClient(Client[T]):
         return prompts.Ids()
 
 
-def _answer(events: Sequence[bytes], tokens: int, prompt: T, decode: T) -> Answer[T]:
+def _answer(events: Sequence[bytes], tokens: int, prompt: T, decode: T) -> TimedReply[T]:
     chunks = [_chunk(event) for event in events if event != b"[DONE]"]
     choices = [choice for chunk in chunks for choice in chunk.choices]
     if not choices:
@@ -107,7 +107,7 @@ def _answer(events: Sequence[bytes], tokens: int, prompt: T, decode: T) -> Answe
     usage = next((chunk.usage for chunk in reversed(chunks) if chunk.usage), _Usage())
     reason = next((choice.finish_reason for choice in choices if choice.finish_reason), None)
     _check_length(tokens, usage.completion_tokens, reason)
-    return Answer(
+    return TimedReply(
         "".join(choice.text or "" for choice in choices),
         prompt,
         decode,

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-from expertd.server.bench.client import USUAL_CHARACTERS_PER_TOKEN, Answer
-from expertd.server.bench.results import CacheUse, Plan
+from expertd.server.bench.client import USUAL_CHARACTERS_PER_TOKEN, TimedReply
+from expertd.server.bench.results import CacheUse, RacePlan
 from expertd.server.bench.workloads import AgentConversation
 
 WINDOW = 24  # characters: longer than the phrases that any code repeats
@@ -16,7 +16,7 @@ def loops(text: str) -> bool:
     return len(set(windows)) < len(windows) / 2
 
 
-def doubts(plan: Plan, rounds: Sequence[Sequence[Answer[float]]]) -> Iterator[str]:
+def doubts(plan: RacePlan, rounds: Sequence[Sequence[TimedReply[float]]]) -> Iterator[str]:
     answers = [answer for each in rounds for answer in each]
     if looping := sum(loops(answer.text) for answer in answers):
         yield (
@@ -37,7 +37,7 @@ def doubts(plan: Plan, rounds: Sequence[Sequence[Answer[float]]]) -> Iterator[st
             )
 
 
-def cache_use(answers: Sequence[Answer[float]]) -> CacheUse | None:
+def cache_use(answers: Sequence[TimedReply[float]]) -> CacheUse | None:
     """Only expertd reports it."""
     counts = [each for answer in answers if isinstance(each := answer.timings.get("moe_cache"), dict)]
     hits, misses, on_cpu = (sum(each.get(n, 0) for each in counts) for n in ("hits", "misses", "cpu_misses"))
@@ -46,5 +46,5 @@ def cache_use(answers: Sequence[Answer[float]]) -> CacheUse | None:
     return CacheUse(hit_rate=hits / (hits + misses), cpu_share=on_cpu / max(misses, 1))
 
 
-def _was_reread(last: Answer[float], answer: Answer[float]) -> bool:
+def _was_reread(last: TimedReply[float], answer: TimedReply[float]) -> bool:
     return answer.cached_tokens is not None and answer.cached_tokens < (last.prompt_tokens or 0) / 2

@@ -8,12 +8,12 @@ from typing import Any
 from tqdm import tqdm
 
 from expertd.engine.protocol.errors import UserError
-from expertd.server.bench.client import Answer, Client, IdsClient
+from expertd.server.bench.client import Client, IdsClient, TimedReply
 from expertd.server.bench.clock import HostClock
 from expertd.server.bench.endpoint import Endpoint, ServerError
 from expertd.server.bench.notes import cache_use, doubts
-from expertd.server.bench.results import TOTAL, Plan, Run, decode_speed
-from expertd.server.bench.servers import Ready, Server
+from expertd.server.bench.results import TOTAL, RacePlan, ServerRun, decode_speed
+from expertd.server.bench.servers import ReadyServer, Server
 from expertd.server.bench.workloads import AgentConversation, ParallelReplies, Workload
 
 # A system prompt, a tool's short result and a file. Three rounds of it fit in 8,192 tokens of context, and
@@ -29,13 +29,13 @@ def parallel_replies(streams: int) -> ParallelReplies:
 
 @dataclass
 class Race:
-    plan: Plan
+    plan: RacePlan
     rounds: int
     start_seconds: float
     model_name: str | None = None
     characters_per_token: float | None = None  # the first server's, so that all get the same text
 
-    def run(self, server: Server) -> Run:
+    def run(self, server: Server) -> ServerRun:
         label, steps = f"Starting {server.name}", 1 + self.rounds * self.plan.workload.requests
         with tqdm(desc=label, total=steps, bar_format=BAR, disable=None, leave=False, miniters=0) as bar:
             try:
@@ -48,7 +48,7 @@ class Race:
         print(f"{server.name} took {run.seconds[TOTAL]:.1f} s a round.", file=sys.stderr)
         return run
 
-    def _time(self, server: Server, ready: Ready, advance: Callable[[], object]) -> Run:
+    def _time(self, server: Server, ready: ReadyServer, advance: Callable[[], object]) -> ServerRun:
         plan, endpoint = self.plan, ready.endpoint
         model = _choose(endpoint.models(), self.model_name)
         properties = endpoint.describe("/props")
@@ -56,9 +56,9 @@ class Race:
         client = self._warm_client(endpoint, model.get("id"))
         advance()
 
-        answers: list[list[Answer[float]]] = []
+        answers: list[list[TimedReply[float]]] = []
 
-        def record(answer: Answer[float]) -> None:
+        def record(answer: TimedReply[float]) -> None:
             answers[-1].append(answer)
             advance()
 
@@ -67,7 +67,7 @@ class Race:
             answers.append([])
             rounds.append(plan.workload.play(client, plan.reply_tokens))
         placement = endpoint.describe("/status").get("placement", {}) if _is_expertd(model) else {}
-        return Run(
+        return ServerRun(
             name=server.name,
             command=server.shown,
             model=model.get("id"),

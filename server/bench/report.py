@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from expertd.server.bench.results import TOTAL, Result, Run
+from expertd.server.bench.results import TOTAL, Result, ServerRun
 from expertd.server.bench.verdict import noise_of
 from expertd.server.bench.workloads import DECODE, FIRST_PROMPT, LATER_PROMPTS
 from expertd.tuning.reports.rendering import render_table
@@ -30,7 +30,9 @@ def lines_of(result: Result) -> Iterator[str]:
 def _rows(result: Result) -> Iterator[list[str]]:
     runs, speedup = result.runs, result.verdict.speedup if result.verdict else {}
 
-    def row(name: str, figure: Callable[[Run], float | None], form: str, last: str = "") -> list[list[str]]:
+    def row(
+        name: str, figure: Callable[[ServerRun], float | None], form: str, last: str = ""
+    ) -> list[list[str]]:
         """None at all, where no server has that figure."""
         cells = ["-" if (value := figure(run)) is None else format(value, form) for run in runs]
         return [[name, *cells, *[last] * bool(speedup)]] * (set(cells) != {"-"})
@@ -46,11 +48,11 @@ def _rows(result: Result) -> Iterator[list[str]]:
     yield from row("Rounds", lambda run: len(run.rounds), "d")
 
 
-def _seconds_of(phase: str) -> Callable[[Run], float | None]:
+def _seconds_of(phase: str) -> Callable[[ServerRun], float | None]:
     return lambda run: run.seconds.get(phase) or None
 
 
-def _alone(run: Run) -> str:
+def _alone(run: ServerRun) -> str:
     noise = noise_of([run])
     spread = ", and one round says nothing of the noise" if noise is None else f", give or take {noise:.1%}"
     return f"{run.name} takes {run.seconds[TOTAL]:.2f} s{spread}. To compare it, give --against or --compare."

@@ -20,7 +20,7 @@ TOTAL = "total"
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
-class Plan(BaseModel):
+class RacePlan(BaseModel):
     """What a server is asked. Only results with equal plans compare."""
 
     workload: Workload
@@ -33,7 +33,7 @@ class CacheUse(BaseModel):
     cpu_share: float  # of the misses
 
 
-class Run(BaseModel):
+class ServerRun(BaseModel):
     """One server's part."""
 
     name: str
@@ -73,8 +73,8 @@ class Result(BaseModel):
     format: str = FORMAT
     version: int = VERSION
     expertd: str = Field(default_factory=lambda: metadata.version("expertd"))
-    plan: Plan
-    runs: list[Run] = Field(min_length=1)
+    plan: RacePlan
+    runs: list[ServerRun] = Field(min_length=1)
     verdict: Verdict | None = None
 
 

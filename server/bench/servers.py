@@ -28,7 +28,7 @@ _SHELL_OPERATOR = re.compile(r"\|+|&+|;|<|[\d&]?>.*")
 _SECRET = re.compile(r"(--(?:\w+[-_])?(?:key|token)[= ]|-hft |\w*(?:KEY|TOKEN)=)('[^']*'|\S+)")
 
 
-class Ready(NamedTuple):
+class ReadyServer(NamedTuple):
     endpoint: Endpoint
     start_seconds: float | None = None
 
@@ -47,11 +47,11 @@ class RunningServer:
         return self.url
 
     @contextmanager
-    def open(self, seconds: float, waiting: Callable[[], object]) -> Iterator[Ready]:
+    def open(self, seconds: float, waiting: Callable[[], object]) -> Iterator[ReadyServer]:
         with closing(Endpoint(self.url, self.key)) as endpoint:
             if not endpoint.is_ready():
                 raise ServerError("is not ready: try again once it has loaded its model")
-            yield Ready(endpoint)
+            yield ReadyServer(endpoint)
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class ServerCommand:
     saved_state: Path | None = None  # a model's state folder, of which expertd gets a copy
 
     @contextmanager
-    def open(self, seconds: float, waiting: Callable[[], object]) -> Iterator[Ready]:
+    def open(self, seconds: float, waiting: Callable[[], object]) -> Iterator[ReadyServer]:
         """`waiting` is called again and again while the server starts."""
         with suppress(OSError), socket.create_connection((self.host, self.port), timeout=5):
             raise ServerError(f"cannot have port {self.port}: stop the program there, or change --port")
@@ -83,7 +83,7 @@ class ServerCommand:
             with running(self.words, {**state, **self.env}) as process:
                 process.wait_until(is_ready, seconds)
                 try:
-                    yield Ready(endpoint, time.perf_counter() - began)
+                    yield ReadyServer(endpoint, time.perf_counter() - began)
                 except ServerError as error:
                     cause = str(error).removesuffix(f": {SEE_LOG}")
                     raise ServerError(f"{cause}. {process.last_words()}") from None

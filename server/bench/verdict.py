@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 from statistics import variance
 
-from expertd.server.bench.results import TOTAL, Run, Verdict
+from expertd.server.bench.results import TOTAL, ServerRun, Verdict
 from expertd.server.bench.workloads import total
 
 # Student's t for 95%, from one degree of freedom up. The last stands for all beyond it.
 T_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18, 2.16, 2.14, 2.13, 2.12)
 
 
-def judge(first: Run, second: Run) -> Verdict:
+def judge(first: ServerRun, second: ServerRun) -> Verdict:
     ours, theirs = first.seconds, second.seconds
     speedup = {phase: theirs[phase] / ours[phase] for phase in ours if ours[phase] and theirs.get(phase)}
     winner, loser = (first, second) if speedup[TOTAL] >= 1 else (second, first)
@@ -27,7 +27,7 @@ def judge(first: Run, second: Run) -> Verdict:
     return Verdict(text=text, faster=winner.name if is_clear else None, speedup=speedup, noise=noise)
 
 
-def noise_of(runs: Sequence[Run]) -> float | None:
+def noise_of(runs: Sequence[ServerRun]) -> float | None:
     """The 95% interval of one run's total, or of the ratio of two, as a fraction of it."""
     logs = [[math.log(total(phases)) for phases in run.rounds] for run in runs]
     fewest = min(map(len, logs))

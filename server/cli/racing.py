@@ -12,7 +12,7 @@ from expertd.engine.models.files import resolve
 from expertd.engine.protocol.errors import UserError
 from expertd.server.bench.race import CONVERSATION, Race, parallel_replies
 from expertd.server.bench.report import lines_of
-from expertd.server.bench.results import Plan, Result, Run, read_result
+from expertd.server.bench.results import RacePlan, Result, ServerRun, read_result
 from expertd.server.bench.servers import OWN_SETTINGS, RunningServer, Server, own_server, parse_command
 from expertd.server.bench.verdict import judge
 from expertd.server.bench.workloads import Workload, read_conversations
@@ -56,12 +56,12 @@ def run_race(args: argparse.Namespace) -> int:
     return 0
 
 
-def _plan(args: argparse.Namespace, saved: Sequence[Result]) -> Plan:
+def _plan(args: argparse.Namespace, saved: Sequence[Result]) -> RacePlan:
     if args.streams and args.turns:
         raise UserError("--streams takes the place of a conversation: leave out --turns or --streams")
     if args.conversation and not args.turns:
         raise UserError("--conversation chooses from a file of turns: give --turns too")
-    plan = saved[0].plan.model_copy() if saved else Plan(workload=CONVERSATION)
+    plan = saved[0].plan.model_copy() if saved else RacePlan(workload=CONVERSATION)
     if args.streams:
         plan.workload = parallel_replies(args.streams)
     elif args.turns:
@@ -126,7 +126,7 @@ def _signals_as_exits() -> Iterator[None]:
             signal.signal(each, signal.SIG_DFL)
 
 
-def _named(run: Run, path: Path) -> Run:
+def _named(run: ServerRun, path: Path) -> ServerRun:
     return run.model_copy(update={"name": f"{run.name} ({path})"})
 
 

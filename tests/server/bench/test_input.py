@@ -7,7 +7,7 @@ import pytest
 
 from bench.servers import free_port
 from expertd.engine.protocol.errors import UserError
-from expertd.server.bench.results import Run
+from expertd.server.bench.results import ServerRun
 from expertd.server.bench.servers import parse_command
 from expertd.server.bench.verdict import judge
 from expertd.server.cli.program import parse
@@ -100,7 +100,7 @@ def test_a_pasted_command_stays_text(monkeypatch):
 )
 def test_the_verdict_names_a_winner_only_beyond_the_noise(ours, theirs, text, faster):
     runs = (
-        Run(name=name, command="", rounds=[{"decode": each} for each in seconds])
+        ServerRun(name=name, command="", rounds=[{"decode": each} for each in seconds])
         for name, seconds in (("a", ours), ("b", theirs))
     )
     verdict = judge(*runs)
