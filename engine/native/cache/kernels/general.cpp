@@ -2,7 +2,6 @@
 
 #include "ggml-cpu-impl.h"
 #include "ggml_cpu.h"
-#include "prefetch.h"
 #include "tiled/tiled.h"
 
 namespace expertd {
@@ -29,16 +28,16 @@ const ggml_type_traits_cpu & cpu_traits(ggml_type type) {
 }
 
 general_matmul::general_matmul(ggml_type type, int64_t width) :
-    type_(type),
     width_(width),
-    row_bytes_(ggml_row_size(type, width)),
+    type_(type),
     traits_(cpu_traits(type)),
+    row_bytes_(ggml_row_size(type, width)),
     input_bytes_(ggml_row_size(traits_.vec_dot_type, width)) {}
 
 void general_matmul::set_input(const float * const * rows, int64_t n_rows) {
     const ggml_from_float_t quantize = cpu_traits(traits_.vec_dot_type).from_float;
     n_rows_                          = n_rows;
-    input_.resize(n_rows * input_bytes_);
+    input_.reserve(n_rows * input_bytes_);
     places_.resize(2 * n_rows);
     for (int64_t row = 0; row < n_rows; ++row) {
         quantize(rows[row], input_.data() + row * input_bytes_, width_);
@@ -47,36 +46,44 @@ void general_matmul::set_input(const float * const * rows, int64_t n_rows) {
 }
 
 void general_matmul::multiply(const void * weights, int64_t n_out, float * out, int64_t out_stride) {
-    const char * bytes = static_cast<const char *>(weights);
-    if (!multiply_tiles(bytes, n_out, out, out_stride)) {
-        multiply_rows(bytes, n_out, out, out_stride);
+    const cold_rows rows = start_reading(weights, n_out);
+    if (!multiply_tiles(rows, out, out_stride)) {
+        multiply_rows(rows, out, out_stride);
     }
 }
 
+cold_rows general_matmul::start_reading(const void * weights, int64_t n_out) const {
+    const cold_rows rows = { static_cast<const char *>(weights), row_bytes_, n_out };
+    rows.start();
+    return rows;
+}
+
 // As one thread's part of one expert, which needs no thread pool. ggml declines most types, and few rows.
-bool general_matmul::multiply_tiles(const char * weights, int64_t n_out, float * out, int64_t out_stride) {
+bool general_matmul::multiply_tiles(const cold_rows & weights, float * out, int64_t out_stride) {
     static const auto scratch_bytes = EXPERTD_CPU_FUNCTION(ggml_tiled_wdata_size);
     static const auto compute       = EXPERTD_CPU_FUNCTION(ggml_compute_forward_mul_mat_id_tiled);
     if (n_rows_ == 1) {
         return false;
     }
-    ggml_tensor expert = matrix(type_, width_, n_out, row_bytes_, weights);
+    ggml_tensor expert = matrix(type_, width_, weights.count, row_bytes_, weights.data);
     ggml_tensor inputs = matrix(traits_.vec_dot_type, width_, n_rows_, input_bytes_, input_.data());
-    ggml_tensor result = matrix(GGML_TYPE_F32, n_out, n_rows_, out_stride * sizeof(float), out);
+    ggml_tensor result = matrix(GGML_TYPE_F32, weights.count, n_rows_, out_stride * sizeof(float), out);
     result.src[0]      = &expert;
     result.src[1]      = &inputs;
-    tiles_.resize(scratch_bytes(1, &result)); // with room to align it
+    tiles_.reserve(scratch_bytes(1, &result));
 
     ggml_compute_params alone = {};
     alone.nth                 = 1;
-    char * scratch            = tiles_.data() + -reinterpret_cast<uintptr_t>(tiles_.data()) % CACHE_LINE;
-    return compute(&alone, &result, 0, n_rows_, places_.data(), scratch);
+    return compute(&alone, &result, 0, n_rows_, places_.data(), tiles_.data());
 }
 
-void general_matmul::multiply_rows(const char * weights, int64_t n_out, float * out, int64_t out_stride) const {
-    for (int64_t i = 0; i < n_out; ++i, weights += row_bytes_) {
+void general_matmul::multiply_rows(const cold_rows & weights, float * out, int64_t out_stride) const {
+    for (int64_t i = 0; i < weights.count; ++i) {
+        if (const size_t ahead = weights.lookahead(i)) {
+            prefetch(weights.row(i) + ahead, row_bytes_);
+        }
         for (int64_t row = 0; row < n_rows_; ++row) {
-            traits_.vec_dot(width_, out + row * out_stride + i, 0, weights, 0, input(row), 0, 1);
+            traits_.vec_dot(width_, out + row * out_stride + i, 0, weights.row(i), 0, input(row), 0, 1);
         }
     }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "caching.h"
 #include "ggml-cpu.h"
 #include "matmul.h"
 
@@ -19,20 +20,20 @@ class general_matmul : public matmul {
     // As ggml quantizes it for this type of weights.
     const char * input(int64_t row) const { return input_.data() + row * input_bytes_; }
 
-    const ggml_type type_;
-    const int64_t   width_;
-    const size_t    row_bytes_; // of weights
-    int64_t         n_rows_ = 0;
+    cold_rows start_reading(const void * weights, int64_t n_out) const;
+
+    const int64_t width_;
+    int64_t       n_rows_ = 0;
 
   private:
-    bool multiply_tiles(const char * weights, int64_t n_out, float * out, int64_t out_stride);
-    void multiply_rows(const char * weights, int64_t n_out, float * out, int64_t out_stride) const;
+    bool multiply_tiles(const cold_rows & weights, float * out, int64_t out_stride);
+    void multiply_rows(const cold_rows & weights, float * out, int64_t out_stride) const;
 
+    const ggml_type              type_;
     const ggml_type_traits_cpu & traits_;
-    const size_t                 input_bytes_;
-    std::vector<char>            input_;
+    const size_t                 row_bytes_, input_bytes_;
+    aligned_bytes                input_, tiles_;
     std::vector<int32_t>         places_; // each input's expert slot and token, as MUL_MAT_ID lists them
-    std::vector<char>            tiles_;
 };
 
 const ggml_type_traits_cpu & cpu_traits(ggml_type);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "ggml.h"
+#include "instruction_set.h"
 
 #include <memory>
 
@@ -15,6 +16,9 @@ class matmul {
 
     // The fastest that this processor runs.
     static std::unique_ptr<matmul> make(ggml_type, int64_t width);
+
+    // With the kernels of one instruction set, which must run here.
+    static std::unique_ptr<matmul> make(ggml_type, int64_t width, instruction_set);
 
     virtual ~matmul() = default;
 
