@@ -45,7 +45,7 @@ class CacheChange(_Strict):
 
 
 class TuneRequest(_Strict):
-    apply: bool = Field(False, description="Try the recommendation, and roll it back if it is slower.")
+    apply: bool = Field(False, description="Try the recommendation, and keep it only if it is faster.")
     max_size_mib: Mebibytes | None = Field(None, description="By default, the largest cache that fits.")
 
 

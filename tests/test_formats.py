@@ -134,3 +134,9 @@ def test_the_history_and_the_saved_result_open(folder):
     assert job.summary.confidence.startswith(job.change.reason)
     assert job.summary.gain in Report.from_json(job.report).render(change=job.change).splitlines()[1]
     assert (result.size_mib, result.policy) == (job.change.new.size_mib, job.change.new.policy)
+
+
+def test_a_history_of_version_2_holds_an_automatic_size():
+    key = Key(FINGERPRINT, "Emulated0 (emulated GPU, computing on the CPU)", "none")
+    (job,), result = Store(Path(__file__).with_name("formats") / "2" / "tuning.sqlite").peek(key)
+    assert (job.change.outcome, result.size_mib, result.policy) == ("kept", "auto", "value")

@@ -70,7 +70,8 @@ def place(
     at_rest = replace(plan, n_ctx=first_cells(plan.n_ctx, kv_step, n_ubatch))
     if largest_chunk and config.moe_cache_mib is None:
         at_rest = _with_cache(planner, at_rest)
-    size_mib = _cache_mib(planner, plan, at_rest)
+    size_mib = _cache_mib(planner, plan, at_rest, config.moe_cache_mib)
+    automatic_mib = None if config.moe_cache_mib is None else _cache_mib(planner, plan, at_rest, None)
     pinnable = _pinnable(planner, ram_holds)
     load_mode = _load_mode(planner, needs, pinnable)
     pinned_layers = _pinned_layers(planner, needs, load_mode, pinnable)
@@ -82,6 +83,7 @@ def place(
         cacheable=tuple(needs.cacheable),
         cache=CacheSettings(size_mib, config.moe_cache_cpu_share or 0.0, config.moe_cache_policy or CLASSLRU),
         cache_room_mib=planner.cache_room(at_rest) // MIB,
+        automatic_cache_mib=automatic_mib,
         n_ctx=plan.n_ctx,
         n_batch=max(n_batch, largest_chunk or 0),
         n_ubatch=n_ubatch,
@@ -201,9 +203,9 @@ def _cache_ram_mib(asked: int | None, spare_mib: int) -> int:
     return spare_mib if asked == UNLIMITED_MIB else asked
 
 
-def _cache_mib(planner: Planner, plan: Plan, at_rest: Plan) -> int:
+def _cache_mib(planner: Planner, plan: Plan, at_rest: Plan, asked: int | None) -> int:
     """A size that is asked for must fit beside the whole context. Any other gives way as that fills."""
-    model, needs, asked = planner.model, planner.measure(plan), planner.config.moe_cache_mib
+    model, needs = planner.model, planner.measure(plan)
     flexible = planner.config.moe_cache_flexible
     if asked and not needs.cacheable and not flexible:
         raise UserError(

@@ -136,6 +136,7 @@ class Placement:
     link_gibs: float | None = None  # measured only where prompts upload experts
     projector_bytes: int = 0  # on the first device
     cacheable_bytes: int = 0  # of the experts of the `cacheable` layers
+    automatic_cache_mib: int | None = None  # the size without --moe-cache-mib, where that was given
 
     @property
     def first_cells(self) -> int:

@@ -104,6 +104,9 @@ class Wanted:
         confirmed = {name: Decision(self.choices[name].value, Origin.SAVED) for name in self.patched}
         return replace(self, choices={**self.choices, **confirmed})
 
+    def automatic_size(self) -> Self:
+        return replace(self, choices={n: c for n, c in self.choices.items() if n != "size_mib"})
+
     def trying(self, settings: CacheSettings, in_force: CacheSettings) -> Self:
         return replace(self, trial=Trial(settings, self.trial.before if self.trial else in_force))
 

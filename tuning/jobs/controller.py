@@ -10,8 +10,8 @@ from typing import Any
 from expertd.engine.client.supervisor import Engine, EngineState
 from expertd.engine.protocol.config import CLASSLRU, VALUE, CacheSettings, EngineConfig
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
-from expertd.engine.protocol.wanted import Wanted, complete
-from expertd.tuning.jobs.job import SavedResult
+from expertd.engine.protocol.wanted import Origin, Wanted, complete, fields_of
+from expertd.tuning.jobs.job import AUTO, SavedResult
 from expertd.tuning.jobs.saved import changes_of
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class CacheController:
 
     async def start_from(self, saved: SavedResult) -> None:
         """Takes the result that was saved for this placement, in place of any other."""
-        changes = changes_of(saved)
+        changes = changes_of(saved, self._engine.placement)
         if self._owner.wanted.with_saved(changes) == self._owner.wanted:
             return
         try:
@@ -87,6 +87,25 @@ class CacheController:
         exact = "size_mib" in changes or not (resized and engine.layout)
         await owner.change(lambda wanted: wanted.patch(changes, owner.in_force), exact=exact)
         interrupt()
+
+    def confirm(self, settings: CacheSettings, held: frozenset[str], *, fills: bool) -> SavedResult:
+        """What to save of the settings in force. What expertd chooses by itself stays its choice.
+
+        `fills` says that the size is all that there is room for.
+        """
+        owner, placement = self._owner, self._engine.placement
+        at_start = owner.automatic_mib or placement.cache.size_mib
+        values: dict[str, Any] = fields_of(settings)
+        automatic = at_start if placement.automatic_cache_mib is None else placement.automatic_cache_mib
+        if fills or settings.size_mib == automatic:
+            values["size_mib"] = AUTO
+        elif owner.wanted.origins["size_mib"] == Origin.AUTOMATIC:
+            values["size_mib"] = None
+        if values["size_mib"] == AUTO and settings.size_mib == at_start and "size_mib" not in self.held:
+            owner.note(Wanted.automatic_size)
+        if not settings.size_mib or settings.policy == VALUE or "cpu_share" not in owner.wanted.choices:
+            values["cpu_share"] = None  # it is a measurement, or has no effect
+        return SavedResult(**{name: value for name, value in values.items() if name not in held})
 
     def release(self) -> None:
         """Autotune may change what the operator set by hand."""

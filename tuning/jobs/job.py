@@ -3,9 +3,9 @@
 import secrets
 import time
 from contextlib import suppress
-from typing import Any, Literal, Self
+from typing import Any, Final, Literal, Self
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, model_validator
 
 from expertd.engine.protocol.config import CacheSettings
 from expertd.tuning.reports.change import Change
@@ -14,6 +14,9 @@ from expertd.tuning.reports.summary import Summary, summarize
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Trigger = Literal["request", "schedule", "drift"]
+
+AUTO: Final = "auto"
+NEARLY_ALL = 0.95  # of the room: the size chosen at start can be a little under what fits later
 
 
 class Recommendation(BaseModel):
@@ -80,6 +83,25 @@ class Job(BaseModel):
         """Whether its recommendation rests on times from a contended CPU."""
         return bool(self.summary and self.summary.contended)
 
+    @property
+    def chose_all_the_room(self) -> bool:
+        """Whether it recommends as large a cache as the device could hold or use, and not some limit."""
+        try:
+            report = Report.from_json(self.report or {})
+        except ValidationError:
+            return False
+        sizes = {each.settings.size_mib for each in report.table}
+        limited = report.size_limit_mib is not None or self.max_size_mib in sizes
+        is_top = report.recommendation.settings.size_mib >= NEARLY_ALL * max(sizes, default=0)
+        return len(sizes) > 1 and is_top and not limited
+
+    def confirmed(self, key: tuple[str, str, str]) -> Change | None:
+        """Its change, if that became the saved result for this model, device and load mode."""
+        if self.tuned_for and tuple(dict(self.tuned_for).values()) != key:
+            return None
+        change = self.change
+        return change if change and change.confirms and not self.contended else None
+
     def summarize(self) -> None:
         if self.report:
             self.summary = summarize(Report.from_json(self.report), self.change)
@@ -91,6 +113,6 @@ class Job(BaseModel):
 class SavedResult(BaseModel):
     """The settings that tuning has confirmed. None was not tuned."""
 
-    size_mib: int | None = Field(None, ge=0)
+    size_mib: NonNegativeInt | Literal["auto"] | None = None  # auto is all that there is room for
     cpu_share: float | None = Field(None, ge=0, le=1)
     policy: str | None = None

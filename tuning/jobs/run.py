@@ -15,11 +15,11 @@ from expertd.tuning.jobs import autotune
 from expertd.tuning.jobs.analyst import Analyst
 from expertd.tuning.jobs.controller import CacheController
 from expertd.tuning.jobs.history import History
-from expertd.tuning.jobs.job import Job, Recommendation, SavedResult, TunedFor
+from expertd.tuning.jobs.job import Job, Recommendation, TunedFor
 from expertd.tuning.jobs.traffic import Traffic
 from expertd.tuning.reports.change import Change
 from expertd.tuning.reports.report import AnalysisRequest, Comparison, NeedsProbes, Report
-from expertd.tuning.reports.summary import explain_contention, looks_busy
+from expertd.tuning.reports.summary import explain_contention, looks_busy, trial_looks_busy
 from expertd.tuning.routing_log.writer import RoutingLog
 
 ROUNDS = 3  # of measuring, before a job says what is still missing
@@ -133,8 +133,10 @@ class Run:
     async def _apply(self, report: Report) -> None:
         old, new = self.control.settled, report.recommendation.settings
         if reason := self._reason_to_stay(report):
-            unchanged = Change(outcome="unchanged", reason=reason, old=old, new=new)
-            await self._decide(unchanged, save=new == old and not report.contended)
+            distrusted = new == old and looks_busy(report)
+            await self._decide(
+                Change(outcome="unchanged", reason=reason, old=old, new=new, distrusted=distrusted)
+            )
             return
         await self._measure(TRIAL_STEPS, f"measuring {old}")
         async with self._trial("trial"):
@@ -142,7 +144,7 @@ class Run:
             change = self._judge(old, new, await self._compare(old, new))
             if change.outcome == "kept":
                 await self.control.keep()
-            await self._decide(change, save=change.outcome == "kept")
+            await self._decide(change)
 
     @asynccontextmanager
     async def _trial(self, kind: Literal["probe", "trial"]) -> AsyncIterator[None]:
@@ -153,21 +155,20 @@ class Run:
         finally:
             self.job.trying = None
 
-    async def _decide(self, change: Change, *, save: bool) -> None:
-        if save:
+    async def _decide(self, change: Change) -> None:
+        if change.confirms:
             change.overridden_by = self.control.flags_against(change.new)
         self.job.change = change
         self.job.summarize()
-        if save:
+        if change.confirms:
             await self._confirm(change.new)
 
     async def _confirm(self, settings: CacheSettings) -> None:
         """Saves what was tuned, for the next start."""
         if not self.job.automatic:
             self.control.release()
-        untuned = self._held | (set() if settings.size_mib else {"cpu_share"})
-        tuned = {name: getattr(settings, name) for name in SavedResult.model_fields.keys() - untuned}
-        await self.history.confirm(SavedResult(**tuned))
+        result = self.control.confirm(settings, self._held, fills=self.job.chose_all_the_room)
+        await self.history.confirm(result)
 
     def _reason_to_stay(self, report: Report) -> str | None:
         if report.contended:
@@ -200,9 +201,8 @@ class Run:
         if isinstance(answer, NeedsProbes):
             reason = f"The change could not be checked. {answer.reason}"
             return Change(outcome="rolled_back", reason=reason, old=old, new=new)
-        keep = answer.verdict == "better" or (answer.verdict == "same" and not self.job.automatic)
-        return Change(
-            outcome="kept" if keep else "rolled_back",
+        change = Change(
+            outcome="rolled_back",
             reason=f"Over {answer.tokens} tokens, the new settings were {_VERDICTS[answer.verdict]} the old.",
             old=old,
             new=new,
@@ -215,6 +215,11 @@ class Run:
             stalled=answer.stalled,
             core_wait=answer.core_wait,
         )
+        if trial_looks_busy(change, self.engine.config.contention_limit):
+            change.reason += " But the machine was too busy to trust that."
+        elif answer.verdict == "better":
+            change.outcome = "kept"
+        return change
 
     async def _await_clients(self) -> None:
         """So that a trial's time does not run out while nothing can be measured."""

@@ -9,7 +9,7 @@ from typing import Any
 from expertd.engine.protocol.config import POLICIES
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import Placement
-from expertd.tuning.jobs.job import Job, SavedResult
+from expertd.tuning.jobs.job import AUTO, Job, SavedResult
 from expertd.tuning.jobs.store import FILE_NAME, Key, Store
 
 logger = logging.getLogger(__name__)
@@ -19,22 +19,28 @@ def key_of(fingerprint: str, placement: Placement) -> Key:
     return Key(fingerprint, ", ".join(placement.devices), placement.load_mode)
 
 
-def changes_of(saved: SavedResult | None) -> dict[str, Any]:
-    """By field of `CacheSettings`. A later version's policy is left out."""
-    changes = saved.model_dump(exclude_none=True) if saved else {}
-    if changes.get("policy") not in POLICIES:
-        changes.pop("policy", None)
+def changes_of(saved: SavedResult | None, placement: Placement) -> dict[str, Any]:
+    """By field of `CacheSettings`. An automatic size is named only to replace a flag's starting size."""
+    changes = _fixed_values(saved)
+    if saved and saved.size_mib == AUTO and placement.automatic_cache_mib is not None:
+        changes["size_mib"] = placement.automatic_cache_mib
     return changes
+
+
+def _fixed_values(saved: SavedResult | None) -> dict[str, Any]:
+    """A later version's policy is left out."""
+    values = saved.model_dump(exclude_none=True) if saved else {}
+    if values.get("policy") not in POLICIES:
+        values.pop("policy", None)
+    return {name: value for name, value in values.items() if value != AUTO}
 
 
 def name_job(saved: SavedResult | None, jobs: Iterable[Job], key: Key) -> str:
     """The last job that confirmed the result, unless it has left the history. `jobs` has the oldest first."""
-    changes = changes_of(saved)
+    values = _fixed_values(saved)
     for job in reversed(list(jobs)):
-        if not (change := job.change) or (job.tuned_for and Key(**dict(job.tuned_for)) != key):
-            continue
-        confirmed = change.outcome == "kept" or (change.new == change.old and not job.contended)
-        if confirmed and all(getattr(change.new, name) == value for name, value in changes.items()):
+        change = job.confirmed(key)
+        if change and all(getattr(change.new, name) == value for name, value in values.items()):
             day = time.strftime("%Y-%m-%d", time.localtime(job.created_at))
             return f"tuning job {job.id} of {day}, whose result was kept"
     return "an earlier tuning job, whose result was kept"
@@ -48,4 +54,4 @@ def peek_saved(folder: Path, fingerprint: str, placement: Placement) -> tuple[di
     except UserError as error:
         logger.warning("This report leaves out any saved tuning result. %s", error)
         jobs, saved = [], None
-    return changes_of(saved), name_job(saved, jobs, key)
+    return changes_of(saved, placement), name_job(saved, jobs, key)

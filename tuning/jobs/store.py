@@ -12,11 +12,11 @@ from pydantic import ValidationError
 
 from expertd.engine.protocol.errors import UserError, set_aside
 from expertd.engine.system.paths import make_private_folder
-from expertd.tuning.jobs.job import Job, SavedResult
+from expertd.tuning.jobs.job import AUTO, Job, SavedResult
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 FILE_NAME = "tuning.sqlite"  # in a model's folder
 KEPT_JOBS = 200
 
@@ -29,6 +29,8 @@ CREATE TABLE results (
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+
+_SAVE_RESULT = "REPLACE INTO results VALUES (?, ?, ?, ?)"
 
 
 class Key(NamedTuple):
@@ -76,22 +78,24 @@ class Store:
         )
 
     def save_result(self, key: Key, result: SavedResult) -> None:
-        self._write(("REPLACE INTO results VALUES (?, ?, ?, ?)", *key, result.model_dump_json()))
+        self._write((_SAVE_RESULT, *key, result.model_dump_json()))
 
     def _read(self, key: Key, read_only: bool = False) -> tuple[list[Job], SavedResult | None]:
         with self._open(read_only) as db:
             (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
             if verdict != "ok":
                 raise _Damaged("it fails SQLite's check")
-            rows = db.execute("SELECT job FROM jobs ORDER BY created_at")
-            jobs = [Job.model_validate_json(text) for (text,) in rows]
-            query = "SELECT result FROM results WHERE (model, device, load_mode) = (?, ?, ?)"
-            row = db.execute(query, key).fetchone()
-            return jobs, SavedResult.model_validate_json(row[0]) if row else None
+            jobs, results = _contents(db)
+            return jobs, results.get(key)
 
     def _write(self, *statements: tuple[str, *tuple[object, ...]]) -> None:
         try:
             with self._open() as db, db:
+                db.execute("BEGIN")
+                if _version(db) < VERSION:  # now, while the jobs that explain its results are still there
+                    for key, result in _contents(db)[1].items():
+                        db.execute(_SAVE_RESULT, (*key, result.model_dump_json()))
+                    db.execute(f"PRAGMA user_version = {VERSION}")
                 for sql, *values in statements:
                     db.execute(sql, values)
         except _Damaged as error:
@@ -120,8 +124,7 @@ class Store:
             raise self._unusable(error.strerror) from None
 
     def _check_version(self, db: sqlite3.Connection) -> None:
-        (version,) = db.execute("PRAGMA user_version").fetchone()
-        if version > VERSION:
+        if (version := _version(db)) > VERSION:
             raise UserError(
                 f"{self.path} has version {version} and this expertd reads up to {VERSION}: "
                 "upgrade expertd, or use another --state-dir."
@@ -142,3 +145,31 @@ class Store:
         return UserError(
             f"{self.path} cannot be used ({cause}): check the disk's free space and the file's owner."
         )
+
+
+def _version(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _contents(db: sqlite3.Connection) -> tuple[list[Job], dict[Key, SavedResult]]:
+    jobs = [Job.model_validate_json(row[0]) for row in db.execute("SELECT job FROM jobs ORDER BY created_at")]
+    rows = db.execute("SELECT model, device, load_mode, result FROM results")
+    results = {Key(*key): SavedResult.model_validate_json(text) for *key, text in rows}
+    if _version(db) == 1:  # it had no automatic size, and saved the number of that day
+        for key, result in results.items():
+            if _was_automatic(result, key, jobs):
+                result.size_mib = AUTO
+    return jobs, results
+
+
+def _was_automatic(result: SavedResult, key: Key, jobs: list[Job]) -> bool:
+    """A later job may only have confirmed the size, on a card that by then had room for more."""
+    for job in reversed(jobs):
+        if change := job.confirmed(key):
+            if change.new.size_mib != result.size_mib:
+                break
+            if job.chose_all_the_room:
+                return True
+            if change.old.size_mib != result.size_mib:
+                break
+    return False

@@ -25,6 +25,7 @@ class Change(BaseModel):
     stalled: float = 0.0  # the fraction of the trial's time that something else took
     core_wait: float = 0.0  # the fraction of it for which the engine waited for a core, at worst
     overridden_by: tuple[str, ...] = ()  # flags that win over the result at the next start
+    distrusted: bool = False  # the settings in force were best, but by figures too noisy to save them
 
     def speeds(self) -> dict[str, float]:
         """Those that are known."""
@@ -40,6 +41,11 @@ class Change(BaseModel):
         """As measured, as a fraction."""
         old, new = self.old_tokens_per_second, self.measured_tokens_per_second
         return new / old - 1 if old and new else None
+
+    @property
+    def confirms(self) -> bool:
+        """Whether `new` became the saved result."""
+        return self.outcome == "kept" or (self.new == self.old and not self.distrusted)
 
     def __str__(self) -> str:
         what = {"unchanged": "Not applied", "kept": "Applied", "rolled_back": "Rolled back"}[self.outcome]

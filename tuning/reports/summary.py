@@ -52,6 +52,8 @@ def summarize(report: Findings, change: Change | None = None) -> Summary:
         summary = _predicted(report)
         if change and change.old != change.new:
             summary.action += f" Autotune did not try it. {change.reason}"
+        elif change and change.distrusted:
+            summary.action += " Nothing is saved."
         elif change:
             summary.action += " The result is saved for the next start." * (not change.overridden_by)
     if change and change.overridden_by:
@@ -64,6 +66,10 @@ def summarize(report: Findings, change: Change | None = None) -> Summary:
 
 def looks_busy(report: Findings) -> bool:
     return any(_busy(report.speeds.fit_error, report.speeds, report.contention_limit))
+
+
+def trial_looks_busy(trial: Change, contention_limit: float) -> bool:
+    return any(_busy(trial.step_error, trial, contention_limit))
 
 
 def explain_contention(core_wait: float) -> str:
@@ -119,8 +125,8 @@ def _measured(report: Findings, change: Change, benefit: float) -> Summary:
     level = "Not sure" if warnings else "Sure"
     if change.uncertainty and abs(log1p(benefit)) <= change.uncertainty:
         level = "Not sure, as the difference is within the noise"
-    if benefit < 0 and (limit := _forcing_limit(report, change.old)):
-        gain += f" The {limit} is the cause."
+    if limit := _forcing_limit(report, change.old):
+        gain += f" The {limit} is the cause." * (benefit < 0)
         if change.outcome == "rolled_back":
             action += " To shrink the cache anyway, use PATCH /admin/cache."
     # An older trial has its length and its verdict in words alone.
@@ -150,6 +156,8 @@ def _forcing_limit(report: Findings, old: CacheSettings) -> str | None:
 
 def _busy(step_error: float, timed: FittedSpeeds | Change, contention_limit: float) -> Iterator[str]:
     """The fit takes a steady load for a slow machine, so only the kernel can tell of that one."""
+    if contention_limit >= 1:  # the operator wants a setting for a machine that is always busy
+        return
     if timed.core_wait > contention_limit:
         sign = f"the engine waited for a core for {timed.core_wait:.0%} of its time"
     elif timed.stalled > BUSY_STALLS:

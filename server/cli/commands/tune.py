@@ -31,7 +31,7 @@ _EVERY_ADDRESS = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--apply", action="store_true", help="try the recommendation; undo it if it is slower"
+        "--apply", action="store_true", help="try the recommendation; keep it only if it is faster"
     )
     parser.add_argument(
         "--job",
@@ -130,7 +130,7 @@ def _render(job: "Job", markdown: bool) -> str:
     untried = not job.change or (job.change.outcome == "unchanged" and job.change.old != job.change.new)
     offered = untried and not report.contended
     if offered and report.gain < -report.gain_uncertainty:
-        ending += " A trial undoes a slower setting, so make this change with PATCH /admin/cache."
+        ending += " A trial keeps only a faster setting, so make this change with PATCH /admin/cache."
     elif offered and report.recommendation.settings != report.current.settings:
         flags = f"--job {job.id} --apply"
         ending += f" To try its recommendation, run this command with {f'`{flags}`' if markdown else flags}"

@@ -7,10 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from expertd.engine.protocol.config import CacheSettings
 from expertd.engine.protocol.errors import UserError
 from expertd.tuning.jobs.history import History
-from expertd.tuning.jobs.job import Job, SavedResult
+from expertd.tuning.jobs.job import Job, SavedResult, TunedFor
 from expertd.tuning.jobs.store import KEPT_JOBS, VERSION, Key, Store
+from expertd.tuning.reports.change import Change
+from tests.tuning.reports.made_up import made_up_job, made_up_report
 
 KEY = Key("model", "card", "mmap")
 RESULT = SavedResult(size_mib=64, cpu_share=0.5, policy="classlru")
@@ -61,6 +64,39 @@ def test_the_oldest_jobs_go(store):
     execute(store.path, *rows)
     store.save_job(Job(id="last"))
     assert [job.id for job in store.load(KEY)[0]] == [*map(str, range(2, KEPT_JOBS)), "first", "last"]
+
+
+def kept(old_mib, new_mib, room_mib, size_limit_mib=None, **fields):
+    old, new = CacheSettings(old_mib, 0), CacheSettings(new_mib, 0.5)
+    report = made_up_report(CacheSettings(room_mib, 0), new, size_limit_mib=size_limit_mib)
+    return made_up_job(report, change=Change(outcome="kept", reason="", old=old, new=new), **fields)
+
+
+@pytest.mark.parametrize(
+    ("jobs", "size"),
+    [
+        ([kept(64, 64, 64)], "auto"),
+        ([kept(16, 64, 65, max_size_mib=500)], "auto"),
+        ([kept(64, 64, 64), kept(64, 64, 128)], "auto"),
+        ([kept(64, 64, 64), kept(128, 64, 128)], 64),
+        ([kept(64, 64, 64, size_limit_mib=64)], 64),
+        ([kept(64, 64, 64, max_size_mib=64)], 64),
+        ([kept(64, 64, 64, tuned_for=TunedFor(model="model", device="other", load_mode="mmap"))], 64),
+        ([kept(32, 32, 32)], 64),
+        ([], 64),
+    ],
+)
+def test_version_1_had_an_automatic_size_where_the_history_shows_it(store, jobs, size):
+    for job in jobs:
+        store.save_job(job)
+    assert store.load(KEY)[1] == RESULT
+    execute(store.path, "PRAGMA user_version = 1")
+    before, expected = store.path.read_bytes(), RESULT.model_copy(update={"size_mib": size})
+    assert store.peek(KEY)[1] == store.load(KEY)[1] == expected
+    assert store.path.read_bytes() == before
+    store.save_job(Job())
+    execute(store.path, "DELETE FROM jobs")
+    assert store.load(KEY)[1] == expected
 
 
 DAMAGE = {

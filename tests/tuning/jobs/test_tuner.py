@@ -19,7 +19,8 @@ from expertd.tuning.jobs.analyst import Analyst
 from expertd.tuning.jobs.job import Job, SavedResult
 from expertd.tuning.jobs.offer import CannotApply
 from expertd.tuning.jobs.tuner import MOST_UNFINISHED, QueueFull, Tuner
-from expertd.tuning.reports.report import NeedsProbes, Report
+from expertd.tuning.reports import summary
+from expertd.tuning.reports.report import Comparison, NeedsProbes, Report
 from expertd.tuning.routing_log.writer import RoutingLog
 from tests.engine.cards import ON_CARD, eventually, fall_asleep
 from tests.engine.engines import ask, running, text
@@ -30,12 +31,16 @@ pytestmark = pytest.mark.anyio
 SLOW_LINK = {"device": "emulated", "emulation": Emulation(link_gibs=0.1, cpu_gibs=1.0), "cpu_moe": True}
 GOOD, BAD = CacheSettings(4, 0.9), CacheSettings(2, 0.0)
 FLAGS = {"moe_cache_mib": GOOD.size_mib, "moe_cache_cpu_share": GOOD.cpu_share}
+FASTER = Comparison("better", 150, 150, baseline=100, uncertainty=0.05, tokens=128)
+BUSY = 100  # stalls or scatter that only a made-up figure reaches
 SAMPLED = {"temperature": 1.0, "seed": 1, "ignore_eos": True}
 
 
 @pytest.fixture
 def tuning(synthetic, tmp_path, monkeypatch):
     monkeypatch.setattr(Engine, "core_wait", 0.0)  # whatever else runs beside the tests
+    monkeypatch.setattr(summary, "BUSY_STALLS", BUSY)
+    monkeypatch.setattr(summary, "BUSY_ERROR", BUSY)
 
     @asynccontextmanager
     async def tuning(mode="off", interval=3600, logged=True, **settings):
@@ -162,7 +167,7 @@ async def test_a_job_that_still_cannot_tell_says_what_is_missing(tuning, monkeyp
         assert "No upload was timed." in job.error
 
 
-@pytest.mark.parametrize(("stalled", "core_wait"), [(0.5, 0.0), (0.0, 0.8)], ids=["bursts", "steady"])
+@pytest.mark.parametrize(("stalled", "core_wait"), [(2 * BUSY, 0.0), (0.0, 0.8)], ids=["bursts", "steady"])
 async def test_a_requested_job_measures_anew_if_the_log_is_from_a_busy_machine(
     tuning, monkeypatch, stalled, core_wait
 ):
@@ -199,16 +204,71 @@ async def test_a_job_on_a_contended_cpu_changes_and_saves_nothing_and_a_quiet_on
 
 
 @pytest.mark.parametrize("trigger", ["request", "schedule"])
-@pytest.mark.parametrize(("core_wait", "saved"), [(0.8, False), (0.1, True)])
+@pytest.mark.parametrize(
+    ("noise", "saved"),
+    [({"core_wait": 0.8}, False), ({"fit_error": 2 * BUSY}, False), ({"core_wait": 0.1}, True)],
+)
 async def test_the_setting_in_force_is_confirmed_only_by_a_quiet_machine(
-    tuning, monkeypatch, trigger, core_wait, saved
+    tuning, monkeypatch, trigger, noise, saved
 ):
     report = made_up_report(GOOD, GOOD)
-    answer_with(monkeypatch, replace(report, speeds=replace(report.speeds, core_wait=core_wait)))
+    answer_with(monkeypatch, replace(report, speeds=replace(report.speeds, **noise)))
     monkeypatch.setattr(run, "TRIAL_STEPS", 4)
     async with tuning(**FLAGS) as rig:
         job = await complete(rig, apply=True, trigger=trigger)
         assert (job.change.outcome, rig.tuner.history.result is not None) == ("unchanged", saved)
+        assert ("Nothing is saved" in job.summary.action) == ("fit_error" in noise)
+
+
+async def try_offer(rig, monkeypatch, report, comparison):
+    async def compare(*_):
+        return comparison
+
+    monkeypatch.setattr(Analyst, "compare", compare)
+    monkeypatch.setattr(run, "TRIAL_STEPS", 2)
+    job = await rig.tuner.apply(made_up_job(report))
+    await eventually(lambda: job.finished)
+    assert job.status == "succeeded", job.error
+    return job
+
+
+async def test_only_a_clear_gain_on_a_quiet_machine_is_kept(tuning, monkeypatch):
+    report = made_up_report(GOOD, BAD)
+    async with tuning(**FLAGS) as rig:
+        for doubtful in (
+            replace(FASTER, verdict="same", measured=91, uncertainty=0.15),
+            replace(FASTER, verdict="same", measured=109, uncertainty=0.15),
+            replace(FASTER, stalled=2 * BUSY),
+            replace(FASTER, step_error=2 * BUSY),
+        ):
+            job = await try_offer(rig, monkeypatch, report, doubtful)
+            assert job.summary.confidence.startswith("Not sure")
+            assert (job.change.outcome, rig.engine.cache) == ("rolled_back", GOOD)
+            assert rig.tuner.history.result is None
+        assert (await try_offer(rig, monkeypatch, report, FASTER)).change.outcome == "kept"
+        assert rig.tuner.history.result == SavedResult(size_mib=2, cpu_share=0, policy="classlru")
+
+
+@pytest.mark.parametrize("start", [{}, {"moe_cache_mib": 3, "moe_cache_flexible": True}], ids=["auto", "3"])
+async def test_a_size_that_took_all_the_room_grows_with_the_card(tuning, card, monkeypatch, start):
+    await card.leave_room(5)
+    async with tuning(**ON_CARD | start) as rig:
+        await ask(rig.engine, text(1, 8))  # the card takes its scratch memory
+        await rig.tuner.change({"size_mib": 2})
+        best = CacheSettings(rig.engine.largest_cache_mib, 0.9)
+        await try_offer(rig, monkeypatch, made_up_report(rig.engine.cache, best), FASTER)
+        assert rig.engine.cache == best
+        assert rig.engine.cache_owner.wanted.origins["size_mib"] == ("saved" if start else "automatic")
+    await card.leave_room(9)
+    async with tuning(**ON_CARD | start) as rig:
+        assert rig.engine.cache == CacheSettings(rig.engine.largest_cache_mib, 0.9)
+        assert rig.engine.cache.size_mib >= 9
+
+
+async def test_confirming_the_defaults_fixes_no_number(tuning, monkeypatch):
+    async with tuning() as rig:
+        await try_offer(rig, monkeypatch, made_up_report(rig.engine.cache, rig.engine.cache), FASTER)
+        assert rig.tuner.history.result == SavedResult(size_mib="auto", policy="value")
 
 
 async def test_a_trial_is_undone_if_other_programs_take_the_cpu(tuning, monkeypatch):
@@ -311,7 +371,8 @@ async def test_autotune_applies_on_real_traffic_alone_and_leaves_a_flag_as_it_is
                 )
         tuned = list(rig.jobs.values())[-1].change.new
         assert tuned == rig.engine.cache != CacheSettings(3, 0.1)
-        assert rig.tuner.history.result == SavedResult(cpu_share=tuned.cpu_share, policy=tuned.policy)
+        share = None if tuned.policy == "value" else tuned.cpu_share
+        assert rig.tuner.history.result == SavedResult(cpu_share=share, policy=tuned.policy)
 
         count = len(rig.jobs)
         await asyncio.sleep(0.3)
