@@ -82,7 +82,8 @@ own, as they do in llama-server: {renamed}.
   or `disabled`. A negated variable such as `LLAMA_ARG_NO_KV_OFFLOAD` counts whenever it is set, whatever its value.
 - If a variable stands for a flag that expertd does not support, expertd warns and ignores it. The variables for
   {guards} stop the start instead,
-  because the server would be more open without them than you meant it to be.
+  because the server would be more open without them than you meant it to be. So do those for {answers},
+  because it would give other answers.
 
 ### What differs
 
@@ -138,6 +139,7 @@ def page() -> str:
         TAIL.format(
             renamed=listed(llama_variables.PREFIX + name for name in renamed),
             guards=listed(sorted(llama_unsupported.GUARDS)),
+            answers=listed(sorted(llama_unsupported.ANSWERS)),
             ignored=listed((*llama_flags.HARMLESS, *llama_flags.HARMLESS_WITH_VALUE), " "),
         )
     )

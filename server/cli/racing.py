@@ -12,7 +12,7 @@ from expertd.engine.models.files import resolve
 from expertd.engine.protocol.errors import UserError
 from expertd.server.bench.race import CONVERSATION, Race, parallel_replies
 from expertd.server.bench.report import lines_of
-from expertd.server.bench.results import Plan, Result, Run, read_result
+from expertd.server.bench.results import FORMAT, Plan, Result, Run, read_result
 from expertd.server.bench.servers import OWN_SETTINGS, RunningServer, Server, own_server, parse_command
 from expertd.server.bench.verdict import judge
 from expertd.server.bench.workloads import Workload, read_conversations
@@ -22,6 +22,7 @@ from expertd.server.settings.flags import flags_of
 from expertd.server.settings.schema import Settings
 from expertd.server.settings.sources import api_keys, command_line, flagged, load_settings
 
+HEAD_BYTES = 256  # in which a saved result names its format
 KEY_SETTINGS = {"api_key", "api_key_file", "config"}  # which are of use without MODEL too
 SHARED_CARD = (
     "expertd: warning: the server at --url keeps its VRAM while the other runs. If they use the same card, "
@@ -134,3 +135,7 @@ def _check_writable(path: Path) -> None:
     """Before the race, and not minutes later."""
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise UserError(f"cannot write {path}: give --save a file in a folder that exists and is yours")
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            if f'"{FORMAT}"'.encode() not in file.read(HEAD_BYTES):
+                raise UserError(f"--save would overwrite {path}, which is not a result: give another name")

@@ -32,10 +32,11 @@ class Origins:
 
     def foreign_origin(self, headers: Headers) -> str | None:
         """CORS only hides the reply. A form or a plain fetch would still start the work."""
-        origin = headers.get("origin")
+        if (origin := headers.get("origin")) is None:
+            embedded = _is_embedded(headers) and "*" not in self.cors_origins
+            return "Other pages may not embed this server's routes." if embedded else None
         if (
-            origin is None
-            or origin.partition("://")[2].lower() == headers.get("host", "").lower()
+            origin.partition("://")[2].lower() == headers.get("host", "").lower()
             or headers.get("sec-fetch-site") == "same-origin"  # behind a proxy that rewrites Host
             or (self.cors_origins and re.fullmatch(self.cors_pattern, origin))
         ):
@@ -46,6 +47,12 @@ class Origins:
 def host_name(host: str) -> str:
     """Without its port."""
     return re.sub(r":\d*$", "", host.strip().lower()).strip("[]").removesuffix(".")
+
+
+def _is_embedded(headers: Headers) -> bool:
+    """A page's image or frame is fetched with no Origin, and a GET is enough to load a model."""
+    is_foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+    return is_foreign and headers.get("sec-fetch-dest") != "document"
 
 
 def _is_private(name: str) -> bool:

@@ -48,6 +48,14 @@ FLAGS = frozenset(
 # A server that went on without one of these would be more open than its operator meant.
 GUARDS = frozenset({"--ssl-key-file", "--ssl-cert-file", "--cors-methods", "--cors-headers", "--api-prefix"})
 
+# Without one of these, clients would get other answers than the operator meant, or another model's.
+ANSWERS = frozenset(
+    """
+    --lora --lora-scaled --control-vector --control-vector-scaled --model-url --docker-repo --mmproj-url
+    --json-schema --json-schema-file --logit-bias
+    """.split()  # noqa: SIM905
+)
+
 _INSTEAD = dict.fromkeys(GUARDS, "a proxy in front can do it") | dict.fromkeys(
     ("-hft", "--hf-token"), "set HF_TOKEN"
 )

@@ -22,8 +22,19 @@ SHARED = "*"  # the section for every model
 Keys = Mapping[str, str]
 
 _SECTION = re.compile(r"\[\s*([^\]]*[^\]\s])\s*\]\s*([;#].*)?")
-# As in llama-server, a comment may begin anywhere, and quotes are part of a value.
-_PAIR = re.compile(r"-*([A-Za-z_][\w.-]*)\s*=\s*(.*?)\s*([;#].*)?")
+# As in llama-server, quotes are part of a value. A comment follows a blank, or a value that is one number or
+# truth: elsewhere `;` and `#` belong to lists of samplers, JSON and paths.
+_PAIR = re.compile(r"-*([A-Za-z_][\w.-]*)\s*=(.*?)(\s[;#].*)?")
+_BEFORE_COMMENT = re.compile(r"(-?[\d.]*|true|false|on|off|auto)[;#].*", re.IGNORECASE)
+# Ignored, these would leave a model more open than its section says.
+PROTECTIONS = (
+    "--api-key",
+    "--api-key-file",
+    "--admin-key",
+    "--allowed-hosts",
+    "--guard-metrics",
+    "--response-store-mib",
+)
 _IGNORED = ("version", "tags")
 _OWN_KEYS = {
     "load-on-startup": ("at_startup", bool),
@@ -55,6 +66,8 @@ class Preset:
                     continue
                 elif not (flag := flag_keys.flag_of(key)):
                     raise UserError(flag_keys.unknown(key, "-", _OWN_KEYS))
+                elif flag in PROTECTIONS:
+                    raise UserError(f"would protect nothing, as it holds for the whole server: give {flag}")
                 elif value or flag_keys.is_switch(flag):
                     flag_keys.apply(args, flag, value or True)
             except ValidationError:
@@ -73,7 +86,8 @@ def read_presets(path: Path) -> dict[str, dict[str, str]]:
         if section := _SECTION.fullmatch(line):
             keys = sections.setdefault(section[1], {})
         elif pair := _PAIR.fullmatch(line):
-            keys[pair[1]] = pair[2]
+            value = pair[2].strip()
+            keys[pair[1]] = plain_value[1] if (plain_value := _BEFORE_COMMENT.fullmatch(value)) else value
         elif line and line[0] not in ";#":
             raise UserError(f"line {number} of {path} cannot be read: write [NAME], or KEY = VALUE")
     return sections

@@ -43,6 +43,8 @@ _RIVALS = (
     ("rope_scale", "rope_freq_scale"),
     ("grammar", "grammar_file"),
 )
+_SEVERAL_MODELS = ("models_dir", "models_preset")
+_MISSPELT_KEY = re.compile(r"(EXPERTD|LLAMA|LLAMA_ARG)_(API_KEYS|APIKEYS?)(_FILE)?|LLAMA_API_KEY_FILE")
 _SHOWN_CHARS = 80  # of a bad value
 # By what the line that TOML refuses looks like. The first match counts.
 _TOML_HINTS = {
@@ -161,11 +163,13 @@ def _load(args: argparse.Namespace, defaults: Values) -> tuple[Settings, list[st
     file: _Source = {}
     if path and path.value:
         file = _read_file(Path(os.path.expanduser(path.value)), mistakes, ignored)  # noqa: PTH111
-    given = _merge([file, theirs, ours, flags], mistakes)
+    given = _merge(_one_choice_of_models([file, theirs, ours, flags], mistakes), mistakes)
     try:
         settings = Settings(**defaults | {name: each.value for name, each in given.items()})
     except ValidationError as failure:
         mistakes += _describe(failure, given)
+    else:
+        mistakes += _lost_keys(settings, given)
     if mistakes:
         raise UserError("; ".join(dict.fromkeys(mistakes)))
     return settings.updated({}, {name: each.source for name, each in given.items()}), warnings, ignored
@@ -191,6 +195,29 @@ def _merge(sources: list[_Source], mistakes: list[str]) -> _Source:
                 mistakes.append(f"{' and '.join(found)} set the same thing: keep one")
         merged |= source
     return merged
+
+
+def _one_choice_of_models(sources: list[_Source], mistakes: list[str]) -> list[_Source]:
+    """One model answers to any name, so it must not stand in for several. The last source decides."""
+    naming = [each for each in sources if each.keys() & {"model", *_SEVERAL_MODELS}]
+    last = naming[-1] if naming else {}
+    several = [last[name].where for name in _SEVERAL_MODELS if name in last]
+    if several and "model" in last:
+        mistakes.append(f"{last['model'].where} and {several[0]} both say what to serve: keep one")
+    losers = ("model", "hf_file") if several else _SEVERAL_MODELS
+    unset = {name: each[name]._replace(value=None) for each in naming for name in losers if name in each}
+    return [*sources, unset]
+
+
+def _lost_keys(settings: Settings, given: _Source) -> Iterator[str]:
+    """Signs that a server with no API key was meant to have one."""
+    if settings.api_key or settings.api_key_file:
+        return
+    if (empty := given.get("api_key")) and empty.value != []:
+        yield f"{empty.where} is empty: give a key, or leave it out to serve without one"
+    for name, value in os.environ.items():
+        if value and _MISSPELT_KEY.fullmatch(name):
+            yield f"{name} is not a setting, so the server would run without a key: use EXPERTD_API_KEY"
 
 
 def _describe(failure: ValidationError, given: _Source) -> Iterator[str]:
@@ -219,6 +246,8 @@ def _read_llama_variables(mistakes: list[str], warnings: list[str]) -> _Source:
             )
             if flag in llama_unsupported.GUARDS:
                 mistakes.append(f"{lack}: unset it, if the server may run without that protection")
+            elif flag in llama_unsupported.ANSWERS:
+                mistakes.append(f"{lack}: unset it, if the model may answer without it")
             else:
                 warnings.append(f"{lack}, so it is ignored.")
         elif flag not in actions or flag in keys.COMMANDS:

@@ -29,6 +29,7 @@ SAVED = Path(__file__).parents[2] / "formats" / "1" / "bench.json"
         (["--against", "true --port many"], "cannot have --port 'many'"),
         (["--against", "A=1"], "needs a command"),
         (["--against", "true", "--save", "missing/result.json"], "cannot write missing/result.json"),
+        (["--compare", SAVED, "--save", "turns.json"], "would overwrite turns.json"),
         (["--against", "true", "--streams", 2, "--turns", "turns.json"], "leave out --turns or --streams"),
         (["--against", "true", "--turns", "turns.json", "--conversation", "long"], "short, other"),
         (["--against", "true", "--compare", SAVED, "--streams", 2], "timed other requests"),

@@ -141,6 +141,20 @@ def test_a_foreign_page_starts_no_work(keyless, origin):
     assert keyless.metrics()["expertd_prompt_tokens_total"] == before
 
 
+@pytest.mark.parametrize(
+    ("site", "use", "status"),
+    [
+        ("cross-site", "image", 403),
+        ("same-site", "iframe", 403),
+        ("cross-site", "document", 200),  # a link that the user followed
+        ("same-origin", "empty", 200),
+    ],
+)
+def test_a_page_that_sends_no_origin_is_foreign_too(keyless, site, use, status):
+    headers = {"Sec-Fetch-Site": site, "Sec-Fetch-Dest": use}
+    assert keyless.http.get("/props", headers=headers).status_code == status
+
+
 def test_a_listed_page_passes_its_preflight_and_reads_the_reply(keyless):
     page = {"Origin": "https://chat.example"}
     asks = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}

@@ -78,6 +78,18 @@ def test_presets_are_read_as_people_write_them(listed):
     assert coder.aliases == ("fim", "autocomplete")
 
 
+def test_a_comment_does_not_cut_a_value_short(listed):
+    ini = """[a]
+        samplers = top_k;temperature ; in this order
+        chat-template-kwargs = {"mark": "#"}
+        model = /models/c#/a.gguf
+        c = 4096;enough
+    """
+    found = listed(ini)["a"].preset.settings
+    assert (found.samplers, found.chat_template_kwargs) == (("top_k", "temperature"), {"mark": "#"})
+    assert (found.model, found.ctx_size) == ("/models/c#/a.gguf", 4096)
+
+
 def test_a_flag_beats_a_section_which_beats_the_shared_one_and_variables(listed):
     ini = "[*]\nc = 1\nt = 1\ncpu-moe = true\n[A]\nc = 2\nt = 2\ncpu-moe = false\nchat-template = chatml"
     given = {"ctx_size": 3, "threads": 3, "chat_template_file": "from-a-variable"}
@@ -92,6 +104,8 @@ def test_a_flag_beats_a_section_which_beats_the_shared_one_and_variables(listed)
     [
         ("c = many", "ctx-size in [a] in"),
         ("lora = x.gguf", "--lora, which is unsupported"),
+        ("api-key = private", "holds for the whole server"),
+        ("LLAMA_ARG_API_KEY_FILE = keys.txt", "holds for the whole server"),
         ("cpu-moe = perhaps", "true or false"),
         ("stop-timeout = soon", "cannot be 'soon'"),
         ("load-on-start = true", "did you mean load-on-startup?"),

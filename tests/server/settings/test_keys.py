@@ -10,7 +10,7 @@ from expertd.server.cli.program import parse
 from expertd.server.settings import sources
 from expertd.server.settings.flags import choices_of, flag_parser, flags_of
 from expertd.server.settings.keys import COMMANDS
-from expertd.server.settings.presets import Preset, read_presets
+from expertd.server.settings.presets import PROTECTIONS, Preset, read_presets
 from expertd.server.settings.schema import Settings
 from tests.server.settings.test_settings import refusal, settings, toml  # noqa: F401
 
@@ -44,6 +44,7 @@ def rounds():
             queue = by_setting.setdefault(flag if action.dest == "ignored" else action.dest, [])
             queue.append((flag, None if action.nargs == 0 else value))
     yield [by_setting[name].pop() for name in RIVALS]
+    yield by_setting.pop("models_dir") + by_setting.pop("models_preset")  # which no model may stand beside
     yield by_setting.pop("direct_io")[:1]  # alone, since --load-mode beats these
     yield [("-dio", None)]
     yield by_setting.pop("no_mmap") + by_setting.pop("mlock")
@@ -61,6 +62,9 @@ def test_every_flag_means_the_same_as_a_key(spell, tmp_path, toml):  # noqa: F81
         keys = {spell(flag.lstrip("-")): value for flag, value in flags}.items()
         text = "".join(f"{key} = {json.dumps(value or True)}\n" for key, value in keys)
         assert load(*toml(text).split()).model_dump() | {"config": None} == expected.model_dump()
+        flags = [(flag, value) for flag, value in flags if flag not in PROTECTIONS]
+        expected = load(*(f"{flag}={value}" if value else flag for flag, value in flags))
+        keys = {spell(flag.lstrip("-")): value for flag, value in flags}.items()
         # In a preset, as in llama-server, C is --cpu-mask.
         text = "".join(f"{'c' if key == 'C' else key} = {value or 'true'}\n" for key, value in keys)
         (ini := tmp_path / "presets.ini").write_text(text)

@@ -36,6 +36,20 @@ def test_flags_beat_variables_which_beat_the_file(toml, monkeypatch):
     assert (found.port, found.threads, found.parallel) == (3, 2, 1)
 
 
+@pytest.mark.parametrize("empty", ["''", "' '", ","])
+def test_an_empty_key_does_not_open_the_server(monkeypatch, empty):
+    monkeypatch.setenv("EXPERTD_API_KEY", "kept")
+    assert "--api-key is empty" in refusal(f"--api-key {empty}")
+
+
+def test_one_model_does_not_answer_in_place_of_several(monkeypatch):
+    assert "MODEL and --models-dir" in refusal("m.gguf --models-dir .")
+    monkeypatch.setenv("LLAMA_ARG_MODEL", "left-over.gguf")
+    assert (settings().model, settings("--models-dir .").model) == ("left-over.gguf", None)
+    monkeypatch.setenv("EXPERTD_MODELS_DIR", ".")
+    assert (settings("m.gguf").model, settings("m.gguf").models_dir) == ("m.gguf", None)
+
+
 def test_auto_as_a_flag_undoes_a_value_from_the_file(toml):
     assert settings(toml("moe_cache_mib = 512") + " --moe-cache-mib auto").moe_cache_mib is None
 

@@ -249,7 +249,7 @@ async def test_only_a_clear_gain_on_a_quiet_machine_is_kept(tuning, monkeypatch)
         assert rig.tuner.history.result == SavedResult(size_mib=2, cpu_share=0, policy="classlru")
 
 
-@pytest.mark.parametrize("start", [{}, {"moe_cache_mib": 3, "moe_cache_flexible": True}], ids=["auto", "3"])
+@pytest.mark.parametrize("start", [{}, {"moe_cache_mib": 2, "moe_cache_flexible": True}], ids=["auto", "2"])
 async def test_a_size_that_took_all_the_room_grows_with_the_card(tuning, card, monkeypatch, start):
     await card.leave_room(5)
     async with tuning(**ON_CARD | start) as rig:
@@ -261,8 +261,7 @@ async def test_a_size_that_took_all_the_room_grows_with_the_card(tuning, card, m
         assert rig.engine.cache_owner.wanted.origins["size_mib"] == ("saved" if start else "automatic")
     await card.leave_room(9)
     async with tuning(**ON_CARD | start) as rig:
-        assert rig.engine.cache == CacheSettings(rig.engine.largest_cache_mib, 0.9)
-        assert rig.engine.cache.size_mib >= 9
+        assert rig.engine.cache == CacheSettings(9, 0.9)
 
 
 async def test_confirming_the_defaults_fixes_no_number(tuning, monkeypatch):
