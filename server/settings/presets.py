@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from expertd.engine.protocol.errors import UserError
 from expertd.server.files import read_text
 from expertd.server.settings import keys as flag_keys
-from expertd.server.settings.flags import flag_parser
+from expertd.server.settings.flags import flag_parser, flags_of
 from expertd.server.settings.schema import Settings
 from expertd.server.settings.sources import overlay
 from expertd.server.settings.suggestions import plain
@@ -22,8 +22,15 @@ SHARED = "*"  # the section for every model
 Keys = Mapping[str, str]
 
 _SECTION = re.compile(r"\[\s*([^\]]*[^\]\s])\s*\]\s*([;#].*)?")
-# As in llama-server, a comment may begin anywhere, and quotes are part of a value.
-_PAIR = re.compile(r"-*([A-Za-z_][\w.-]*)\s*=\s*(.*?)\s*([;#].*)?")
+# As in llama-server, quotes are part of a value. A comment follows a blank, or a value that is one number or
+# truth: elsewhere `;` and `#` belong to lists of samplers, JSON and paths.
+_PAIR = re.compile(r"-*([A-Za-z_][\w.-]*)\s*=(.*?)(\s[;#].*)?")
+_BEFORE_COMMENT = re.compile(r"(-?[\d.]*|true|false|on|off|auto)[;#].*", re.IGNORECASE)
+# They hold for the whole server. To ignore one in a preset would leave it more open than its operator meant.
+_ACCESS = """
+    api_key api_key_file admin_key metrics_key guard_metrics no_metrics no_slots no_webui allowed_hosts
+    response_store_mib response_store_days
+""".split()  # noqa: SIM905
 _IGNORED = ("version", "tags")
 _OWN_KEYS = {
     "load-on-startup": ("at_startup", bool),
@@ -61,7 +68,11 @@ class Preset:
                 mistakes.append(f"{key} in {where} cannot be {value!r}")
             except UserError as error:
                 mistakes.append(f"{key} in {where} {error}")
-        settings = overlay(self.settings, args, where, flagged, mistakes)
+        asked = overlay(self.settings, args, where, (), mistakes)
+        if changed := [name for name in _ACCESS if getattr(asked, name) != getattr(self.settings, name)]:
+            flags = ", ".join(flags_of(name)[0] for name in changed)
+            raise UserError(f"{where} cannot set {flags} for the whole server: move that to the command line")
+        settings = overlay(self.settings, args, where, flagged, [])
         return replace(self, settings=settings, **own)
 
 
@@ -73,7 +84,8 @@ def read_presets(path: Path) -> dict[str, dict[str, str]]:
         if section := _SECTION.fullmatch(line):
             keys = sections.setdefault(section[1], {})
         elif pair := _PAIR.fullmatch(line):
-            keys[pair[1]] = pair[2]
+            value = pair[2].strip()
+            keys[pair[1]] = plain_value[1] if (plain_value := _BEFORE_COMMENT.fullmatch(value)) else value
         elif line and line[0] not in ";#":
             raise UserError(f"line {number} of {path} cannot be read: write [NAME], or KEY = VALUE")
     return sections
