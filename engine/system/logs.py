@@ -53,6 +53,8 @@ class _LogFile(logging.FileHandler):
     """A file that takes no more costs one warning, where logging would print a traceback for each line."""
 
     def __init__(self, path: str) -> None:
+        with suppress(FileExistsError):  # one that the operator made keeps its mode
+            Path(path).touch(0o600, exist_ok=False)  # it can quote what clients sent
         super().__init__(path, encoding="utf-8", errors="backslashreplace")
         self._warned_at = -math.inf
 

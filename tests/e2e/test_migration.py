@@ -80,6 +80,7 @@ def test_variables_that_do_nothing_are_named(server):
 def test_the_log_file_has_the_engines_lines_too(server, log_file):
     for line in ("Serving first at", "llama.cpp: llama_context: constructing"):
         assert log_file.read_text().count(line) == server.log().count(line) > 0
+    assert log_file.stat().st_mode & 0o777 == 0o600
 
 
 def test_the_log_file_says_why_a_start_failed(tmp_path):
