@@ -2,10 +2,13 @@
 
 #include "bridge/reply.h"
 #include "bridge/shortlist.h"
+#include "llama-cpp.h"
 #include "sampling.h"
 
 #include <cmath>
 #include <stdexcept>
+#include <tuple>
+#include <utility>
 
 namespace {
 
@@ -94,24 +97,47 @@ common_params_sampling read_params(const common_json & request, const llama_voca
     return params;
 }
 
-// A token of probability 0 makes typical sampling's entropy NaN, and XTC can choose one. So those are cut before each.
-void cut_impossible_tokens(llama_sampler * chain) {
+// Each of DRY's breakers costs a scan of the vocabulary, so a request's choices copy the first one's.
+llama_sampler * make_dry(const llama_vocab * vocab, const common_params_sampling & params, const std::vector<std::string> & breakers) {
+    const auto wanted = std::tuple(vocab, params.dry_multiplier, params.dry_base, params.dry_allowed_length, params.dry_penalty_last_n, breakers);
+    thread_local std::remove_const_t<decltype(wanted)> made_for;
+    thread_local llama_sampler_ptr                     made;
+    if (!made || made_for != wanted) {
+        std::vector<const char *> texts;
+        for (const std::string & breaker : breakers) {
+            texts.push_back(breaker.c_str());
+        }
+        made.reset(llama_sampler_init_dry(vocab, params.dry_multiplier, params.dry_base, params.dry_allowed_length,
+                                          params.dry_penalty_last_n, texts.data(), texts.size()));
+        made_for = wanted;
+    }
+    return llama_sampler_clone(made.get());
+}
+
+common_sampler_ptr make_sampler(const llama_model * model, common_params_sampling params) {
+    const std::vector<std::string> breakers = std::exchange(params.dry_sequence_breakers, {});
+    common_sampler_ptr             sampler(common_sampler_init(model, params));
+    llama_sampler *                chain = common_sampler_get(sampler.get());
     for (int left = llama_sampler_chain_n(chain); left > 0; left--) {
-        llama_sampler * next = llama_sampler_chain_remove(chain, 0);
-        if (const std::string name = llama_sampler_name(next); name == "typical" || name == "xtc") {
+        llama_sampler *   next = llama_sampler_chain_remove(chain, 0);
+        const std::string name = llama_sampler_name(next);
+        if (name == "dry") {
+            llama_sampler_free(std::exchange(next, make_dry(llama_model_get_vocab(model), params, breakers)));
+        }
+        // A token of probability 0 makes typical sampling's entropy NaN, and XTC can choose one. So those are cut before each.
+        if (name == "typical" || name == "xtc") {
             llama_sampler_chain_add(chain, llama_sampler_init_min_p(1e-30f, 1));
         }
         llama_sampler_chain_add(chain, next);
     }
+    return sampler;
 }
 
 } // namespace
 
 EXPERTD_API const char * expertd_sampler_open(const llama_model * model, const char * request) {
     return expertd::reply(request, [&](const common_json & body) {
-        auto params = read_params(body.at("sampling"), llama_model_get_vocab(model));
-        common_sampler_ptr sampler(common_sampler_init(model, params));
-        cut_impossible_tokens(common_sampler_get(sampler.get()));
+        common_sampler_ptr sampler = make_sampler(model, read_params(body.at("sampling"), llama_model_get_vocab(model)));
         for (const llama_token token : body.at("history").get<llama_tokens>()) {
             common_sampler_accept(sampler.get(), token, /* is_generated = */ false);
         }
