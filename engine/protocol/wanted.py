@@ -96,7 +96,8 @@ class Wanted:
 
     def with_saved(self, saved: Mapping[str, Any]) -> Self:
         """Takes the place of any other saved result, and yields to flags and to a PATCH."""
-        held = {name: self.choices[name] for name in (self.flagged | self.patched) & self.choices.keys()}
+        given = (Origin.PATCH, Origin.AUTOMATIC)  # the second is the share that a PATCH of the policy kept
+        held = {n: each for n, each in self.choices.items() if n in self.flagged or each.origin in given}
         return type(self)({n: Decision(v, Origin.SAVED) for n, v in saved.items()} | held, self.flagged)
 
     def unpatched(self) -> Self:

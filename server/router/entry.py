@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry
 
 from expertd.engine.models.files import resolve
 from expertd.engine.protocol.placement import Footprint
+from expertd.engine.protocol.wanted import Wanted
 from expertd.server import state
 from expertd.server.monitoring.request_metrics import RequestMetrics
 from expertd.server.router.catalog import Listing
@@ -34,10 +35,11 @@ class Entry:
         self.metrics = RequestMetrics(self.registry)
         self.model: ServedModel | None = None
         self.footprint: Footprint | None = None
+        self.wanted: Wanted | None = None  # the cache's settings at the last unload, for the next load
         self.failure: Failure | None = None
         self.loading: asyncio.Task[None] | None = None  # from the first request's arrival
         self.starting: asyncio.Task[None] | None = None  # the part of that which can be cancelled
-        self.is_open = self.asleep = False
+        self.is_open = self.asleep = self._was_open = False
         self.created, self.loads = int(time.time()), 0
         self.used_at = 0.0
         self.waiting: dict[asyncio.Task[object], asyncio.Future[ServedModel]] = {}
@@ -48,6 +50,7 @@ class Entry:
         self._folders: dict[str, Path] = {}
         self._locks = ExitStack()
         self._measured: object = None  # what `footprint` holds for
+        self._flagged: Wanted | None = None  # the preset's cache settings, which `wanted` grew from
 
     @property
     def name(self) -> str:
@@ -93,6 +96,7 @@ class Entry:
         assert self.model
         self.is_open, self.asleep, self.failure, self.used_at = True, False, None, time.monotonic()
         self.loads += 1
+        self._was_open = True
         for task, answer in self.waiting.items():
             if not answer.done():
                 self.use(task)
@@ -118,7 +122,19 @@ class Entry:
         model = ServedModel(settings, files, self._folders[key], CollectorRegistry(), self.metrics)
         if self._measured != (listing, model.digests):
             self._measured, self.footprint = (listing, model.digests), None
+        owner = model.engine.cache_owner
+        if self._flagged != owner.wanted:  # an edit of the preset is the operator's later word
+            self._flagged, self.wanted = owner.wanted, None
+        if wanted := self.wanted:
+            owner.note(lambda _: wanted)
         return model
+
+    def forget_model(self) -> None:
+        """Once it has stopped."""
+        if self.model and self._was_open:
+            self.wanted = self.model.engine.cache_owner.wanted.settled()
+        self.model, self._was_open = None, False
+        self.gone.set()
 
     def close(self) -> None:
         self._locks.close()

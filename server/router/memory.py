@@ -10,7 +10,6 @@ from expertd.engine.placement.planner import DEFAULT_CACHE_RAM_MIB
 from expertd.engine.placement.sharing import cache_limits, fit_together, spare_ram
 from expertd.engine.protocol.config import MIB, UNLIMITED_MIB
 from expertd.engine.protocol.placement import Footprint
-from expertd.engine.protocol.wanted import Origin
 from expertd.server.router.entry import Entry
 from expertd.server.served_model import ServedModel
 
@@ -36,7 +35,7 @@ class SharedMemory:
     def must_leave(self, entry: Entry) -> list[Entry]:
         """The models that are in use stay if they can, and then those that were used last."""
         assert entry.footprint
-        staying, leaving = [entry.footprint], []
+        staying, leaving = [_with_patch(entry.footprint, entry)], []
         for other in sorted(
             self._claims, key=lambda each: (not each.is_open, each.idle.is_set(), -each.used_at)
         ):
@@ -84,13 +83,7 @@ class SharedMemory:
         self._emulated.cleanup()
 
     def _claim(self, entry: Entry) -> Footprint:
-        """A size that the operator has set since the load is kept too."""
-        claim = self._claims[entry]
-        if entry.model and entry.model.engine.loaded:
-            owner = entry.model.engine.cache_owner
-            if owner.wanted.settled().origins["size_mib"] == Origin.PATCH:
-                return replace(claim, least_mib=max(claim.least_mib, owner.settled.size_mib - claim.lent_mib))
-        return claim
+        return _with_patch(self._claims[entry], entry)
 
     def _tell_emulated_cards(self, entries: Sequence[Entry]) -> None:
         """Each process emulates the card by itself, so it must be told what the others hold."""
@@ -106,3 +99,15 @@ class SharedMemory:
 
     def _taken_file(self, entry: Entry) -> Path:
         return Path(self._emulated.name, str(id(entry)))
+
+
+def _with_patch(claim: Footprint, entry: Entry) -> Footprint:
+    """A size that the operator has set is kept, as a flag's is, at the model's next load too."""
+    engine = entry.model.engine if entry.model else None
+    wanted = engine.cache_owner.wanted if engine else entry.wanted
+    if not wanted or "size_mib" not in wanted.patched:
+        return claim
+    mib = wanted.choices["size_mib"].value
+    if engine and engine.loaded:
+        mib = engine.cache_owner.settled.size_mib
+    return replace(claim, least_mib=max(claim.least_mib, mib - claim.lent_mib))

@@ -210,6 +210,10 @@ class ModelRouter:
             entry.starting = starting = self._spawn(entry, model.start())
             await asyncio.wait([starting])
             if not starting.cancelled():
+                if starting.exception() and entry.wanted and entry.wanted.patched:
+                    # They may be the cause, and no PATCH reaches a model that does not load.
+                    log.warning("The next load goes without the cache's live changes: %s", entry.wanted)
+                    entry.wanted = None
                 starting.result()
                 entry.open()
                 log.info("The model is loaded")
@@ -265,8 +269,7 @@ class ModelRouter:
             await entry.model.stop()
             log.info("The model is unloaded")
         self._memory.leave(entry)
-        entry.model = None
-        entry.gone.set()
+        entry.forget_model()
 
 
 def _not_loaded(entry: Entry) -> EngineUnavailable:
