@@ -30,6 +30,7 @@ class Limits:
     max_schema_chars: int = 1 << 20
     max_prompt_chars: int | None = None  # None follows the context length
     max_queue: int = 256
+    max_queue_mib: int | None = None  # None follows the largest body
     max_images: int = 128
     max_image_mib: int = 20
     max_logprob_entries: int = 4_000_000

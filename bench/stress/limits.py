@@ -1,22 +1,31 @@
-"""What input past each limit costs the front end, and how its cost grows below them. On the CPU."""
+"""What input past each limit costs the front end, and how its cost grows below them. On the CPU.
 
+With --floods, what small requests that stand for much more cost the whole server.
+"""
+
+import argparse
+import io
 import itertools
 import json
 import resource
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import httpx
 import psutil
+from PIL import Image
 
+from bench.pictures import image_part, picture
 from bench.servers import Server, serve, wait_until
-from bench.synthetic import SHAPES, write_model
+from bench.synthetic import SHAPES, write_model, write_projector
 from expertd.engine.protocol.config import MIB
 
 CHAT = "/v1/chat/completions"
@@ -27,6 +36,9 @@ CAP_MIB = 256  # of data, over what the front end has at rest
 GROWTH = 12  # "about ten times"
 GAP_SECONDS = 0.25
 NOISE_MIB = 1.0  # peaks are read in pages of a heap that is reused, so smaller ones cannot be told apart
+FLOOD_CAP_MIB = 1000**3 / MIB  # on each process's data, and on the RSS of all together
+FLOOD_SECONDS = 15  # after which a request that is waiting its turn gives up
+BYSTANDER_SECONDS = 3.0
 HI = {"role": "user", "content": "Hi"}
 
 
@@ -150,9 +162,107 @@ def gaps(server: Server) -> Iterator[bool]:
             print(f"| {name} | {longest * 1000:.0f} | {'yes' if met else 'NO'} |")
 
 
+def flood(
+    server: Server,
+    name: str,
+    path: str,
+    contents: list[bytes],
+    small: Callable[[], bytes],
+    fills_engine: bool = False,
+) -> bool:
+    """Sends them all at once, beside a bystander's small requests, which in a full engine wait their turn."""
+    front = psutil.Process(server.process.pid)
+    processes, cap = [front, *front.children()], int(FLOOD_CAP_MIB * MIB)
+    for process in processes:
+        process.rlimit(resource.RLIMIT_DATA, (cap, cap))
+
+    def post(content: bytes) -> tuple[str, float]:
+        began = time.perf_counter()
+        try:
+            outcome = str(client.post(path, content=content).status_code)
+        except httpx.ReadTimeout:
+            outcome = "held"
+        return outcome, time.perf_counter() - began
+
+    def bystander() -> list[tuple[str, float]]:
+        replies = []
+        while not replies or not all(each.done() for each in sent):
+            replies.append(post(small()))
+            time.sleep(0.2)
+        return replies
+
+    options: dict[str, Any] = {"timeout": FLOOD_SECONDS, "limits": httpx.Limits(), "trust_env": False}
+    with (
+        httpx.Client(base_url=server.url, **options) as client,
+        ThreadPoolExecutor(len(contents) + 1) as pool,
+    ):
+        sent = [pool.submit(post, content) for content in contents]
+        beside, peak = pool.submit(bystander), 0.0
+        while not beside.done():
+            peak = max(peak, sum(each.memory_info().rss for each in processes if each.is_running()) / MIB)
+            time.sleep(0.02)
+    outcomes = Counter(each.result()[0] for each in sent)
+    refusal = max((each.result()[1] for each in sent if each.result()[0].startswith("4")), default=0)
+    wait = max(seconds if outcome == "200" else FLOOD_SECONDS for outcome, seconds in beside.result())
+    met = peak < FLOOD_CAP_MIB and wait < (FLOOD_SECONDS if fills_engine else BYSTANDER_SECONDS)
+    met = (
+        met
+        and set(outcomes) <= {"200", "400", "429", "held"}
+        and all(each.is_running() for each in processes)
+    )
+    answers = ", ".join(f"{outcome}: {count}" for outcome, count in sorted(outcomes.items()))
+    print(f"| {name} | {answers} | {refusal:.1f} | {peak:.0f} | {wait:.1f} | {'yes' if met else 'NO'} |")
+    return met
+
+
+def floods(folder: Path, model: Path) -> Iterator[bool]:
+    numbers = itertools.count()
+
+    def attached(*parts: dict[str, Any]) -> bytes:
+        return body(messages=[HI | {"content": parts}])
+
+    def rerank(query_tokens: int, documents: int) -> bytes:
+        return json.dumps({"query": "x" * query_tokens, "documents": ["a"] * documents}).encode()
+
+    def images(data: bytes, count: int) -> bytes:
+        """Bytes after a file's end make it another image, which the server has not seen."""
+        return attached(*(image_part("chat", data + b"%d" % next(numbers)) for _ in range(count)))
+
+    Image.new("1", (7000, 7000)).save(file := io.BytesIO(), "PNG")
+    huge, small = file.getvalue(), partial(images, picture("red"), 1)
+    escapes = attached({"type": "file", "file": {"file_data": "data:text/plain," + "%61" * 10 * MIB}})
+    projector = write_projector(folder / "mmproj.gguf", "tiny")
+    reranker = write_model(folder / "reranker.gguf", replace(SHAPES["tiny-reranker"], context=8192))
+    print("| At once | Answers | Slowest refusal, s | Peak of all processes, MiB | Bystander, s | Met |")
+    print("|---" * 6 + "|")
+    with serve(model, *FLAGS) as server:
+        yield flood(server, "10 data URLs of 30 MiB in percent escapes", CHAT, [escapes] * 10, body)
+    for count, tokens in (100, 480), (10, 4800):
+        name, contents = (
+            f"{count} reranks of 2,048 documents, query of {tokens}",
+            [rerank(tokens, 2048)] * count,
+        )
+        with serve(reranker, *FLAGS, "--reranking", "-c", tokens + 32) as server:
+            yield flood(server, name, "/v1/rerank", contents, partial(rerank, 5, 1), fills_engine=True)
+    for count, each, tokens, fate in (
+        (40, 128, 256, "too long"),
+        (4, 128, 64, "which fit"),
+        (10, 1, 256, "served"),
+    ):
+        name = f"{count} requests with {each} of 7000 by 7000 pixels, {fate}"
+        with serve(model, *FLAGS, "-c", 16384, "--mmproj", projector, "--image-max-tokens", tokens) as server:
+            contents = [images(huge, each) for _ in range(count)]
+            yield flood(server, name, CHAT, contents, small, fills_engine=each == 1)
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--floods", action="store_true")
+    flooding = parser.parse_args().floods
     with tempfile.TemporaryDirectory() as folder:
         model = write_model(Path(folder, "tiny.gguf"), replace(SHAPES["tiny"], context=CONTEXT))
+        if flooding:
+            sys.exit(not all([*floods(Path(folder), model)]))
         with serve(model, *FLAGS) as server:
             met = [*refusals(server), *gaps(server)]
         met += growth(model)

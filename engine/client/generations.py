@@ -57,6 +57,10 @@ class Generations:
         self._sleep, self._on_cancel = sleep, on_cancel
         self._ids = itertools.count()
 
+    @property
+    def any_started(self) -> bool:
+        return any(each.started for each in self.open.values())
+
     def add(self, generate: Generate) -> Generation:
         submit = Submit(next(self._ids), generate, time.monotonic())
         generation = self.open[submit.id] = Generation(submit, self._on_cancel)

@@ -8,12 +8,15 @@ from typing import Any
 
 from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.errors import UserError
-from expertd.engine.protocol.messages import Ready, Setup
+from expertd.engine.protocol.messages import Cancel, Ready, Setup
 from expertd.engine.protocol.placement import Footprint
 from expertd.engine.system.child import Child
+from expertd.engine.system.contention import asleep_since
 
 EXIT_GRACE_SECONDS = 2.0
 SAVING_SECONDS = 60.0  # added to any grace, for an engine that saves its conversations as it ends
+FROZEN_SECONDS = 5.0
+FROZEN_TICKS = 100
 
 
 class EngineProcess:
@@ -53,6 +56,16 @@ class EngineProcess:
         if not self._child:
             raise EOFError
         return await self._child.receive()
+
+    async def is_frozen(self) -> bool:
+        """Whether it sleeps through a message for FROZEN_SECONDS. One that waits for a GPU's step may too."""
+        before = asleep_since(pid := self.pid)
+        self.send(Cancel(-1))  # no request has that id
+        for _ in range(FROZEN_TICKS):
+            if before is None or asleep_since(pid) != before:
+                return False
+            await asyncio.sleep(FROZEN_SECONDS / FROZEN_TICKS)
+        return True
 
     async def stop(self, grace: float = 0.0) -> int:
         """Returns the exit status, as often as it is asked until `reap`."""

@@ -50,6 +50,7 @@ WATCHDOG_TICKS = 10  # in `hang_seconds`. Counting them, not time, forgives a st
 DOZE_RETRY_SECONDS = 0.05
 REGROW_SECONDS = 60.0
 FILE_CHECK_SECONDS = 1.0
+CHANGE_CHECK_SECONDS = 1.0
 RELOAD_TIMEOUT = 10  # times the first load's duration, on top of `hang_seconds`
 SHUTTING_DOWN = "The server is shutting down."
 HOPELESS = "The engine cannot be restarted: see the server's log."
@@ -161,10 +162,9 @@ class Engine:
         return [each for each in started if not each.submit.generate.background]
 
     @property
-    def image_bytes(self) -> int:
-        """Of the requests that have yet to end. Each has its own copy in the engine."""
-        requests = (generation.submit.generate for generation in self._generations.open.values())
-        return sum(len(image.data) for request in requests for image in request.images)
+    def abandoned_bytes(self) -> int:
+        """Of the requests that were cancelled, and that the engine holds until its step ends."""
+        return sum(each.submit.generate.size for each in self._generations.open.values() if each.cancelled)
 
     async def start(self) -> None:
         """Loads the model. Raises UserError if it cannot be served."""
@@ -186,11 +186,14 @@ class Engine:
 
     async def stop(self, reason: str = SHUTTING_DOWN) -> None:
         tasks, self._tasks = self._tasks, []
+        was_idle = self.ready and not self._generations.any_started
         self._enter(EngineState.STOPPED)
         self._generations.fail(reason, queued_too=True)
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        if was_idle:
+            await self._kill_if_frozen()
         await self._process.reap(EXIT_GRACE_SECONDS)
 
     async def check_files(self) -> None:
@@ -294,6 +297,7 @@ class Engine:
         if self.ready:  # or `stop` came first
             log.info("The engine is idle, and sleeps until the next request")
             self._enter(EngineState.FALLING_ASLEEP)
+            await self._kill_if_frozen()
             await self._process.stop(EXIT_GRACE_SECONDS)
 
     async def _regrow(self) -> None:
@@ -356,9 +360,8 @@ class Engine:
 
     async def _listen(self) -> None:
         """Until the engine dies, is killed or goes to sleep."""
-        watchdog = asyncio.create_task(self._watch())
-        dozing = asyncio.create_task(self._doze())
-        regrowing = asyncio.create_task(self._regrow())
+        duties = (self._watch(), self._watch_changes(), self._doze(), self._regrow())
+        tasks = [asyncio.create_task(each) for each in duties]
         try:
             while True:
                 self._handle(await self._process.receive())
@@ -367,9 +370,8 @@ class Engine:
         except Exception:
             log.exception("A message from the engine could not be handled")
         finally:
-            watchdog.cancel()
-            dozing.cancel()
-            regrowing.cancel()
+            for task in tasks:
+                task.cancel()
 
     async def _watch(self) -> None:
         self._quiet_ticks = 0
@@ -379,6 +381,19 @@ class Engine:
             self._quiet_ticks = self._quiet_ticks + 1 if busy else 0
         log.error("The engine has made no progress for %g seconds", self.config.hang_seconds)
         await self._process.stop()
+
+    async def _watch_changes(self) -> None:
+        """Another model's load may be waiting for the change, and `hang_seconds` is meant for a step."""
+        while True:
+            await asyncio.sleep(CHANGE_CHECK_SECONDS)
+            if self.cache_owner.changing and not self._generations.any_started:
+                await self._kill_if_frozen()
+
+    async def _kill_if_frozen(self) -> None:
+        """For an engine that runs no request."""
+        if await self._process.is_frozen():
+            log.error("The engine is frozen: killing it")
+            await self._process.stop()
 
     def _handle(self, message: StepUpdate | CacheStatus | Snapshot) -> None:
         if isinstance(message, Snapshot):

@@ -23,6 +23,7 @@ from expertd.engine.system.child import Child
 _log = logging.getLogger(__name__)
 
 _PREPARED_AT_ONCE = 4  # the others wait here, where no timeout runs
+_MANY_IMAGES = 8  # requests with more are prepared one at a time, so that they cannot fill those places
 _LOAD_SECONDS = 120.0
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 5.0
 # How many helpers in a row a call must lose to be blamed. A crash hits every call, so it proves the least.
@@ -56,6 +57,8 @@ class TextHelper:
         self._tried.set()
         self._running = False
         self._preparing = asyncio.Semaphore(_PREPARED_AT_ONCE)
+        self._many_images = asyncio.Lock()
+        self._decoding_small, self._decoding_large = asyncio.Lock(), asyncio.Lock()
         self._suspects = asyncio.Lock()
         self._replies = itertools.count()
         self._conversations = Conversations()
@@ -87,11 +90,18 @@ class TextHelper:
 
     async def prepare(self, request: Chat | Raw) -> Prompt:
         """Raises BadInput."""
-        async with self._preparing:
+        has_many = self._load.vision and isinstance(request, Chat) and request.image_count > _MANY_IMAGES
+        async with self._many_images if has_many else nullcontext(), self._preparing:
             if isinstance(request, Chat):
                 return await self._conversations.prepare(partial(self._ask, param="messages"), request)
             prompt: Prompt = await self._ask(lambda _: request, "prompt")
         return prompt
+
+    async def check_images(self, prompt: Prompt) -> None:
+        """Raises BadInput. Requests take turns, an image at a time, and no small one waits for a large."""
+        for check in prompt.unchecked:
+            async with self._decoding_large if check.image.is_large else self._decoding_small:
+                await self._ask(lambda _: check, "messages")  # noqa: B023
 
     async def tokenize(self, request: TokenRequest) -> list[list[int]]:
         """Raises BadInput."""

@@ -1,5 +1,6 @@
 """What the front end and the engine process say to each other."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -10,10 +11,15 @@ from expertd.engine.protocol.routing import CacheCheckpoint, Layout, Step
 from expertd.engine.protocol.text import PlacedImage
 from expertd.engine.protocol.wanted import Wish
 
+# In RAM, by CPython's sizes.
+TOKEN_BYTES = 48  # in a list, and in a copy of that list
+PACKED_TOKEN_BYTES = 16  # in an array: the front end's, the message, and the engine's two
+_BIAS_BYTES = 128
+
 
 @dataclass(frozen=True, slots=True)
 class Embed:
-    """Asks for Vectors. The prompt is then several inputs, end to end."""
+    """Asks for Vectors. The prompt is then several inputs, end to end, and best an array."""
 
     lengths: tuple[int, ...]
     dimensions: int | None = None  # the values to keep of each vector
@@ -22,7 +28,7 @@ class Embed:
 
 @dataclass(frozen=True, slots=True)
 class Generate:
-    prompt: list[int]
+    prompt: Sequence[int]
     max_tokens: int  # with 0, the prompt is only computed
     sampling: dict[str, Any] = field(default_factory=dict)  # as `Sampler` takes it
     top_logprobs: int | None = None  # None: no log-probabilities at all
@@ -34,6 +40,14 @@ class Generate:
     images: tuple[PlacedImage, ...] = ()
     embed: Embed | None = None
     reports_progress: bool = False  # asks for PromptProgress
+
+    @property
+    def size(self) -> int:
+        """About the bytes of the engine's own copy of it."""
+        grammar, biases = self.sampling.get("grammar") or "", self.sampling.get("logit_bias") or ()
+        files = sum(len(image.data) for image in self.images)
+        tokens = len(self.prompt) * (PACKED_TOKEN_BYTES if self.embed else TOKEN_BYTES)
+        return tokens + len(grammar) + len(biases) * _BIAS_BYTES + files
 
 
 @dataclass(frozen=True, slots=True)

@@ -138,6 +138,11 @@ class Chat:
         """Whether tools or a schema give the reply a grammar."""
         return bool(self.tools and self.tool_choice != "none") or self.json_schema is not None
 
+    @property
+    def image_count(self) -> int:
+        contents = (each["content"] for each in self.messages if isinstance(each.get("content"), list))
+        return sum(part.get("type") == "image" for parts in contents for part in parts)
+
 
 @dataclass(frozen=True)
 class Raw:
@@ -162,6 +167,20 @@ class PlacedImage:
     height: int
     start: int  # of its tokens, which include the text that frames it
 
+    @property
+    def is_large(self) -> bool:
+        """More than a screenshot. One large and one small image are decoded at a time, in each process."""
+        return self.width * self.height > 4_000_000
+
+
+@dataclass(frozen=True)
+class CheckImage:
+    """Has the helper decode an image, so that a broken one never reaches the engine."""
+
+    image: PlacedImage
+    number: int  # of the request's images before it
+    id: int  # that its embeddings have in the prompt
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -174,6 +193,7 @@ class Prompt:
     images: tuple[PlacedImage, ...] = ()
     relaxed: tuple[str, ...] = ()  # what strict schemas ask and the grammar does not, as "path: keyword"
     text: str | None = None  # as the template wrote it
+    unchecked: tuple[CheckImage, ...] = ()  # for the images of which only the header has been read
 
     def sampling_for(self, choice: int) -> Json:
         """The choices of one seeded request differ from each other, and each can be repeated."""

@@ -93,6 +93,8 @@ class Child:
 
     async def stop(self, grace: float = 0.0) -> int:
         """Hangs up, kills the child if it still runs after `grace` seconds, and returns its exit status."""
+        if not grace:
+            self.kill()  # before any wait: the hang-up may get this very call cancelled
         self._writer.close()
         with suppress(TimeoutError):
             async with asyncio.timeout(grace):  # Python 3.11's wait_for can swallow a cancellation

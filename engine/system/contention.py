@@ -52,6 +52,16 @@ class CoreWait:
         self._read_at, self._threads = now, threads
 
 
+def asleep_since(pid: int | None) -> object:
+    """A value that changes whenever a thread runs. None while one wants a core or the disk, or if unknown."""
+    if not (threads := _read(pid)):
+        return None
+    with suppress(OSError):
+        states = {(thread / "stat").read_bytes().rpartition(b")")[2].split()[0] for thread in threads}
+        return threads if states <= {b"S", b"T", b"t"} else None
+    return None
+
+
 def _read(pid: int | None) -> dict[Path, tuple[float, float]]:
     """Seconds on a core and in the queue for one, by thread."""
     times = {}

@@ -4,18 +4,18 @@ import hashlib
 import re
 import secrets
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from itertools import pairwise
+from contextlib import contextmanager
+from itertools import count, pairwise
 
 from expertd.engine.llama import bridge
 from expertd.engine.protocol.config import Vision
-from expertd.engine.protocol.text import BadInput, Json, PlacedImage
+from expertd.engine.protocol.text import BadInput, CheckImage, Json, PlacedImage, Prompt
 from expertd.engine.system.paths import library_dir
 from expertd.engine.text.vocabulary import Vocabulary
 from expertd.engine.vision import pixels
 from expertd.engine.vision.projector import Projector, Tiles
 
-_SIZES_KEPT = 4096  # so that a later turn does not decode an image again
+_CHECKS_KEPT = 4096  # so that a later turn does not decode an image again
 _MARK = f"q{secrets.token_hex(8)}i"  # plain letters and digits pass through every filter of a template
 _MARKED = re.compile(rf"{_MARK}(\d+)q")
 
@@ -33,7 +33,7 @@ class ImagePlacer:
         self._vocabulary, self._max_pixels = vocabulary, vision.max_pixels
         self._projector = Projector(vision, vocabulary.model)
         self._projector.drop_weights()
-        self._sizes: dict[bytes, tuple[int, int]] = {}  # by digest
+        self._checked: set[int] = set()  # by the id that each has in a prompt
 
     def mark(self, messages: Sequence[Json]) -> tuple[list[Json], list[bytes]]:
         """The messages with a mark for each image, and the images' files."""
@@ -52,21 +52,16 @@ class ImagePlacer:
             each | {"content": "".join(texts(each["content"]))} if _has_image(each) else each
             for each in messages
         ]
-        for number, data in enumerate(files):
-            with _blamed(number):
-                count = pixels.pixel_count(data)
-            if count > self._max_pixels:
-                limit = f"the limit is {self._max_pixels:,} (--max-image-pixels)"
-                raise BadInput(f"Image {number + 1} has {count:,} pixels, and {limit}.", "messages")
         return marked, files
 
     def tokenize(self, text: str, files: list[bytes]) -> tuple[list[int], tuple[PlacedImage, ...]]:
+        """From the images' headers alone."""
         first, *rest = _MARKED.split(text)
         tokens, images = self._vocabulary.tokenize_prompt(first), list[PlacedImage]()
         for number, after in zip(map(int, rest[::2]), rest[1::2], strict=True):
             digest = hashlib.sha256(data := files[number]).digest()
             with _blamed(number):
-                image = PlacedImage(data, *self._size(data, digest), start=len(tokens))
+                image = PlacedImage(data, *pixels.size(data, self._max_pixels), start=len(tokens))
                 pieces = Tiles(self._projector, image, len(images)).pieces
             stand_in = -1 - int.from_bytes(digest[:16])
             for piece in pieces:
@@ -75,14 +70,22 @@ class ImagePlacer:
             images.append(image)
         return tokens, tuple(images)
 
-    def _size(self, data: bytes, digest: bytes) -> tuple[int, int]:
-        """What decodes here cannot fail in the engine."""
-        with suppress(KeyError):
-            return self._sizes[digest]
-        if len(self._sizes) >= _SIZES_KEPT:
-            self._sizes.clear()
-        self._sizes[digest] = size = pixels.decode(data)[:2]
-        return size
+    def unchecked(self, prompt: Prompt) -> tuple[CheckImage, ...]:
+        checks: dict[int, CheckImage] = {}
+        for number, image in enumerate(prompt.images):
+            id = next(prompt.tokens[at] for at in count(image.start) if prompt.tokens[at] < 0)
+            if id not in self._checked:
+                checks.setdefault(id, CheckImage(image, number, id))
+        return tuple(checks.values())
+
+    def check(self, request: CheckImage) -> None:
+        if request.id in self._checked:  # for a request that came at the same time
+            return
+        with _blamed(request.number):
+            pixels.check(request.image.data, self._max_pixels)
+        if len(self._checked) >= _CHECKS_KEPT:
+            self._checked.clear()
+        self._checked.add(request.id)
 
 
 def _has_image(message: Json) -> bool:
@@ -94,5 +97,7 @@ def _has_image(message: Json) -> bool:
 def _blamed(number: int) -> Iterator[None]:
     try:
         yield
+    except pixels.TooManyPixels as error:
+        raise BadInput(f"Image {number + 1} has {error}.", "messages") from None
     except (pixels.BrokenImage, bridge.NativeError) as error:
         raise BadInput(f"Image {number + 1} cannot be read: {error}.", "messages") from None

@@ -15,6 +15,7 @@ from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.text import (
     BadInput,
     Chat,
+    CheckImage,
     Close,
     Forget,
     Keep,
@@ -102,6 +103,8 @@ def serve(parent: Parent) -> None:
                 conversations.pop(conversation, None)  # its `Prepare` may have been too deep to send
             case Tokenize() | Pairs():
                 pool.submit(answer, call, partial(encoder.encode, message))
+            case CheckImage() if prompter.images:
+                pool.submit(answer, call, partial(prompter.images.check, message))
             case Infill():
                 pool.submit(answer, call, partial(encoder.infill, message))
             case Pieces(tokens):

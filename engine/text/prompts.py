@@ -35,7 +35,7 @@ class Prompter:
         vision: Vision | None = None,
     ) -> None:
         self.vocabulary = vocabulary = Vocabulary(path, override_kv)
-        self._images = ImagePlacer(vocabulary, vision) if vision else None
+        self.images = ImagePlacer(vocabulary, vision) if vision else None
         source = (chat_template or "").removeprefix("\ufeff")
         try:
             self._template = template = Template(vocabulary, source)
@@ -80,7 +80,7 @@ class Prompter:
         return Prompt(tokens, sampling, stop=stop, relaxed=self._relaxed(raw, unenforced))
 
     def _chat(self, chat: Chat, asked: Json) -> Prompt:
-        messages, files = self._images.mark(chat.messages) if self._images else (chat.messages, [])
+        messages, files = self.images.mark(chat.messages) if self.images else (chat.messages, [])
         chat, prefill = prefills.split(replace(chat, messages=messages), self.vocabulary.escape)
         unenforced: list[str] = []
         request = self._request(chat, unenforced)
@@ -115,8 +115,8 @@ class Prompter:
             raise BadInput(f"The chat template refuses this request: {_brief(error)}", "messages") from None
 
         text = prefill.prompt(rendering, partial(self._render_with, request))
-        if self._images and files:
-            tokens, images = self._images.tokenize(text, files)
+        if self.images and files:
+            tokens, images = self.images.tokenize(text, files)
         else:
             tokens, images = self.vocabulary.tokenize_prompt(text), ()
         # Other chats branch off after the system prompt, an edit at the last user turn, and the next turn
@@ -128,9 +128,10 @@ class Prompter:
         relaxed = self._relaxed(chat, unenforced + rendering.unenforced)
         parsed_as = render_request if prefill.can_parse(rendering) else None
         shown = self.vocabulary.unescape(with_markers(text)) if chat.keeps_text else None
-        return Prompt(
+        prompt = Prompt(
             tokens, sampling, tuple(starts), stop, parsed_as, images=images, relaxed=relaxed, text=shown
         )
+        return replace(prompt, unchecked=self.images.unchecked(prompt)) if self.images else prompt
 
     def _relaxed(self, request: Chat | Raw, unenforced: list[str]) -> tuple[str, ...]:
         strict = ["response"] * request.strict_schema + _strict_tools(request)

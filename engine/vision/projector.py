@@ -76,12 +76,13 @@ class Tiles:
     """One image as a projector cuts it up. With no `rgb` it has only a layout. Raises NativeError."""
 
     def __init__(
-        self, projector: Projector, image: PlacedImage, index: int, rgb: bytes | None = None
+        self, projector: Projector, image: PlacedImage, index: int, rgb: bytearray | None = None
     ) -> None:
         """`index` counts the prompt's images before this one."""
         self._projector = projector
         place = {"width": image.width, "height": image.height, "start": image.start, "index": index}
-        opened = bridge.call("image_open", projector.handle, rgb, **place)
+        first = ctypes.byref(ctypes.c_ubyte.from_buffer(rgb)) if rgb else None
+        opened = bridge.call("image_open", projector.handle, first, **place)
         self._handle = opened["handle"]
         self.pieces = [Piece(**piece) for piece in opened["pieces"]]
         self._encoded: int | None = None

@@ -41,6 +41,8 @@ from expertd.engine.worker.reporter import Reporter, StepCost
 from expertd.engine.worker.saving.archive import open_archive
 from expertd.engine.worker.saving.folder import make_folder
 
+DECODING_POLL_SECONDS = 0.005
+
 
 class Worker:
     def __init__(self, parent: Parent, setup: Setup) -> None:
@@ -52,6 +54,7 @@ class Worker:
         self._counters = Counters(setup.counters_fd)
         self._cache = ExpertCache(context, placement, self._counters)
         images = ImageEncoder(loaded.projector, placement.n_ubatch) if loaded.projector else None
+        self._images = images
         self._runner = runner = Runner(model, context, images)
         self._drafter = drafter = Drafter(placement.drafts, loaded) if placement.drafts else None
         memory = drafter.memory if drafter else Sequences(model, context)
@@ -71,7 +74,7 @@ class Worker:
             propose,
             self._pause,
             loaded.logit_rows,
-            images.lay_out if images else None,
+            images,
             self._archive,
         )
         busy_threads = placement.threads + placement.device_threads
@@ -138,6 +141,8 @@ class Worker:
             self._scheduler.deliver(batch, results, cost.tally)
             self._hot_set.stepped()
             self._reporter.delivered(batch, cost._replace(other_seconds=clock() - began - cost.seconds))
+        elif self._images and self._images.is_decoding:
+            self._parent.has_message(DECODING_POLL_SECONDS)
 
     def _encode(self, batch: Batch) -> bool:
         """False where the batch's image failed, which ends its request and no other."""

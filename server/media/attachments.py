@@ -7,7 +7,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from urllib.parse import unquote_to_bytes
 
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.text import BadInput, Chat, ImageFile, Json, Raw
@@ -26,6 +25,8 @@ NOTES = {
 
 _DATA_URL = re.compile(r"data:([^,]{0,200}?)(;base64)?,", re.IGNORECASE)
 _IMAGE_SIGNATURE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP", re.DOTALL)
+_WHOLE_ESCAPES = re.compile(r".{1,65536}[^%]*", re.DOTALL)  # a piece of text that cuts no escape
+_STRAY_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
@@ -127,7 +128,7 @@ def _note(kind: str) -> Json:
 def _decoded(inline: str) -> bytes | None:
     """The bytes of a data URL, or of bare base64."""
     head = _DATA_URL.match(inline)
-    data = unquote_to_bytes(inline[head.end() :]) if head else inline.encode()
+    data = _unquoted(inline, head.end()) if head else inline.encode()
     if head and not head[2]:
         return data
     data = data.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
@@ -135,6 +136,12 @@ def _decoded(inline: str) -> bytes | None:
         return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
     except binascii.Error:
         return None
+
+
+def _unquoted(text: str, start: int) -> bytes:
+    """As `unquote_to_bytes`, which takes 240 bytes for each escape. Quoted-printable's begin with =."""
+    pieces = (_STRAY_PERCENT.sub("%25", piece[0]) for piece in _WHOLE_ESCAPES.finditer(text, start))
+    return b"".join(binascii.a2b_qp(each.replace("=", "=3D").replace("%", "=").encode()) for each in pieces)
 
 
 def _as_text(data: bytes) -> str | None:

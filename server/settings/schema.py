@@ -140,6 +140,9 @@ class Settings(SettingsBase):
     With 0, none are stored."""
     max_queue: Amount = Limits.max_queue
     """How many requests may wait for their turn. Any further request is refused with status 429."""
+    max_queue_mib: Annotated[Count | None, auto_when()] = None
+    """How much RAM the requests that run or wait may hold together. With auto, it is 512 or 16 times
+    --max-body-mib, whichever is more."""
     template_seconds: Positive = 20
     """How long the server may spend on the chat template and the grammar of one request."""
     client_seconds: Positive = 60

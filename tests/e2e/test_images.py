@@ -57,6 +57,7 @@ def seeing(synthetic, tmp_path_factory, allowed):
     projector = write_projector(tmp_path_factory.mktemp("projector") / "mmproj.gguf", "tiny")
     flags = ["--mmproj", projector, "--image-max-tokens", 400, "--image-hosts", allowed.host]
     flags += ["--max-images", 3, "--max-image-mib", 1, "--max-image-pixels", 1_000_000, "--max-body-mib", 2]
+    flags += ["--max-queue-mib", 32]
     cache = ("--device", "emulated", "--moe-cache-mib", 4, "--moe-cache-cpu-share", 0.5)
     with serve(synthetic("tiny"), *cache, *flags, "-t", 1, "-c", 1536, "-ub", 256) as server:
         yield server
@@ -134,6 +135,16 @@ def test_bad_images_are_refused_by_their_cause(seeing, tmp_path):
     for path in (str(file), file.as_uri()):
         assert "is not a data URL" in refusal(seeing, path)
     assert seeing.healthy()
+
+
+def test_what_cannot_fit_the_context_is_refused_from_its_headers(seeing):
+    """Each is cut short, which only a decoder would find."""
+    cut, words = picture("green", (900, 900))[:-60], text_part("word " * 100)
+    for dialect, path in ROUTES.items():
+        parts = [*[image_part(dialect, cut)] * 3, words]
+        response = seeing.http.post(path, json=body(dialect, turns(dialect, parts)))
+        assert re.search("maximum context length|prompt is too long", response.json()["error"]["message"])
+    assert "Image 2 cannot be read: it is damaged" in refusal(seeing, RED, cut)
 
 
 @pytest.mark.parametrize("dialect", ROUTES)

@@ -110,10 +110,13 @@ class Toy:
         max_batch=8,
         propose=None,
         rows=0,
+        images=None,
     ):
         self.memory = ToyMemory(capacity, rewind)
         self.pool = Pool(self.memory, slots, capacity, host_bytes)
-        self.scheduler = Scheduler(self.pool, chunk, VOCABULARY, frozenset({END}), propose, logit_rows=rows)
+        self.scheduler = Scheduler(
+            self.pool, chunk, VOCABULARY, frozenset({END}), propose, logit_rows=rows, images=images
+        )
         self.max_batch = max_batch
         self.events = {}
         self.batches = []

@@ -1,5 +1,6 @@
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import httpx
@@ -144,6 +145,41 @@ def test_large_bodies_share_a_budget_that_small_ones_do_not_need():
                 hold(1)
     with intake.room() as hold:
         hold(MIB)
+
+
+LONG = "x" * 400
+GROWING = {  # small requests, each of which holds between a half and the whole of 2 MiB
+    "a query for each document": ("tiny-reranker", "/v1/rerank", {"query": LONG, "documents": ["a"] * 200}),
+    "a vector for each input": ("tiny-embedder", "/v1/embeddings", {"input": ["a"] * 1200}),
+    "a prompt for each choice": ("tiny-dense", "/v1/completions", {"prompt": LONG, "n": 60, "max_tokens": 1}),
+}
+
+
+@pytest.mark.parametrize(("shape", "path", "fields"), GROWING.values(), ids=GROWING)
+def test_what_requests_hold_is_bounded_alone_and_in_sum(synthetic, shape, path, fields):
+    def scaled(factor):
+        lists = {
+            name: each[:1] * int(len(each) * factor) for name, each in fields.items() if type(each) is list
+        }
+        return fields | (lists or {"n": max(1, int(fields["n"] * factor))})
+
+    flags = ["--device", "cpu", "-t", 1, "--max-queue-mib", 2, "--max-inputs", 5000]
+    with (
+        serve(synthetic(shape), *flags, *["--reranking"] * ("query" in fields)) as server,
+        ThreadPoolExecutor() as pool,
+    ):
+        for content in (scaled(2), fields | {"user": "x" * 2 * MIB}):
+            refused = server.http.post(path, json=content)
+            assert (refused.status_code, "2 MiB (--max-queue-mib)" in refused.text) == (400, True)
+        with paused(engines(server)[0].pid):
+            first = pool.submit(server.http.post, path, json=fields)
+            waiting = wait_until(lambda: in_engine(server))
+            refused = server.http.post(path, json=fields)
+            assert (refused.status_code, "2 MiB (--max-queue-mib)" in refused.text) == (429, True)
+            small = pool.submit(server.http.post, path, json=scaled(0.01))
+            wait_until(lambda: in_engine(server) > waiting)
+        assert first.result().is_success and small.result().is_success
+        wait_until(lambda: server.http.post(path, json=fields).is_success)
 
 
 def test_a_client_that_stops_reading_loses_its_slot(strict):

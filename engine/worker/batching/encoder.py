@@ -1,14 +1,16 @@
 """Lays out a request's images, and encodes each piece when its turn comes. For the engine process alone."""
 
 import logging
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from expertd.engine.llama.bridge import NativeError, clock
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import Generate
+from expertd.engine.protocol.text import PlacedImage
 from expertd.engine.vision import pixels
 from expertd.engine.vision.projector import Projector, Tiles
-from expertd.engine.worker.batching.scheduler import Chunk
+from expertd.engine.worker.batching.scheduler import Chunk, Request
 from expertd.engine.worker.batching.segments import Segment, Segments
 
 log = logging.getLogger(__name__)
@@ -19,7 +21,8 @@ class ImageEncoder:
 
     def __init__(self, projector: Projector, least_chunk: int) -> None:
         self._projector, self._least_chunk = projector, least_chunk
-        self._open: dict[int, tuple[int, Tiles]] = {}  # by request id: the image that it is at
+        self._open: dict[int, tuple[int, Future[Tiles]]] = {}  # by request id: the image that it is at
+        self._small_decoder, self._large_decoder = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
     def lay_out(self, generate: Generate) -> Segments:
         """It takes no pixels, so a request whose images are all known decodes none."""
@@ -31,7 +34,7 @@ class ImageEncoder:
             except NativeError as error:
                 raise UserError(f"An image cannot be laid out: {error}.") from None
             for piece, (length, positions, text) in enumerate(pieces):
-                tokens = generate.prompt[start : start + length]
+                tokens = list(generate.prompt[start : start + length])
                 if len(tokens) != length or (max(tokens) >= 0 if text is None else tokens != text):
                     raise UserError("An image does not fit its place in the prompt.")
                 if text is None and whole and length > self._least_chunk:
@@ -41,18 +44,18 @@ class ImageEncoder:
                 start += length
         return Segments(segments)
 
+    @property
+    def is_decoding(self) -> bool:
+        return not all(tiles.done() for _, tiles in self._open.values())
+
+    def is_ready(self, request: Request, segment: Segment) -> bool:
+        """Whether its image has been decoded. If not, that goes on beside the other requests' steps."""
+        return self._tiles(request, segment).done()
+
     def encode(self, chunk: Chunk, segment: Segment) -> None:
-        request, started = chunk.request, clock()
-        index, tiles = self._open.get(request.id, (None, None))
+        started = clock()
         try:
-            if not tiles or index != segment.image:
-                image = request.generate.images[segment.image]
-                width, height, rgb = pixels.decode(image.data)
-                if (width, height) != (image.width, image.height):
-                    raise pixels.BrokenImage("it has another size than was laid out")
-                tiles = Tiles(self._projector, image, segment.image, rgb)
-                self._open[request.id] = segment.image, tiles
-            tiles.encode(segment.piece)
+            self._tiles(chunk.request, segment).result().encode(segment.piece)
         except (NativeError, pixels.BrokenImage) as error:
             raise UserError(f"An image could not be encoded: {error}.") from None
         if chunk.start == segment.start:
@@ -60,9 +63,24 @@ class ImageEncoder:
 
     def add(self, batch: Any, chunk: Chunk, segment: Segment) -> int:
         """After `encode`. Returns where the chunk's last row went."""
-        _, tiles = self._open[chunk.request.id]
+        tiles = self._tiles(chunk.request, segment).result()
         rows = range(first := chunk.start - segment.start, first + len(chunk.tokens))
         return tiles.add(batch, chunk.sequence, chunk.request.segments.position(segment.start), rows)
 
     def forget(self, request_id: int) -> None:
-        self._open.pop(request_id, None)
+        if opened := self._open.pop(request_id, None):
+            opened[1].cancel()
+
+    def _tiles(self, request: Request, segment: Segment) -> Future[Tiles]:
+        index = segment.image
+        if request.id not in self._open or self._open[request.id][0] != index:
+            image = request.generate.images[index]
+            decoder = self._large_decoder if image.is_large else self._small_decoder
+            self._open[request.id] = index, decoder.submit(self._decode, image, index)
+        return self._open[request.id][1]
+
+    def _decode(self, image: PlacedImage, index: int) -> Tiles:
+        width, height, rgb = pixels.decode(image.data)
+        if (width, height) != (image.width, image.height):
+            raise pixels.BrokenImage("it has another size than was laid out")
+        return Tiles(self._projector, image, index, rgb)

@@ -31,7 +31,7 @@ from expertd.engine.worker.batching.space import Demand
 HEADROOM = 32  # tokens of reply that must fit for a request to join others; the rest is reserved as it comes
 NO_MEMORY = (
     "The context cannot grow past {} tokens just now, since another program holds the memory: "
-    "close it, or send a shorter prompt."
+    "close it, or shorten the conversation."
 )
 
 
@@ -136,6 +136,14 @@ class Disk(Protocol):
         """What was read for it, which is then forgotten."""
 
 
+class Images(Protocol):
+    def lay_out(self, generate: Generate) -> Segments:
+        """Raises UserError."""
+
+    def is_ready(self, request: Request, segment: Segment) -> bool:
+        """Whether the segment can go in a batch yet. It does not wait."""
+
+
 class Scheduler:
     def __init__(
         self,
@@ -146,7 +154,7 @@ class Scheduler:
         propose: Propose | None = None,
         pause: PauseLimit | None = None,
         logit_rows: int = 0,
-        lay_out: Callable[[Generate], Segments] | None = None,
+        images: Images | None = None,
         disk: Disk | None = None,
     ) -> None:
         """`chunk_tokens` is the most in a batch. The pool's space may allow fewer, and so may `pause`.
@@ -154,7 +162,7 @@ class Scheduler:
         Of those, `logit_rows` can have logits, and always one for each slot.
         """
         self._pause, self._logit_rows = pause, max(logit_rows, len(pool.slots))
-        self._lay_out, self._disk = lay_out, disk
+        self._images, self._disk = images, disk
         self.waiting: list[Request] = []  # by rank
         self.running: dict[Request, Slot] = {}
         self._pool, self._chunk_tokens = pool, chunk_tokens
@@ -176,7 +184,8 @@ class Scheduler:
         request = Request(submit.id, generate, list(generate.prompt), end, submit.submitted_at)
         insort(self.waiting, request, key=lambda each: each.rank)
         try:
-            request.segments = self._lay_out(generate) if self._lay_out and generate.images else NO_SEGMENTS
+            if self._images and generate.images:
+                request.segments = self._images.lay_out(generate)
             fault = self._fault(request)
         except UserError as error:
             fault = str(error)
@@ -200,6 +209,9 @@ class Scheduler:
             streams = [request for request in turns if self._is_stream(request)]
             prompts = [request for request in turns if request not in streams]
             limit, chunk_tokens = self._pool.limit, self._make_space(prompts, streams, max_batch)
+            prompts = [request for request in prompts if self._is_ready(request)]
+            if not (prompts or streams):
+                break
             if prompts and (not streams or streams[0].last_turn > self._last_prefill):
                 if self._pool.room >= 0:
                     return self._prefill(prompts, min(chunk_tokens, self._largest_chunk(streams)))
@@ -274,8 +286,6 @@ class Scheduler:
             self._preempt(request)
         elif not refused:
             self._pool.limit = self._pool.capacity
-        elif request.first_token_at:
-            self._end(request, Finished("length", request.timings()))
         else:
             self._end(request, Failed(NO_MEMORY.format(self._pool.limit)))
 
@@ -322,6 +332,10 @@ class Scheduler:
                     self._pool.expect_branch(slot, shared)
                     return True
         return False
+
+    def _is_ready(self, request: Request) -> bool:
+        segment = request.segments.at(len(self.running[request].tokens))
+        return self._images.is_ready(request, segment) if segment and self._images else True
 
     def _is_stream(self, request: Request) -> bool:
         pending = len(request.tokens) - len(self.running[request].tokens)

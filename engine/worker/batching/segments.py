@@ -64,9 +64,9 @@ class Segments:
             return min(wanted, segment.start - start)
         return segment.length if segment.whole else min(wanted, segment.end - start)
 
-    def text(self, tokens: list[int]) -> list[int]:
+    def text(self, tokens: Sequence[int]) -> list[int]:
         """The prompt's, less the segments."""
-        return [token for token in tokens if token >= 0] if self._all else tokens
+        return [token for token in tokens if token >= 0] if self._all else list(tokens)
 
     def by_position(self, tokens: list[int], start: int, end: int) -> list[int]:
         """A token for each position of tokens[start:end]."""

@@ -1,6 +1,7 @@
 """Runs inputs through llama.cpp and reads their vectors. For the engine process alone."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ class Embedder:
         self._chunk: int = llama.llama_n_ubatch(context)
         self._width = 1 if pooling.kind == "rank" else llama.llama_model_n_embd_out(model)
 
-    def run(self, inputs: list[list[int]]) -> list[Rows]:
+    def run(self, inputs: list[Sequence[int]]) -> list[Rows]:
         """A row for each input, or with no pooling for each token. They share one chunk, or there is one.
 
         Only a causal model has inputs that are longer than a chunk.
@@ -48,7 +49,7 @@ class Embedder:
             rows = rows / np.linalg.norm(rows[0], embed.normalize) if embed.normalize else rows * _INT16_RANGE
         return rows.astype("<f4").tobytes()
 
-    def _process(self, inputs: list[list[int]], start: int) -> list[Rows]:
+    def _process(self, inputs: list[Sequence[int]], start: int) -> list[Rows]:
         batch, position = self._batch, llama.llama_pos()
         pointer: Any = ctypes.pointer(position)
         llama.llama_batch_ext_clear(batch)

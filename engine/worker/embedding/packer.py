@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from expertd.engine.protocol.messages import (
 class EmbedRequest:
     submit: Submit
     embed: Embed
-    inputs: deque[list[int]]  # that have yet to be packed
+    inputs: deque[Sequence[int]]  # that have yet to be packed
     vectors: list[bytes] = field(default_factory=list)
     started_at: float | None = None
 
@@ -39,7 +40,7 @@ class EmbedRequest:
 
 class Packed(NamedTuple):
     request: EmbedRequest
-    tokens: list[int]
+    tokens: Sequence[int]
 
 
 class Packer:

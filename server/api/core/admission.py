@@ -20,7 +20,9 @@ from expertd.server.limits import Limits
 
 SMALL_BYTES = 64 << 10  # such a body is parsed in less time than a decode step, and always has room
 LARGEST_BODIES_AT_ONCE = 4
-IMAGE_BODIES_AT_ONCE = 16
+QUEUED_BODIES, LEAST_QUEUE_MIB = 16, 512  # for an automatic --max-queue-mib
+SMALL_REQUEST_BYTES = 256 << 10  # such a request has room whatever the large ones hold
+VALUE_BYTES = 64  # of a JSON value, once it is parsed
 
 
 class ValueCounter:
@@ -41,34 +43,44 @@ class ValueCounter:
 
 
 class Admission:
-    def __init__(self, limits: Limits, parallel: int) -> None:
-        self._limits = limits
+    def __init__(self, limits: Limits, parallel: int, abandoned_bytes: Callable[[], int] = int) -> None:
+        """`abandoned_bytes` is what the engine still holds for requests that have left."""
+        self._limits, self._abandoned_bytes = limits, abandoned_bytes
+        self._queue_mib = limits.max_queue_mib or max(LEAST_QUEUE_MIB, QUEUED_BODIES * limits.max_body_mib)
         self._capacity = parallel + limits.max_queue
-        self._admitted: set[asyncio.Task[Any]] = set()
+        self._admitted: dict[asyncio.Task[Any] | None, int] = {}  # the bytes that each has reserved
         self._held_bytes = 0
         self._parser = ThreadPoolExecutor(1, "large-bodies")  # each more would take a share of the GIL
+
+    @property
+    def _reserved_bytes(self) -> int:
+        return sum(self._admitted.values()) + self._abandoned_bytes()
 
     def admit(self) -> None:
         """Takes a place until the calling task ends. Each request has its own, so no place can leak."""
         self.check_backlog(len(self._admitted))
         task = asyncio.current_task()
         assert task
-        self._admitted.add(task)
-        task.add_done_callback(self._admitted.discard)
+        self._admitted[task] = 0
+        task.add_done_callback(self._admitted.pop)
 
     def check_backlog(self, running_or_waiting: int) -> None:
         if running_or_waiting >= self._capacity:
             raise Overloaded(f"The queue is full, at {self._limits.max_queue} requests (--max-queue).")
 
-    def check_images(self, new_bytes: int, held_bytes: int) -> None:
-        """A prompt's text is bounded by the context, but its images' files stay in memory until it ends."""
-        budget_mib = IMAGE_BODIES_AT_ONCE * self._limits.max_body_mib
-        if new_bytes > budget_mib * MIB:
-            raise BadInput(
-                f"Each choice has a copy of the images, and they pass {budget_mib} MiB: lower n.", "n"
-            )
-        if new_bytes + held_bytes > budget_mib * MIB:
-            raise Overloaded("Too many requests with large images are in progress.")
+    def reserve(self, count: int, fix: str = "shorten it", param: str | None = None) -> None:
+        """Counts more bytes against the RAM that all requests share, until the calling task ends.
+
+        Call it before they are taken: a small body can stand for far more than its size.
+        """
+        task, budget = asyncio.current_task(), self._queue_mib * MIB
+        own, limit = self._admitted.get(task, 0) + count, f"{self._queue_mib:,} MiB (--max-queue-mib)"
+        if own > budget:
+            raise BadInput(f"This request would hold more RAM than the limit of {limit}: {fix}.", param)
+        if own > SMALL_REQUEST_BYTES and count + self._reserved_bytes > budget:
+            raise Overloaded(f"The queue is full, at {limit}.")
+        if task in self._admitted:
+            self._admitted[task] = own
 
     @contextmanager
     def room(self) -> Iterator[Callable[[int], None]]:
@@ -88,7 +100,10 @@ class Admission:
         finally:
             self._held_bytes -= held
 
-    async def read(self, request: Request, shape: type[BaseModel], hold: Callable[[int], None]) -> BaseModel:
+    async def read(
+        self, request: Request, shape: type[BaseModel], hold: Callable[[int], None]
+    ) -> tuple[BaseModel, int]:
+        """The body, and about the bytes that it takes."""
         limits, data, counter = self._limits, bytearray(), ValueCounter()
         self._check_size(int(request.headers.get("content-length", 0)))
         async for chunk in request.stream():
@@ -98,9 +113,10 @@ class Admission:
             if counter.values > limits.max_json_values:
                 raise limits.refusal("max_json_values", "The body has too many JSON values")
             data += chunk
+        size = len(data) + counter.values * VALUE_BYTES
         if len(data) <= SMALL_BYTES:
-            return self._parse(data, shape)
-        return await asyncio.wrap_future(self._parser.submit(self._parse, data, shape))
+            return self._parse(data, shape), size
+        return await asyncio.wrap_future(self._parser.submit(self._parse, data, shape)), size
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._limits.max_body_mib) * MIB:

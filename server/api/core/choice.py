@@ -95,7 +95,9 @@ class Choice:
                     if update.deltas or update.logprobs:
                         yield update
             if isinstance(end, Failed):
-                raise GenerationFailed(end.message)
+                if not self._stopped:
+                    raise GenerationFailed(end.message)
+                end = Finished("cancelled", Timings())  # the engine had run past the end of the reply
             rest = self._within_lines(await parser.finish())
 
         if not self.request.max_tokens and end.reason == "length":

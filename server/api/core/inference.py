@@ -10,7 +10,7 @@ from dataclasses import replace
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.client.text_helper import TextHelper
 from expertd.engine.protocol.errors import EngineUnavailable
-from expertd.engine.protocol.messages import Generate
+from expertd.engine.protocol.messages import TOKEN_BYTES, Generate
 from expertd.engine.protocol.text import BadInput, Chat, Prompt, Raw
 from expertd.engine.protocol.tokens import Infill, InfillPrompt, Tokenize
 from expertd.server.api.core.admission import Admission
@@ -50,7 +50,7 @@ class Inference:
         self.metrics = metrics
         self.limits = limits
         self.attachments = attachments or Attachments(limits)
-        self.intake = Admission(limits, engine.config.parallel)
+        self.intake = Admission(limits, engine.config.parallel, lambda: engine.abandoned_bytes)
         self._log_prompts = log_prompts
         self.created = int(time.time())
 
@@ -119,10 +119,12 @@ class Inference:
                     reports_progress=reports_progress and stream,
                 )
                 choices.append(Choice(len(choices), prompt, generate, self.text, meter, stream))
+            fix = "lower n" if n > 1 else "shorten it"  # each choice has a copy, beside the one that is here
+            self.intake.reserve((n + 1) * generate.size, fix, "n" if n > 1 else prompt_field(request))
+        for choice in choices[::n]:
+            await self.text.check_images(choice.prompt)
         load = self.engine.load  # counts choices, each of which keeps a copy of its prompt
         self.intake.check_backlog(load.running + load.waiting)
-        if image_bytes := sum(len(image.data) for choice in choices for image in choice.prompt.images):
-            self.intake.check_images(image_bytes, self.engine.image_bytes)
         return InferenceRun(self.engine, self.model_name, meter, choices, n)
 
     async def count(self, meter: Meter, request: Chat) -> int:
@@ -138,7 +140,9 @@ class Inference:
 
     async def tokenize(self, request: Tokenize) -> list[list[int]]:
         self._check_text(sum(map(text_chars, request.inputs)), request.param)
-        return await self.text.tokenize(request)
+        tokens = await self.text.tokenize(request)
+        self.intake.reserve(sum(map(len, tokens)) * TOKEN_BYTES, param=request.param)
+        return tokens
 
     async def pieces(self, tokens: Sequence[int]) -> dict[int, bytes]:
         ids = list(set(tokens))
@@ -160,6 +164,8 @@ class Inference:
         replace(self.limits, max_prompt_chars=most).check_chars(chars, param)
 
     async def _accept(self, meter: Meter, requests: Sequence[Chat | Raw], n_ctx: int) -> list[Chat | Raw]:
+        # A stored conversation and its attachments are in no body.
+        self.intake.reserve(await asyncio.to_thread(lambda: sum(map(prompt_chars, requests))))
         read = [await self.attachments.read(each, meter.id) for each in requests]
         await asyncio.to_thread(self._screen, meter, read, n_ctx)
         return read

@@ -53,12 +53,14 @@ class MeteredRoute(APIRoute):
                 if not models:
                     door.intake.admit()
                 with door.intake.room() as hold:
-                    request.state.body = body = await door.intake.read(request, self._shape, hold)
+                    body, size = await door.intake.read(request, self._shape, hold)
+                    request.state.body = body
                     if models:
                         name = getattr(body, "model", None) or request.query_params.get("model")
                         request.state.model = await models.hold(name, _autoload(request), meter)
                         request.state.model.inference.intake.admit()
-                    await (await _inference(request)).engine.check_files()
+                    (inference := await _inference(request)).intake.reserve(size)
+                    await inference.engine.check_files()
                     return await handle(request)
             except Exception as error:
                 fault = fault_of(error)

@@ -2,15 +2,15 @@
 
 import asyncio
 import struct
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
 
 from starlette.requests import ClientDisconnect, Request
 
 from expertd.engine.client.generations import Generation
 from expertd.engine.protocol.config import Pooling
-from expertd.engine.protocol.messages import Embed, Failed, Finished, Generate, Vectors
+from expertd.engine.protocol.messages import PACKED_TOKEN_BYTES, Embed, Failed, Finished, Generate, Vectors
 from expertd.engine.protocol.text import BadInput
 from expertd.engine.protocol.tokens import Mixed, Pairs, Tokenize
 from expertd.server.api.core.delivery import until_disconnect
@@ -20,6 +20,7 @@ from expertd.server.limits import text_chars
 from expertd.server.monitoring.request_metrics import Meter
 
 _CHARS_AT_ONCE = 1 << 18  # for the text helper, each of whose calls has a time limit
+_VALUE_BYTES = 8  # of a vector: float32, in the engine and then here
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class VectorRun:
         if not ranks and pooling.kind == "rank":
             raise BadInput(f"{name} is a reranker: use /v1/rerank, or serve an embedder.", "model")
         self.pooling: Pooling = pooling
+        self._tokens, self._lengths = array("i"), list[int]()  # the inputs end to end, and each one's length
 
     async def embed(
         self, inputs: Sequence[Mixed], param: str, dimensions: int | None, normalize: int | None
@@ -53,21 +55,26 @@ class VectorRun:
         if (dimensions or 0) > self.pooling.width:
             raise BadInput(f"dimensions must be at most this model's {self.pooling.width}.", "dimensions")
         self._inference.log_prompt(self._meter, inputs)
-        tokens: list[list[int]] = []
         for part in self._slices([text_chars(each) for each in inputs], param):
-            self._extend(tokens, await self._inference.text.tokenize(Tokenize(inputs[part], param)), param)
-        if self.pooling.kind == "none" and len(tokens) > 1:
-            self._inference.limits.check_inputs(sum(map(len, tokens)), "tokens, each with a vector", param)
+            self._extend(await self._inference.text.tokenize(Tokenize(inputs[part], param)), param)
+        rows = len(self._tokens if self.pooling.kind == "none" else self._lengths)
+        if self.pooling.kind == "none" and len(inputs) > 1:
+            self._inference.limits.check_inputs(rows, "tokens, each with a vector", param)
+        self._reserve(rows * (dimensions or self.pooling.width) * _VALUE_BYTES, param)
         norm = self._inference.defaults.embd_normalize if normalize is None else normalize
-        return await self._run(tokens, dimensions, norm)
+        return await self._run(dimensions, norm)
 
     async def rank(self, query: str, documents: Sequence[str], param: str) -> Embedded:
         """Each vector has one value, the document's score."""
         self._inference.log_prompt(self._meter, [query, *documents])
-        tokens: list[list[int]] = []
-        for part in self._slices([len(query) + len(each) for each in documents], param):
-            self._extend(tokens, await self._inference.text.tokenize(Pairs(query, documents[part])), param)
-        return await self._run(tokens, None, -1)
+        parts = self._slices([len(query) + len(each) for each in documents], param)
+        # Every document comes with the query. Those copies are counted first, so that a refusal is prompt.
+        (frame,) = await self._inference.text.tokenize(Pairs(query, [""]))
+        shared = min(len(frame), self.pooling.max_tokens)
+        self._reserve(shared * len(documents) * PACKED_TOKEN_BYTES, param)
+        for part in parts:
+            self._extend(await self._inference.text.tokenize(Pairs(query, documents[part])), param, shared)
+        return await self._run(None, -1)
 
     def _slices(self, sizes: list[int], param: str) -> list[slice]:
         """Of inputs with that many characters."""
@@ -83,18 +90,24 @@ class VectorRun:
                 start, held = index + 1, 0
         return slices
 
-    def _extend(self, tokens: list[list[int]], more: list[list[int]], param: str) -> None:
-        for index, each in enumerate(more, len(tokens)):
+    def _reserve(self, count: int, param: str) -> None:
+        self._inference.intake.reserve(count, "split it", param)
+
+    def _extend(self, more: list[list[int]], param: str, reserved: int = 0) -> None:
+        """That many tokens of each input are `reserved` already."""
+        for index, each in enumerate(more, len(self._lengths)):
             if not each:
                 raise BadInput(f"{param}[{index}] is empty.", f"{param}[{index}]")
             if len(each) > self.pooling.max_tokens:
                 raise InputTooLong(self.pooling, len(each), f"{param}[{index}]")
-        tokens += more
+            self._tokens.fromlist(each)
+            self._lengths.append(len(each))
+        self._reserve(sum(len(each) - reserved for each in more) * PACKED_TOKEN_BYTES, param)
 
-    async def _run(self, inputs: list[list[int]], dimensions: int | None, normalize: int) -> Embedded:
-        engine, prompt = self._inference.engine, list(chain.from_iterable(inputs))
+    async def _run(self, dimensions: int | None, normalize: int) -> Embedded:
+        engine, prompt = self._inference.engine, self._tokens
         self._inference.intake.check_backlog(engine.load.running + engine.load.waiting)
-        embed = Embed(tuple(map(len, inputs)), dimensions, normalize)
+        embed = Embed(tuple(self._lengths), dimensions, normalize)
         generation = engine.submit(Generate(prompt, 0, embed=embed))
         reading = asyncio.create_task(_vectors(generation))
         watching = asyncio.create_task(until_disconnect(self._request.receive))

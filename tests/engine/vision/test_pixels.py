@@ -1,8 +1,10 @@
 import io
 import random
+from unittest import mock
 
 import pytest
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from bench.pictures import picture
 from expertd.engine.vision import pixels
@@ -17,17 +19,19 @@ def saved(image, format="PNG", **options):
 def test_each_format_decodes_and_a_damaged_file_is_named_as_such(format):
     data = picture("red", (6, 4), format=format)
     width, height, rgb = pixels.decode(data)
-    assert (width, height, pixels.pixel_count(data)) == (6, 4, 24)
+    assert (width, height) == pixels.size(data, 48) == (6, 4)
     assert list(rgb) == pytest.approx([255, 0, 0] * 24, abs=2)
     rng = random.Random(0)
     for _ in range(20):
         with pytest.raises(pixels.BrokenImage):
-            pixels.decode(data[: rng.randrange(len(data) // 2)])
+            pixels.decode(cut := data[: rng.randrange(len(data) // 2)])
+        with pytest.raises(pixels.BrokenImage):
+            pixels.check(cut, 48)
 
 
 def test_other_formats_are_not_even_opened():
     with pytest.raises(pixels.BrokenImage, match="not a PNG"):
-        pixels.pixel_count(picture("red", format="TIFF"))
+        pixels.size(picture("red", format="TIFF"), 10_000)
 
 
 @pytest.mark.parametrize(
@@ -46,11 +50,44 @@ def test_every_mode_looks_as_it_does_on_a_white_page(data, rgb):
     assert tuple(pixels.decode(data).rgb) == pytest.approx(rgb, abs=1)
 
 
-def test_a_photo_is_turned_upright():
-    (exif := Image.Exif())[0x0112] = 6
-    assert pixels.decode(saved(Image.new("RGB", (8, 4)), "JPEG", exif=exif))[:2] == (4, 8)
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_a_photo_is_turned_upright_and_its_header_says_so(format, orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    data = saved(Image.new("RGB", (8, 4)), format, exif=exif)
+    assert pixels.decode(data)[:2] == pixels.size(data, 64) == ((4, 8) if 5 <= orientation <= 8 else (8, 4))
+
+
+def test_strips_join_up(monkeypatch):
+    monkeypatch.setattr(pixels, "_STRIP_PIXELS", 30)
+    image = Image.frombytes("RGB", (9, 11), random.Random(0).randbytes(297))
+    assert pixels.decode(saved(image)).rgb == image.tobytes()
+
+
+def test_a_pngs_notes_and_later_frames_are_not_unpacked():
+    (notes := PngInfo()).add_text("note", "x" * (2 << 20), zip=True)  # more than Pillow would take
+    red, blue = (Image.new("RGB", (1, 1), color) for color in ("red", "blue"))
+    data = saved(red, pnginfo=notes, save_all=True, append_images=[blue], disposal=1)
+    assert pixels.decode(data) == (1, 1, b"\xff\0\0")
+
+
+def test_a_huge_gif_is_refused_before_its_frame_is_filled():
+    data = saved(Image.new("P", (1, 1)), "GIF", disposal=2).replace(b"\1\0\1\0", b"\x20\x4e\x20\x4e")
+    with (
+        mock.patch.object(Image.core, "fill") as fill,
+        pytest.raises(pixels.TooManyPixels, match="400,000,000"),
+    ):
+        pixels.size(data, 1000)
+    assert not fill.called
 
 
 def test_a_thin_image_is_padded_and_counts_as_padded():
     data = picture("black", (640, 1))
-    assert (*pixels.decode(data)[:2], pixels.pixel_count(data)) == (640, 20, 640 * 20)
+    assert pixels.decode(data)[:2] == pixels.size(data, 640 * 20) == (640, 20)
+    with pytest.raises(pixels.TooManyPixels, match="12,800 pixels"):
+        pixels.size(data, 640 * 20 - 1)
+
+
+def test_a_webp_may_have_half_of_the_pixels():
+    with pytest.raises(pixels.TooManyPixels, match=r"24 pixels, and the limit is 23 \(for WebP"):
+        pixels.size(picture("red", (6, 4), format="WEBP"), 47)

@@ -1,17 +1,22 @@
 """What a model with no projector gets for an image or a document."""
 
+import asyncio
 import base64
 import json
 import socket
+import tracemalloc
+from urllib.parse import unquote_to_bytes
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from bench.pictures import ROUTES, body, data_url, turns
 from bench.pictures import text_part as text
 from expertd.engine.protocol.text import BadInput, Chat
 from expertd.server.api.core.turns import Attachment, said
 from expertd.server.limits import Limits
-from expertd.server.media.attachments import NOTES, Attachments
+from expertd.server.media.attachments import NOTES, Attachments, _decoded
 
 
 def source(kind, data):
@@ -89,3 +94,24 @@ async def test_no_url_is_fetched_unless_hosts_are_allowed():
             await Attachments(Limits(), sees=True).read(Chat([said("user", [part])]), "id")
         with pytest.raises(BlockingIOError):
             host.accept()
+
+
+@pytest.mark.parametrize("shift", range(3))
+def test_percent_escapes_take_little_more_memory_than_their_text(shift):
+    url = "data:text/plain," + "x" * shift + "%C3%A9" * 100_000 + "%zz%"
+    part = {"type": "document", "url": url} | dict.fromkeys(
+        ("name", "context", "content", "encoding", "data")
+    )
+    tracemalloc.start()
+    try:
+        chat = asyncio.run(Attachments(Limits()).read(Chat([{"role": "user", "content": [part]}]), "id"))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert chat.messages[0]["content"] == [text("x" * shift + "é" * 100_000 + "%zz%")]
+    assert peak < 15 * len(url)
+
+
+@given(st.text("%=aF3g_ \t\r\n\0é"))
+def test_percent_escapes_are_read_as_urllib_reads_them(data):
+    assert _decoded(f"data:,{data}") == unquote_to_bytes(data)

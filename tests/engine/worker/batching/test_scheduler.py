@@ -1,10 +1,12 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.messages import Failed, Finished, Load, PromptScores, Started, Token
 from expertd.engine.worker.batching.pool import TAIL
+from expertd.engine.worker.batching.segments import Segment, Segments
 from tests.engine.toy_model import END, VOCABULARY, Toy, answer, guesser, next_token, text
 
 
@@ -231,3 +233,14 @@ def test_a_bad_prompt_fails_alone(prompt, cause):
     (event,) = toy.events[bad]
     assert isinstance(event, Failed)
     assert cause in event.message
+
+
+def test_others_go_on_while_a_requests_image_is_decoded():
+    images = SimpleNamespace(lay_out=lambda _: Segments([Segment(4, 8, 8)]), is_ready=lambda *_: False)
+    toy = Toy(images=images)
+    seeing = toy.add(prompt := text(1, 20), images=("an image",))
+    toy.ask(text(2, 30))
+    assert (toy.reply(seeing), toy.scheduler.load.running) == ([], 1)
+    images.is_ready = lambda *_: True
+    toy.drain()
+    assert toy.reply(seeing) == answer(prompt, 4)
