@@ -79,6 +79,7 @@ def _service(settings: Settings, flagged: Collection[str]) -> Iterator[Service |
     if settings.models_dir or settings.models_preset:
         log.warning("A model was named, so --models-dir and --models-preset are ignored.")
     model = resolve(settings.model, file=settings.hf_file, offline=settings.offline)
+    model = state.identify(settings.state_dir, model, serving=True)
     with state.claim_folder(settings.state_dir, model.fingerprint) as folder:
         yield Service(settings, model, folder)
 

@@ -1,7 +1,6 @@
 """The parts of one served model, and the order in which they start and stop."""
 
 import asyncio
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -11,13 +10,15 @@ from prometheus_client import CollectorRegistry
 
 from expertd.engine.client.supervisor import HOPELESS, SHUTTING_DOWN, Engine
 from expertd.engine.client.text_helper import TextHelper
-from expertd.engine.models.files import ModelFiles, fingerprint
+from expertd.engine.models.digests import weights_of
+from expertd.engine.models.files import ModelFiles
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.hot_set import HotSetFile
 from expertd.engine.protocol.text import BadInput, Options, Raw, Sampling
 from expertd.server.api.core.defaults import Defaults
 from expertd.server.api.core.inference import Inference
+from expertd.server.api.core.owners import Owners
 from expertd.server.api.core.route import served
 from expertd.server.api.openai.responses_store import ResponseStore
 from expertd.server.engine_config import engine_config
@@ -100,6 +101,9 @@ class ServedModel:
             settings.log_prompts,
             settings.aliases,
             Attachments(limits, sees=config.vision is not None, hosts=settings.image_hosts),
+            Owners(
+                settings.slot_save_path if settings.slot_save_mib else None, shared=settings.share_prefixes
+            ),
         )
         self.responses = ResponseStore(settings.response_store_mib * MIB)
         self._started, self._files = False, files
@@ -123,8 +127,7 @@ class ServedModel:
 
     async def start(self) -> None:
         """Raises UserError. The engine's comes first: it knows more about a model that will not load."""
-        with suppress(OSError):  # the engine says more about a file that cannot be read
-            await asyncio.to_thread(self._check_fingerprint)
+        await asyncio.to_thread(self._check_fingerprint)
         text = asyncio.create_task(self.text.start())
         try:
             await self.engine.start()
@@ -138,8 +141,8 @@ class ServedModel:
 
     def _check_fingerprint(self) -> None:
         """It chose the state folder, and a projector's download may have taken minutes since."""
-        paths, headers = self._files.paths, self.engine.files.headers
-        if fingerprint([headers[path] for path in paths if path in headers]) != self._files.fingerprint:
+        paths, weights = self._files.paths, self._files.weights
+        if weights and weights_of(paths) != weights:
             raise UserError(f"{paths[0]} changed while the model was loading: try again")
 
     async def _check_grammar(self) -> None:
@@ -160,6 +163,7 @@ class ServedModel:
         await self.tuner.stop()
         await self.engine.stop(reason)
         await self.text.stop()
+        await asyncio.to_thread(self.inference.owners.keep_salt)
         if self.log:
             await asyncio.to_thread(self.log.close)
 

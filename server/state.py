@@ -12,9 +12,12 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
+from expertd.engine.models.digests import weights_of
+from expertd.engine.models.files import ModelFiles
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system.paths import make_private_folder
 from expertd.server.files import read_text
@@ -63,6 +66,29 @@ class _FolderLock:
     def close(self) -> None:
         if self._file:
             self._file.close()
+
+
+def identify(root: Path, files: ModelFiles, *, serving: bool = False) -> ModelFiles:
+    """The files, with the fingerprint that their state has in this folder. It may read all of them.
+
+    Earlier versions named state after the sample, so the first weights to be served with a sample keep it.
+    """
+    record = root / f"{files.fingerprint}.weights"
+    if not (serving or os.path.lexists(record)):
+        return files
+    weights, first = weights_of(files.paths), None
+    if not os.path.lexists(root / weights):
+        try:
+            first = first_written(record, weights)
+        except (OSError, ValueError):
+            first = None if os.path.lexists(record) else weights  # a folder that can only be read
+    return replace(files, fingerprint=files.fingerprint if first == weights else weights, weights=weights)
+
+
+def first_written(path: Path, line: str) -> str:
+    """The file's line, which is this one unless there is a file already. Raises OSError and ValueError."""
+    _write_key(path, line)
+    return path.read_text().strip()
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from expertd.engine.protocol.hot_set import HotSetFile
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
 from expertd.engine.tools.replay import replay, total
 from expertd.engine.worker.saving.folder import SaveFolder
+from expertd.engine.worker.saving.identity import Identity
 from expertd.server.cli.program import parse
 from expertd.server.engine_config import engine_config
 from expertd.server.settings.sources import load_settings
@@ -111,7 +112,7 @@ def test_the_hot_set_fills_a_cache(folder):
 
 
 def test_a_conversation_opens_with_its_image_and_its_checkpoint(folder):
-    conversations = SaveFolder(folder / "conversations", 10**6, f"{FINGERPRINT}-{0:016}")
+    conversations = SaveFolder(folder / "conversations", 10**6, Identity("new", f"{FINGERPRINT}-{0:016}"))
     (saved,) = conversations.scan()
     parked = conversations.read(saved.name)
     assert (parked.tokens, parked.anchor) == ([7, -1 - 2**127, 9], 2)

@@ -6,14 +6,13 @@ import signal
 from collections.abc import Mapping
 from typing import Any
 
-from expertd.engine.protocol.config import EngineConfig
+from expertd.engine.protocol.config import SAVING_SECONDS, EngineConfig
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import Ready, Setup
 from expertd.engine.protocol.placement import Footprint
 from expertd.engine.system.child import Child
 
 EXIT_GRACE_SECONDS = 2.0
-SAVING_SECONDS = 60.0  # added to any grace, for an engine that saves its conversations as it ends
 
 
 class EngineProcess:

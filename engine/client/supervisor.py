@@ -195,6 +195,8 @@ class Engine:
 
     async def check_files(self) -> None:
         """Raises EngineUnavailable if a file has changed, unless the engine still holds the old weights."""
+        if self.ready and (pid := self.pid) and await self.files.is_safe_under(pid):
+            return
         await self.files.look()
         if self.ready and (pid := self.pid) and await self.files.overwritten_under(pid):
             if self.ready and self.pid == pid:
@@ -284,6 +286,7 @@ class Engine:
         """For the requests that are running, and for the health of a server that gets none."""
         while True:
             await asyncio.sleep(FILE_CHECK_SECONDS)
+            await self.files.look()
             with suppress(EngineUnavailable):
                 await self.check_files()
 

@@ -4,19 +4,18 @@ import asyncio
 import hashlib
 import logging
 import os
-import time
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
-from expertd.engine.models.files import fingerprint
-from expertd.engine.models.gguf_header import Header, read_header
+from expertd.engine.models.digests import Stamp, digest_of, is_settled, stamp_of
+from expertd.engine.models.files import sample_of
+from expertd.engine.models.gguf_header import read_header
 from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.errors import UserError
 
 log = logging.getLogger(__name__)
 
-SETTLED_SECONDS = 2.0
 # These reach clients, so they name no path.
 FILE_CHANGED = "A file of the model has changed since it was loaded: the server's log says what to do."
 FILE_MISSING = "A file of the model has gone: the server's log says which."
@@ -40,10 +39,11 @@ class WatchedFiles:
         self.missing: list[Path] = []
         self.advice = "Restart the server to load the new file, or put the old one back."
         self.on_refusal: Callable[[], None] = lambda: None
-        self.headers: dict[Path, Header] = {}  # as they were at first
         self._paths = tuple(paths)
         self._first: dict[Path, str] = {}
-        self._known: dict[Path, tuple[object, str]] = {}  # a digest, and the file's status when it was taken
+        self._known: dict[
+            Path, tuple[Stamp | None, str]
+        ] = {}  # a digest, and the file's status when it was taken
         self._turn = asyncio.Lock()
 
     def digests(self) -> dict[Path, str]:
@@ -51,12 +51,8 @@ class WatchedFiles:
         found = {}
         for path in self._paths:
             with suppress(OSError):
-                status = path.stat()
-                stamp = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-                if path not in self._known or self._known[path][0] != stamp:
-                    # A write that is under way, or comes in the same tick, may not change the status again.
-                    is_settled = abs(time.time() - status.st_ctime) > SETTLED_SECONDS
-                    self._known[path] = stamp if is_settled else None, self._digest(path)
+                if not self._is_known(path, stamp := stamp_of(path)):
+                    self._known[path] = stamp if is_settled(stamp) else None, self._digest(path)
                 found[path] = self._known[path][1]
         self._first = found | self._first
         return found
@@ -83,6 +79,24 @@ class WatchedFiles:
         """Whether the process maps a changed file. It keeps the old one of a file that was renamed over."""
         return bool(self.changed) and await asyncio.to_thread(_maps_any, pid, self.changed)
 
+    async def is_safe_under(self, pid: int) -> bool:
+        """Whether the process maps no file that may have changed. Unlike `look`, it reads none."""
+
+        def is_safe() -> bool:
+            unsure = list(self.changed)
+            for path in self._paths:
+                with suppress(OSError):
+                    if not self._is_known(path, stamp_of(path)) or self._known[path][1] != self._first.get(
+                        path
+                    ):
+                        unsure.append(path)
+            return not (unsure and _maps_any(pid, unsure))
+
+        return await asyncio.to_thread(is_safe)
+
+    def _is_known(self, path: Path, stamp: Stamp) -> bool:
+        return path in self._known and self._known[path][0] == stamp
+
     async def _check(self) -> None:
         await self.look()
         if self.changed:
@@ -90,15 +104,16 @@ class WatchedFiles:
             raise ModelChanged(f"{self.changed[0]} changed while the model was loading: try again")
 
     def _digest(self, path: Path) -> str:
-        """The fingerprint leaves out the header, which holds the tokenizer and the chat template."""
+        """The header and a sample come first: they tell most new files from the old without reading all."""
         with path.open("rb") as file:  # first, so that a file that cannot be opened is an OSError
             try:
                 header = read_header(path)
+                head = file.read(min((tensor.offset for tensor in header.tensors), default=-1))
+                quick = hashlib.sha256(head).hexdigest() + sample_of([header])
+                may_be_same = self._first.get(path, quick).startswith(quick)
+                return f"{quick}{digest_of(path).tensors:x}" if may_be_same else quick
             except UserError:
                 return "damaged"  # or still being written
-            head = file.read(min((tensor.offset for tensor in header.tensors), default=-1))
-        self.headers.setdefault(path, header)
-        return hashlib.sha256(head).hexdigest() + fingerprint([header])
 
 
 def _maps_any(pid: int, paths: list[Path]) -> bool:

@@ -29,7 +29,8 @@ _SAMPLE_BYTES = 256
 class ModelFiles:
     name: str  # as /v1/models shows it
     paths: tuple[Path, ...]  # every split, in order
-    fingerprint: str  # of the weights: moving, renaming or splitting the file leaves it as it is
+    fingerprint: str  # only `sample_of`, until the server's state folder has identified the files
+    weights: str = ""  # `weights_of`, from then on
 
 
 def resolve(
@@ -58,7 +59,7 @@ def resolve(
         name = gguf_names.stem(path.name)
     headers = _read_splits(path)
     _check_is_language_model(headers)
-    return ModelFiles(name, tuple(header.path for header in headers), fingerprint(headers))
+    return ModelFiles(name, tuple(header.path for header in headers), sample_of(headers))
 
 
 def resolve_head(spec: str, kind: str, *, file: str | None = None, offline: bool = False) -> tuple[Path, ...]:
@@ -199,8 +200,8 @@ def _check_is_language_model(headers: list[Header]) -> None:
         raise UserError(f"{path} holds no weights: name the full model's GGUF")
 
 
-def fingerprint(headers: list[Header]) -> str:
-    """Hashes every tensor's description and first bytes, which tells fine-tunes of one shape apart."""
+def sample_of(headers: list[Header]) -> str:
+    """Hashes every tensor's description and first bytes, which is quick. Two models may have the same."""
     samples = []
     for header in headers:
         with header.path.open("rb", buffering=0) as file:

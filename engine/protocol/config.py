@@ -7,6 +7,7 @@ from pathlib import Path
 from expertd.engine.protocol.hot_set import HotSetFile
 
 MIB = 1 << 20
+SAVING_SECONDS = 60.0  # added to any grace, for an engine that saves its conversations as it ends
 GIB = 1 << 30
 UNLIMITED_MIB = (1 << 31) - 1  # what --cache-ram -1 stands for
 

@@ -34,6 +34,7 @@ class Generate:
     images: tuple[PlacedImage, ...] = ()
     embed: Embed | None = None
     reports_progress: bool = False  # asks for PromptProgress
+    owner: str = ""  # nothing that one owner sent is reused for another
 
 
 @dataclass(frozen=True, slots=True)

@@ -99,6 +99,8 @@ class Options(Sampling):
     stop_token_ids: frozenset[int] = frozenset()
     grammar: str | None = None  # GBNF, for all that the model writes
     cache_prompt: bool | None = None  # False reuses no prefix
+    cache_salt: str | None = None
+    owner: str = ""  # as in `Generate`: the helper's own caches keep owners apart too
 
 
 @dataclass(frozen=True)

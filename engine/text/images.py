@@ -33,7 +33,7 @@ class ImagePlacer:
         self._vocabulary, self._max_pixels = vocabulary, vision.max_pixels
         self._projector = Projector(vision, vocabulary.model)
         self._projector.drop_weights()
-        self._sizes: dict[bytes, tuple[int, int]] = {}  # by digest
+        self._sizes: dict[bytes, tuple[int, int]] = {}  # by owner and digest
 
     def mark(self, messages: Sequence[Json]) -> tuple[list[Json], list[bytes]]:
         """The messages with a mark for each image, and the images' files."""
@@ -60,13 +60,15 @@ class ImagePlacer:
                 raise BadInput(f"Image {number + 1} has {count:,} pixels, and {limit}.", "messages")
         return marked, files
 
-    def tokenize(self, text: str, files: list[bytes]) -> tuple[list[int], tuple[PlacedImage, ...]]:
+    def tokenize(
+        self, text: str, files: list[bytes], owner: str
+    ) -> tuple[list[int], tuple[PlacedImage, ...]]:
         first, *rest = _MARKED.split(text)
         tokens, images = self._vocabulary.tokenize_prompt(first), list[PlacedImage]()
         for number, after in zip(map(int, rest[::2]), rest[1::2], strict=True):
             digest = hashlib.sha256(data := files[number]).digest()
             with _blamed(number):
-                image = PlacedImage(data, *self._size(data, digest), start=len(tokens))
+                image = PlacedImage(data, *self._size(data, owner.encode() + digest), start=len(tokens))
                 pieces = Tiles(self._projector, image, len(images)).pieces
             stand_in = -1 - int.from_bytes(digest[:16])
             for piece in pieces:

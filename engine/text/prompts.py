@@ -116,7 +116,7 @@ class Prompter:
 
         text = prefill.prompt(rendering, partial(self._render_with, request))
         if self._images and files:
-            tokens, images = self._images.tokenize(text, files)
+            tokens, images = self._images.tokenize(text, files, chat.options.owner)
         else:
             tokens, images = self.vocabulary.tokenize_prompt(text), ()
         # Other chats branch off after the system prompt, an edit at the last user turn, and the next turn
@@ -152,6 +152,7 @@ class Prompter:
         must_call = chat.tool_name is not None or chat.tool_choice == "required"
         schema = None if must_call else _answer_schema(chat.json_schema, unenforced)
         return {
+            "owner": chat.options.owner,  # or a quick answer from `render` would show what another sent
             "adds_calls": adds_calls,
             "messages": turns,
             "tools": tools,
@@ -166,6 +167,7 @@ class Prompter:
 
     def _render(self, render_request: str) -> Rendering:
         request = json.loads(render_request)
+        del request["owner"]
         return (self._template.with_calls if request.pop("adds_calls") else self._template).render(**request)
 
     def _render_with(self, request: Json, last: Json) -> Rendering:
@@ -190,7 +192,7 @@ class Prompter:
         self._check_ids(sorted(options.stop_token_ids), "stop_token_ids")
         sampling = {name: value for name, value in asdict(options).items() if value is not None}
         sampling["logit_bias"] = list(options.logit_bias.items())
-        for name in ("stop", "stop_token_ids", "cache_prompt"):
+        for name in ("stop", "stop_token_ids", "cache_prompt", "cache_salt", "owner"):
             sampling.pop(name, None)
         return self.vocabulary.sampling_defaults | sampling
 

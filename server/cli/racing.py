@@ -21,6 +21,7 @@ from expertd.server.cli.text import printable
 from expertd.server.settings.flags import flags_of
 from expertd.server.settings.schema import Settings
 from expertd.server.settings.sources import api_keys, command_line, flagged, load_settings
+from expertd.server.state import identify
 
 KEY_SETTINGS = {"api_key", "api_key_file", "config"}  # which are of use without MODEL too
 SHARED_CARD = (
@@ -110,7 +111,7 @@ def _own(args: argparse.Namespace, settings: Settings, workload: Workload) -> Se
         flags += ["--parallel", str(workload.streams)]
     # Here, so that a download shows its progress and is no part of the time to start.
     model = resolve(settings.model or "", file=settings.hf_file, offline=settings.offline)
-    return own_server(settings, flags, model.fingerprint)
+    return own_server(settings, flags, identify(settings.state_dir, model).fingerprint)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from expertd.engine.protocol.errors import UserError
 from expertd.server.cli.text import printable
 from expertd.server.settings.schema import Settings
 from expertd.server.settings.sources import load_settings
+from expertd.server.state import identify
 from expertd.tuning.routing_log.segment import list_segments
 
 _HOW_TO_GET_ONE = (
@@ -52,7 +53,9 @@ def _is_model(path: Path) -> bool:
 
 def _of_model(model: str, settings: Settings, command: str) -> Path:
     try:
-        fingerprint = resolve(model, file=settings.hf_file, offline=True).fingerprint
+        fingerprint = identify(
+            settings.state_dir, resolve(model, file=settings.hf_file, offline=True)
+        ).fingerprint
     except UserError as error:
         if "--offline" not in str(error):
             raise

@@ -36,11 +36,14 @@ class Guard:
         app = self._app
         if scope["type"] == "http":
             request = Request(scope)
+            request.state.several_keys = len(set(self._keys.api)) > 1
             request.state.refusals = self._refusals
             if refusal := self._refusal(scope["path"], request.headers):
                 app = await respond(request, refusal)
             else:  # what is stored is kept apart by this: which of the keys it has
-                request.state.api_key = tuple(_carries(request.headers, [key]) for key in self._keys.api)
+                request.state.api_key = next(
+                    (k for k in self._keys.api if _carries(request.headers, [k])), ""
+                )
         await app(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> HTTPException | None:

@@ -82,6 +82,7 @@ class Meter:
 
     def __init__(self, metrics: RequestMetrics) -> None:
         self.id = secrets.token_hex(12)
+        self.api_key, self.several_keys = "", False  # the request's own, and whether the server has others
         self._metrics = metrics
         self._arrived = time.monotonic()
         self._first_token: float | None = None

@@ -107,6 +107,7 @@ class Entry:
         """The model's parts, not yet started. It may download, so call it on a thread."""
         listing, given = self.listing, self.listing.preset.settings
         files = resolve(given.model or "", file=given.hf_file, offline=given.offline)
+        files = state.identify(given.state_dir, files, serving=True)
         key = files.fingerprint
         if listing.is_twin:
             key += "-" + hashlib.sha256(self.name.encode()).hexdigest()[:8]

@@ -207,6 +207,9 @@ class Settings(SettingsBase):
     cache_ram: Annotated[Auto[Amount], spelled(**{"-1": UNLIMITED_MIB}), Also("-cram")] = None
     """How much RAM may hold idle conversations that have left the KV cache. With auto this is up to 8192 MiB,
     and with -1 it is all the RAM that is left."""
+    share_prefixes: bool = False
+    """Reuse one API key's prompts for another's requests. Each key can then confirm a guess at what the
+    others sent."""
     slot_save_path: File | None = None
     """Save conversations in this folder, so that they outlive a sleep, a restart or a crash. The files hold
     what users wrote."""

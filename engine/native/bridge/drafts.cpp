@@ -5,6 +5,8 @@
 #include "speculative.h"
 
 #include <algorithm>
+#include <list>
+#include <memory>
 #include <stdexcept>
 
 using expertd::reply;
@@ -15,19 +17,68 @@ int n_vocab(const llama_context * context) {
     return llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
 }
 
-struct drafter {
-    common_speculative_ptr    speculative;
-    std::vector<llama_tokens> history; // by sequence: every token but the last
-    std::vector<llama_tokens> drafts;
-    int                       n_shared; // tokens that both models know: a vocabulary's padding may differ
-    llama_context *           eagle;    // the draft context, if it is EAGLE3's
+// An n-gram drafter remembers the texts that it has seen, so each owner has one of its own.
+class ngram_drafters {
+  public:
+    using shared = std::shared_ptr<common_speculative>;
 
-    llama_token known(llama_token token) const { return token < n_shared ? token : 0; }
+    ngram_drafters(const common_params_speculative & params, uint32_t n_sequences) : params(params), n_sequences(n_sequences) {}
+
+    // Null without n-grams.
+    shared of(const std::string & owner) {
+        if (params.types.empty()) {
+            return nullptr;
+        }
+        const auto found = std::find_if(recent.begin(), recent.end(), [&](const auto & each) { return each.first == owner; });
+        if (found == recent.end()) {
+            recent.emplace_front(owner, shared(common_speculative_init(params, n_sequences), common_speculative_free));
+            recent.resize(std::min(recent.size(), OWNERS_KEPT));
+        } else {
+            recent.splice(recent.begin(), recent, found);
+        }
+        return recent.front().second;
+    }
+
+  private:
+    static constexpr size_t OWNERS_KEPT = 8; // ngram-mod's table takes 16 MiB
+
+    common_params_speculative                 params;
+    uint32_t                                  n_sequences;
+    std::list<std::pair<std::string, shared>> recent;
 };
 
-common_params_speculative read_params(const common_json & args) {
+struct sequence_state {
+    llama_tokens           history; // every token but the last
+    llama_tokens           draft;
+    ngram_drafters::shared ngrams;  // its owner's
+    bool                   from_ngrams = false;
+};
+
+struct drafter {
+    common_speculative_ptr      model; // a draft model's or a head's; null where only n-grams draft
+    ngram_drafters              ngrams;
+    std::vector<sequence_state> sequences;
+    int                         n_shared; // tokens that both models know: a vocabulary's padding may differ
+    llama_context *             eagle;    // the draft context, if it is EAGLE3's
+
+    llama_token known(llama_token token) const { return token < n_shared ? token : 0; }
+
+    // Has the stream take part in the next `common_speculative_draft` of `source`.
+    void enter(common_speculative * source, const common_json & stream) {
+        const int sequence = stream.at("sequence").get<int>();
+        auto &    params   = common_speculative_get_draft_params(source, sequence);
+        params.drafting    = true;
+        params.n_max       = stream.at("length").get<int>();
+        params.pos0        = sequences[sequence].history.size();
+        params.id_last     = known(stream.at("last").get<llama_token>());
+        params.prompt      = &sequences[sequence].history;
+        params.result      = &sequences[sequence].draft;
+    }
+};
+
+common_params_speculative read_params(const common_json & args, const char * types) {
     common_params_speculative params;
-    params.types       = common_speculative_types_from_names(args.at("types").get<std::vector<std::string>>());
+    params.types       = common_speculative_types_from_names(args.at(types).get<std::vector<std::string>>());
     params.draft.n_max = args.at("n_max").get<int>();
     params.draft.n_min = args.at("n_min").get<int>();
     params.draft.p_min = args.at("p_min").get<float>();
@@ -90,47 +141,50 @@ EXPERTD_API const char * expertd_drafts_describe(const llama_model * target, con
 // `source` is null where only n-grams draft. Like the contexts, the drafter lasts until the process ends.
 EXPERTD_API const char * expertd_drafts_open(llama_context * target, llama_context * source, const char * request) {
     return reply(request, [&](const common_json & args) {
-        common_params_speculative params = read_params(args);
+        common_params_speculative params = read_params(args, "model_types");
         params.draft.ctx_tgt             = target;
         params.draft.ctx_dft             = source;
         const uint32_t n_sequences       = llama_n_seq_max(target);
         return expertd::address(new drafter{
-            common_speculative_ptr(common_speculative_init(params, n_sequences)),
-            std::vector<llama_tokens>(n_sequences),
-            std::vector<llama_tokens>(n_sequences),
+            common_speculative_ptr(source ? common_speculative_init(params, n_sequences) : nullptr),
+            ngram_drafters(read_params(args, "ngram_types"), n_sequences),
+            std::vector<sequence_state>(n_sequences),
             std::min(n_vocab(target), n_vocab(source ? source : target)),
             source && llama_get_model(source)->arch == LLM_ARCH_EAGLE3 ? source : nullptr,
         });
     });
 }
 
-// Each stream brings its history from `start` on. A start of 0 begins a new text.
+// Each stream brings its history from `start` on. A start of 0 begins a new text. N-grams go first.
 EXPERTD_API const char * expertd_drafts_propose(drafter * self, const char * request) {
     return reply(request, [&](const common_json & args) {
         for (const common_json & stream : args.at("streams")) {
-            const int      sequence = stream.at("sequence").get<int>();
-            const int      start    = stream.at("start").get<int>();
-            const auto     added    = stream.at("history").get<llama_tokens>();
-            llama_tokens & history  = self->history.at(sequence);
-            history.resize(start);
-            history.insert(history.end(), added.begin(), added.end());
+            const int        sequence = stream.at("sequence").get<int>();
+            const int        start    = stream.at("start").get<int>();
+            const auto       added    = stream.at("history").get<llama_tokens>();
+            sequence_state & state    = self->sequences.at(sequence);
+            state.history.resize(start);
+            state.history.insert(state.history.end(), added.begin(), added.end());
+            state.draft.clear();
             if (start == 0) {
-                common_speculative_begin(self->speculative.get(), sequence, history);
+                state.ngrams = self->ngrams.of(stream.at("owner").get<std::string>());
+                common_speculative_begin(state.ngrams.get(), sequence, state.history);
+                common_speculative_begin(self->model.get(), sequence, state.history);
             }
-            auto & params   = common_speculative_get_draft_params(self->speculative.get(), sequence);
-            params.drafting = true;
-            params.n_max    = stream.at("length").get<int>();
-            params.pos0     = history.size();
-            params.id_last  = self->known(stream.at("last").get<llama_token>());
-            params.prompt   = &history;
-            params.result   = &self->drafts[sequence];
-            params.result->clear();
+            if (state.ngrams) {
+                self->enter(state.ngrams.get(), stream);
+                common_speculative_draft(state.ngrams.get());
+            }
+            state.from_ngrams = !state.draft.empty();
+            if (self->model && !state.from_ngrams) {
+                self->enter(self->model.get(), stream);
+            }
         }
-        common_speculative_draft(self->speculative.get());
+        common_speculative_draft(self->model.get());
 
         common_json drafts = common_json::array();
         for (const common_json & stream : args.at("streams")) {
-            llama_tokens & draft = self->drafts[stream.at("sequence").get<int>()];
+            llama_tokens & draft = self->sequences[stream.at("sequence").get<int>()].draft;
             draft.erase(std::find_if(draft.begin(), draft.end(), [&](llama_token token) { return token >= self->n_shared; }), draft.end());
             drafts.push_back(draft);
         }
@@ -153,7 +207,7 @@ EXPERTD_API const char * expertd_drafts_follow(drafter * self, const char * requ
                 batch.add(self->known(token), position++, sequence, /* output = */ false);
             }
         }
-        if (!common_speculative_process(self->speculative.get(), batch)) {
+        if (!common_speculative_process(self->model.get(), batch)) {
             throw std::runtime_error("the draft context could not follow a batch");
         }
         return nullptr;
@@ -161,5 +215,10 @@ EXPERTD_API const char * expertd_drafts_follow(drafter * self, const char * requ
 }
 
 EXPERTD_API void expertd_drafts_accept(drafter * self, int sequence, int n_accepted) {
-    common_speculative_accept(self->speculative.get(), sequence, n_accepted);
+    if (const sequence_state & state = self->sequences[sequence]; state.from_ngrams) {
+        common_speculative_accept(state.ngrams.get(), sequence, n_accepted);
+    }
+    if (self->model) {
+        common_speculative_accept(self->model.get(), sequence, n_accepted);
+    }
 }

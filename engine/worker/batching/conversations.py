@@ -1,6 +1,5 @@
-"""What is remembered of a conversation, and the host RAM that holds it outside the KV pool."""
+"""What is remembered of a conversation."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from expertd.engine.worker.batching.segments import NO_SEGMENTS, Segments
@@ -25,6 +24,8 @@ def shared_length(a: list[int], b: list[int]) -> int:
 @dataclass(eq=False, kw_only=True)
 class Conversation:
     tokens: list[int] = field(default_factory=list)  # those whose state has been computed
+    owner: str = ""  # as in `Generate`
+    used_at: int = 0  # time.time_ns() when its last request ended
     # By length: the part of the state that cannot be rewound.
     checkpoints: dict[int, State] = field(default_factory=dict)
     # Whatever shares this many tokens is a later turn and replaces it. Whatever shares fewer is a branch.
@@ -32,9 +33,13 @@ class Conversation:
     background: bool = False  # a tuning job's
     on_disk: int | None = None  # how many of its tokens a file would bring back; None until that is looked up
 
-    def is_replaced_by(self, tokens: list[int]) -> bool:
-        kept = min(self.anchor, len(self.tokens))
-        return self.tokens[:kept] == tokens[:kept]
+    @property
+    def stem(self) -> list[int]:
+        return self.tokens[: self.anchor]
+
+    def is_replaced_by(self, owner: str, tokens: list[int]) -> bool:
+        stem = self.stem
+        return not stem or (owner == self.owner and stem == tokens[: len(stem)])
 
     def add_checkpoint(self, state: State, length: int | None = None) -> None:
         """By default at the current length. One too many costs the one that saves the least prefill."""
@@ -66,33 +71,3 @@ class Parked(Conversation):
     """A conversation that left the pool."""
 
     state: State
-
-
-class HostRam:
-    """One budget for parked conversations and for every checkpoint, the slots' included."""
-
-    def __init__(self, budget_bytes: int, slots: list[Slot]) -> None:
-        self.budget_bytes = budget_bytes
-        self.parked: list[Parked] = []  # least recently used first, like the slots
-        self._slots = slots
-
-    @property
-    def used_bytes(self) -> int:
-        return sum({id(state): len(state) for state in self._states()}.values())
-
-    def make_room(self, size: int) -> bool:
-        """Forgets the oldest conversations, then checkpoints. False if even that would not be enough."""
-        if size > self.budget_bytes:
-            return False
-        while self.used_bytes + size > self.budget_bytes:
-            if self.parked:
-                del self.parked[0]
-            else:
-                checkpoints = next(slot.checkpoints for slot in self._slots if slot.checkpoints)
-                del checkpoints[min(checkpoints)]
-        return True
-
-    def _states(self) -> Iterator[State]:
-        for conversation in (*self._slots, *self.parked):
-            yield from conversation.checkpoints.values()
-        yield from (parked.state for parked in self.parked)

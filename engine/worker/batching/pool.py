@@ -1,19 +1,15 @@
 """The KV pool: which conversation is in which slot, and how a request comes by the longest known prefix."""
 
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import NamedTuple, Protocol, TypeVar
 
 from expertd.engine.protocol.messages import Generate
-from expertd.engine.worker.batching.conversations import (
-    Conversation,
-    HostRam,
-    Parked,
-    Slot,
-    State,
-    shared_length,
-)
+from expertd.engine.worker.batching.conversations import Conversation, Parked, Slot, State, shared_length
+from expertd.engine.worker.batching.host_ram import HostRam
+from expertd.engine.worker.batching.prefix_index import PrefixIndex
 from expertd.engine.worker.batching.segments import NO_SEGMENTS, Segments
 from expertd.engine.worker.batching.space import Demand, Space
 
@@ -22,7 +18,7 @@ MIN_GAP = 32  # tokens that a checkpoint within a prompt must save, since it cos
 RESTORE_SPEEDUP = 64  # a low guess at how much faster a token is restored than prefilled
 READ_SPEEDUP = 32  # the same, from disk
 IDLE_STEPS = 256  # of others, in which an idle conversation's memory would have paid for its trip to host RAM
-LEAST_PARKED = 256  # tokens: a shorter one stays
+LEAST_PARKED = 256  # tokens: a shorter one stays, and comes back in no time to speak of
 
 
 class Memory(Protocol):
@@ -97,16 +93,19 @@ class Pool:
     ) -> Slot:
         """A slot that holds as much of `tokens` as is known, up to `most` or else bar the last.
 
+        Only the owner's own conversations count as known.
         Needs an idle slot and room. `read` is one more conversation to choose from, fresh from the disk.
         """
-        matches = self._matches(tokens if most is None else tokens[: most + 1], segments, read)
-        match = max(matches, key=lambda match: self._worth(match, tokens))
-        source, replaced = match.source, match.source.is_replaced_by(tokens)
+        owner = generate.owner
+        matches = self._matches(owner, tokens if most is None else tokens[: most + 1], segments, read)
+        match = max(matches, key=lambda match: self._worth(match, owner, tokens))
+        source, replaced = match.source, match.source.is_replaced_by(owner, tokens)
         kept = {at: state for at, state in source.checkpoints.items() if at <= match.length}
         if isinstance(source, Parked) and source is not read:
-            self.host.parked.remove(source)
+            self.host.remove(source)
             if not replaced:
-                self.host.parked.append(source)
+                source.used_at = time.time_ns()
+                self.host.add(source)
 
         if isinstance(source, Slot) and replaced and not source.reserved:
             slot = source
@@ -118,28 +117,30 @@ class Pool:
         if not found:
             self._memory.clear(slot.id)
             if isinstance(source, Parked) and source is not read and replaced and self.limit < self.capacity:
-                self.host.parked.append(source)  # there may be room for it later
+                self.host.add(source)  # there may be room for it later
         slot.tokens, slot.checkpoints = (tokens[: match.length], kept) if found else ([], {})
         self.host.make_room(0)  # `kept` may have been forgotten meanwhile, and now counts again
         # Anything replaces a background conversation, so that it pushes no user's out of host RAM.
         length = 0 if generate.background else len(generate.prompt)
         slot.anchor = max(length - TAIL, (length + 1) // 2)
-        slot.background, slot.on_disk = generate.background, None
+        slot.owner, slot.background, slot.on_disk = owner, generate.background, None
         self.reserve(slot, len(tokens))
         if self._takes_checkpoints and not generate.background:
             self._plan_checkpoints(slot, generate, branch=max(each.shared for each in matches))
         return slot
 
-    def worth_reading(self, saved: Iterable[C], tokens: list[int], most: int, segments: Segments) -> C | None:
+    def worth_reading(
+        self, saved: PrefixIndex[C], owner: str, tokens: list[int], most: int, segments: Segments
+    ) -> C | None:
         """The conversation on disk that would serve `open` best, if it beats all that is in memory."""
         wanted = tokens[: most + 1]
         worths = {
             each: self._match(each, wanted, segments).length - len(each.tokens) // READ_SPEEDUP - TAIL
-            for each in saved
+            for each in saved.candidates(owner, wanted)
             if len(each.tokens) <= self.room
         }
         best = max(worths, key=worths.__getitem__, default=None)
-        known = (self._worth(match, tokens)[0] for match in self._matches(wanted, segments))
+        known = (self._worth(match, owner, tokens)[0] for match in self._matches(owner, wanted, segments))
         return best if best and worths[best] > max(known) else None
 
     def resumes_at(self, source: Conversation, tokens: list[int]) -> int:
@@ -155,6 +156,8 @@ class Pool:
         state = self._memory.save(source.id, partial=False) if isinstance(source, Slot) else source.state
         return Parked(
             tokens=list(source.tokens),
+            owner=source.owner,
+            used_at=source.used_at,
             checkpoints=dict(source.checkpoints),
             anchor=source.anchor,
             background=source.background,
@@ -214,6 +217,7 @@ class Pool:
     def release(self, slot: Slot, *, to_resume: bool = False) -> None:
         """The slot's tokens stay, as an idle prefix."""
         slot.reserved = slot.idle_steps = 0
+        slot.used_at = time.time_ns()
         slot.stops.clear()
         if to_resume:
             slot.anchor = len(slot.tokens)
@@ -227,10 +231,17 @@ class Pool:
     def _idle(self) -> list[Slot]:
         return [slot for slot in self.slots if not slot.reserved]
 
-    def _matches(self, tokens: list[int], segments: Segments, read: Parked | None = None) -> list[_Match]:
+    def _matches(
+        self, owner: str, tokens: list[int], segments: Segments, read: Parked | None = None
+    ) -> list[_Match]:
+        """Another owner's slot shares nothing, whatever it holds."""
+        parked = (*self.host.index.candidates(owner, tokens), read)
         # A parked conversation comes back whole before it is cut.
-        parked = [each for each in (*self.host.parked, read) if each and len(each.tokens) <= self.room]
-        return [self._match(source, tokens, segments) for source in (*self.slots, *parked)]
+        sources = (*self.slots, *(each for each in parked if each and len(each.tokens) <= self.room))
+        return [
+            self._match(source, tokens, segments) if source.owner == owner else _Match(source, 0, 0, None)
+            for source in sources
+        ]
 
     def _match(self, source: Conversation, tokens: list[int], segments: Segments) -> _Match:
         shared = min(shared_length(source.tokens, tokens), len(tokens) - 1)  # the last one yields the logits
@@ -245,11 +256,11 @@ class Pool:
         return _Match(source, shared, length, source.checkpoints.get(length))
 
     @staticmethod
-    def _worth(match: _Match, tokens: list[int]) -> tuple[int, bool]:
-        source = match.source
-        cost = 1 + len(source.tokens) // RESTORE_SPEEDUP if isinstance(source, Parked) else 0
-        in_place = isinstance(source, Slot) and not source.reserved and source.is_replaced_by(tokens)
-        return match.length - cost, in_place
+    def _worth(match: _Match, owner: str, tokens: list[int]) -> tuple[int, bool, bool]:
+        source, length = match.source, len(match.source.tokens)
+        cost = 1 + length // RESTORE_SPEEDUP if isinstance(source, Parked) and length >= LEAST_PARKED else 0
+        in_place = isinstance(source, Slot) and not source.reserved and source.is_replaced_by(owner, tokens)
+        return match.length - cost, in_place, isinstance(source, Slot)
 
     def _load(self, slot: Slot, match: _Match) -> bool:
         """Brings the slot's sequence to the match. False when there is nothing to bring, or it failed."""
@@ -288,9 +299,10 @@ class Pool:
         size = self.size(slot)
         if not slot.tokens or size > self.host.budget_bytes:
             return
-        self.host.parked = [each for each in self.host.parked if not each.is_replaced_by(slot.tokens)]
+        for replaced in list(self.host.index.continued_by(slot.owner, slot.tokens)):
+            self.host.remove(replaced)
         self.host.make_room(size)
-        self.host.parked.append(self.copy(slot))
+        self.host.add(self.copy(slot))
 
     def _plan_checkpoints(self, slot: Slot, generate: Generate, branch: int) -> None:
         """Where this request starts and branches, its first and last turns, and just short of its end."""

@@ -316,7 +316,7 @@ class Scheduler:
     def _should_follow(self, request: Request) -> bool:
         """Whether another request is about to compute a prefix that this one can then take."""
         for leader, slot in self.running.items():
-            if not self._is_stream(leader):
+            if leader.generate.owner == request.generate.owner and not self._is_stream(leader):
                 shared = min(shared_length(leader.tokens, request.tokens), len(leader.tokens) - TAIL)
                 if min(shared, request.reusable) > len(slot.tokens) + TAIL:
                     self._pool.expect_branch(slot, shared)

@@ -38,7 +38,8 @@ class Drafter:
                 "drafts_open",
                 loaded.context,
                 draft and draft.context,
-                types=config.types,
+                ngram_types=config.ngram_types,
+                model_types=[name for name in config.types if name not in config.ngram_types],
                 longest=self._longest,
                 n_max=self._from_model,
                 n_min=config.n_min,
@@ -134,11 +135,12 @@ class Drafter:
     def _stream(self, chunk: Chunk, length: int) -> dict[str, object]:
         """Only the history that is new, so that a step's cost does not grow with the text."""
         request = chunk.request
-        owner, told = self._told.get(chunk.sequence, (None, 0))
-        start = told if owner == request.id else 0
+        last, told = self._told.get(chunk.sequence, (None, 0))
+        start = told if last == request.id else 0
         self._told[chunk.sequence] = request.id, chunk.start
         return {
             "sequence": chunk.sequence,
+            "owner": request.generate.owner,
             "start": request.segments.position(start),
             "history": request.segments.by_position(request.tokens, start, chunk.start),
             "last": request.tokens[chunk.start],

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from expertd.engine.worker.batching.conversations import Conversation, Parked, State
 
-MAGIC, VERSION = b"EXCV", 1
+MAGIC, VERSION = b"EXCV", 2
 _START = struct.Struct("<4sIII")  # magic, version, the header's length, and its CRC-32
 
 # `State(size)` would fill gigabytes with zeros while it holds the GIL, and so stop the steps.
@@ -33,12 +33,20 @@ class Saved(Conversation):
 
     name: str
     size: int
+    is_old: bool = False  # of version 1, which names no owner
 
 
 def outline(conversation: Conversation, name: str, size: int) -> Saved:
     checkpoints = dict.fromkeys(conversation.checkpoints, State())
-    tokens, anchor = list(conversation.tokens), conversation.anchor
-    return Saved(tokens=tokens, checkpoints=checkpoints, anchor=anchor, name=name, size=size)
+    return Saved(
+        tokens=list(conversation.tokens),
+        owner=conversation.owner,
+        used_at=conversation.used_at,
+        checkpoints=checkpoints,
+        anchor=conversation.anchor,
+        name=name,
+        size=size,
+    )
 
 
 def encode(parked: Parked, identity: str) -> list[bytes | State]:
@@ -46,6 +54,7 @@ def encode(parked: Parked, identity: str) -> list[bytes | State]:
     states = [parked.state, *parked.checkpoints.values()]
     fields = {
         "identity": identity,
+        "owner": parked.owner,
         "tokens": parked.tokens,
         "anchor": parked.anchor,
         "checkpoints": list(parked.checkpoints),
@@ -59,9 +68,16 @@ def read_outline(file: BinaryIO, identity: str, name: str) -> Saved:
     """Raises DamagedFile and StaleFile."""
     header = _read_header(file, identity)
     checkpoints = dict.fromkeys(header["checkpoints"], State())
-    size = os.fstat(file.fileno()).st_size
+    status = os.fstat(file.fileno())
     return Saved(
-        tokens=header["tokens"], checkpoints=checkpoints, anchor=header["anchor"], name=name, size=size
+        tokens=header["tokens"],
+        owner=header.get("owner", ""),
+        used_at=status.st_mtime_ns,
+        checkpoints=checkpoints,
+        anchor=header["anchor"],
+        name=name,
+        size=status.st_size,
+        is_old="owner" not in header,
     )
 
 
@@ -70,7 +86,8 @@ def read_whole(file: BinaryIO, identity: str) -> Parked:
     header = _read_header(file, identity)
     state, *others = (_read_state(file, size, crc) for size, crc in header["states"])
     checkpoints = dict(zip(header["checkpoints"], others, strict=True))
-    return Parked(tokens=header["tokens"], checkpoints=checkpoints, anchor=header["anchor"], state=state)
+    tokens, owner, anchor = header["tokens"], header.get("owner", ""), header["anchor"]
+    return Parked(tokens=tokens, owner=owner, checkpoints=checkpoints, anchor=anchor, state=state)
 
 
 def _read_header(file: BinaryIO, identity: str) -> Any:
@@ -78,12 +95,7 @@ def _read_header(file: BinaryIO, identity: str) -> Any:
     if magic == MAGIC and version > VERSION:
         raise StaleFile("it is from a newer expertd")
     rest = os.fstat(file.fileno()).st_size - _START.size - length
-    if (
-        (magic, version) != (MAGIC, VERSION)
-        or rest < 0
-        or zlib.crc32(data := file.read(length)) != crc
-        or not data
-    ):
+    if magic != MAGIC or not version or rest < 0 or zlib.crc32(data := file.read(length)) != crc or not data:
         raise DamagedFile("its header is damaged")
     header = json.loads(data)
     if header["identity"] != identity:

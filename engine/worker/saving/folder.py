@@ -5,7 +5,8 @@ import fcntl
 import hashlib
 import logging
 import os
-import re
+import shutil
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,16 +15,17 @@ from typing import BinaryIO, TypeVar
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system.paths import make_private_folder
-from expertd.engine.worker.batching.conversations import Parked
+from expertd.engine.worker.batching.conversations import Parked, State
 from expertd.engine.worker.saving import file_format
 from expertd.engine.worker.saving.file_format import DamagedFile, Saved, StaleFile
+from expertd.engine.worker.saving.identity import Identity
+from expertd.engine.worker.saving.listing import Listing
 
 log = logging.getLogger(__name__)
 
 LOCK, PARTIAL = "conversations.lock", "conversation.partial"
-_NAME = re.compile(
-    r"([0-9a-f]{16}-){2}[0-9a-f]{16}\.conversation"
-)  # no other file is read, counted or deleted
+_FULL = (errno.ENOSPC, errno.EDQUOT)
+ATTEMPTS = 3  # on a full disk: another program may be taking all that is freed
 
 T = TypeVar("T")
 
@@ -32,7 +34,7 @@ def make_folder(path: Path) -> None:
     try:
         make_private_folder(path)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # a full disk loses only the saving
+        if error.errno not in _FULL:  # a full disk loses only the saving
             raise UserError(
                 f"cannot make the folder {path} ({error.strerror}): give --slot-save-path another"
             ) from None
@@ -41,63 +43,97 @@ def make_folder(path: Path) -> None:
 class SaveFolder:
     """All of its methods wait for the disk."""
 
-    def __init__(self, path: Path, max_bytes: int, identity: str) -> None:
-        """`identity` is the model's fingerprint, a hyphen, and a digest of its settings."""
+    def __init__(self, path: Path, max_bytes: int, identity: Identity) -> None:
         self.path, self.max_bytes, self._identity = path, max_bytes, identity
+        self._listing = Listing(path)
 
     def scan(self) -> list[Saved]:
         """This engine's files. It also clears up after a kill, and applies a bound that was lowered."""
+        listing, (name, old_name, since_ns) = self._listing, self._identity
         with suppress(OSError), self._locked(fcntl.LOCK_NB):  # whoever holds the lock does the same
-            self._make_room(0, ())
+            listing.evict(listing.total_bytes - self.max_bytes, time.time_ns())
         try:
-            names = [name for name in self._sizes() if name.startswith(self._identity.partition("-")[0])]
+            listing.refresh()
         except OSError as error:
             log.warning("The conversations in %s cannot be listed (%s).", self.path, error.strerror)
             return []
-        ours = [name for name in names if name.startswith(self._identity)]
-        if stale := len(names) - len(ours):
-            log.warning(
-                "Skipped %d of the conversations in %s: they are from other settings.", stale, self.path
-            )
-        return [saved for name in ours if (saved := self._outline(name))]
+        identities = (name, old_name or name)
+        models = tuple(each.partition("-")[0] for each in identities)
+        names = [each for each in listing.entries if each.startswith(models)]
+        ours = [each for each in names if each.startswith(identities)]
+        current = [
+            each for each in ours if each.startswith(name) or listing.entries[each].used_at >= since_ns
+        ]
+        self._say_skipped(len(names) - len(ours), "they are from other settings")
+        self._say_skipped(
+            len(ours) - len(current),
+            "an earlier expertd saved them, and the model's file may have changed since. "
+            "If it was only moved or copied, `touch` them and restart",
+        )
+        return [saved for each in current if (saved := self._outline(each))]
 
     def has(self, name: str) -> bool:
         return os.access(self.path / name, os.R_OK)
 
     def read(self, name: str) -> Parked | None:
         """None for a file that has gone, or cannot be used."""
-        if parked := self._read(name, lambda file: file_format.read_whole(file, self._identity)):
+        if parked := self._read(name, lambda file: file_format.read_whole(file, self._expected(name))):
             with suppress(OSError):
                 os.utime(self.path / name)  # the bound deletes the least recently used
         return parked
 
     def write(self, parked: Parked, replaced: Collection[str]) -> tuple[Saved, set[str]]:
-        """Returns the new file, and the names that the folder then has. Raises OSError.
+        """Returns the new file, and the names of those that have gone since the last. Raises OSError.
 
-        The `replaced` files stay until the new one is whole, unless the bound has no room for both.
+        The `replaced` files stay until the new one is whole, unless there is no room for both.
+        No file that was used later than this conversation makes room for it.
         """
-        pieces = file_format.encode(parked, self._identity)
-        name = f"{self._identity}-{hashlib.sha256(pieces[1]).hexdigest()[:16]}.conversation"
+        pieces, listing = file_format.encode(parked, self._identity.name), self._listing
+        name = f"{self._identity.name}-{hashlib.sha256(pieces[1]).hexdigest()[:16]}.conversation"
         if (size := sum(map(len, pieces))) > self.max_bytes:
             raise OSError(errno.EFBIG, f"it takes {size / MIB:,.0f} MiB, which is more than --slot-save-mib")
         make_folder(self.path)
         with self._locked():
-            self._make_room(size, replaced)
-            try:
-                with open(self.path / PARTIAL, "xb", opener=_private) as file:
-                    file.writelines(pieces)
-                    file.flush()
-                    os.fsync(file.fileno())
-                    _uncache(file)
-                (self.path / PARTIAL).replace(self.path / name)
-            finally:
-                (self.path / PARTIAL).unlink(missing_ok=True)
+            if not listing.evict(listing.total_bytes + size - self.max_bytes, parked.used_at, replaced):
+                raise OSError(errno.ENOSPC, "newer ones fill --slot-save-mib")
+            for attempts_left in reversed(range(ATTEMPTS)):
+                try:
+                    self._write(name, pieces, parked.used_at)
+                    break
+                except OSError as error:
+                    if error.errno not in _FULL or not attempts_left:
+                        raise
+                    lacking = size - shutil.disk_usage(self.path).free  # which knows of no quota
+                    if not listing.evict(lacking if lacking > 0 else size, parked.used_at, replaced):
+                        raise
             for old in set(replaced) - {name}:
-                (self.path / old).unlink(missing_ok=True)
-            return file_format.outline(parked, name, size), set(self._sizes())
+                listing.delete(old)
+            return file_format.outline(parked, name, size), listing.take_gone()
+
+    def _say_skipped(self, count: int, why: str) -> None:
+        if count:
+            log.warning("Skipped %d of the conversations in %s: %s.", count, self.path, why)
+
+    def _write(self, name: str, pieces: list[bytes | State], used_at: int) -> None:
+        try:
+            with open(self.path / PARTIAL, "xb", opener=_private) as file:
+                file.writelines(pieces)
+                file.flush()
+                os.utime(file.fileno(), ns=(used_at, used_at))
+                os.fsync(file.fileno())
+                _uncache(file)
+            (self.path / PARTIAL).replace(self.path / name)
+        finally:
+            (self.path / PARTIAL).unlink(missing_ok=True)
+        self._listing.look(name)
+
+    def _expected(self, name: str) -> str:
+        """The identity that the file's header must have."""
+        old = self._identity.old_name
+        return old if old and name.startswith(old) else self._identity.name
 
     def _outline(self, name: str) -> Saved | None:
-        return self._read(name, lambda file: file_format.read_outline(file, self._identity, name))
+        return self._read(name, lambda file: file_format.read_outline(file, self._expected(name), name))
 
     def _read(self, name: str, reader: Callable[[BinaryIO], T]) -> T | None:
         path = self.path / name
@@ -124,24 +160,11 @@ class SaveFolder:
         with open(self.path / LOCK, "ab", opener=_private) as file:
             fcntl.flock(file, fcntl.LOCK_EX | flags)
             (self.path / PARTIAL).unlink(missing_ok=True)
-            yield
-
-    def _make_room(self, size: int, replaced: Collection[str]) -> None:
-        sizes = self._sizes()
-        excess = sum(sizes.values()) + size - self.max_bytes
-        for name in sorted(sizes, key=lambda name: name not in replaced):
-            if excess > 0:
-                (self.path / name).unlink(missing_ok=True)
-                excess -= sizes[name]
-
-    def _sizes(self) -> dict[str, int]:
-        """Of every model's files, the least recently used first."""
-        stats = {}
-        for path in self.path.iterdir():
-            if _NAME.fullmatch(path.name) and path.is_file():
-                with suppress(FileNotFoundError):
-                    stats[path.name] = path.stat()
-        return {name: stats[name].st_size for name in sorted(stats, key=lambda name: stats[name].st_mtime_ns)}
+            self._listing.refresh()
+            try:
+                yield
+            finally:
+                self._listing.mark()
 
 
 def _private(path: str, flags: int) -> int:

@@ -113,6 +113,7 @@ class GenerationRequest(Body):
     stop_token_ids: Items[TokenId] = Field([])
     grammar: str | None = Field(None, description="GBNF, with a rule named root.")
     cache_prompt: bool | None = None
+    cache_salt: str | None = Field(None, max_length=1024, description="Reuses only prompts with the same.")
 
     def heartbeat_seconds(self) -> float | None:
         """As in llama-server, an interval that is not positive turns heartbeats off."""
@@ -128,6 +129,7 @@ class GenerationRequest(Body):
             stop_token_ids=frozenset(self.stop_token_ids),
             grammar=self.grammar,
             cache_prompt=self.cache_prompt,
+            cache_salt=self.cache_salt,
         )
 
 

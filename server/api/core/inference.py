@@ -17,6 +17,7 @@ from expertd.server.api.core.admission import Admission
 from expertd.server.api.core.choice import Choice
 from expertd.server.api.core.defaults import Defaults
 from expertd.server.api.core.exceptions import ContextExceeded
+from expertd.server.api.core.owners import Owners
 from expertd.server.api.core.run import InferenceRun
 from expertd.server.limits import Limits, prompt_chars, prompt_field, text_chars
 from expertd.server.media.attachments import Attachments
@@ -41,11 +42,13 @@ class Inference:
         log_prompts: bool = False,
         aliases: Sequence[str] = (),
         attachments: Attachments | None = None,
+        owners: Owners | None = None,
     ) -> None:
         self.engine = engine
         self.text = text
         self.model_name = model_name
         self.aliases = aliases
+        self.owners = owners or Owners()
         self.defaults = defaults
         self.metrics = metrics
         self.limits = limits
@@ -115,10 +118,14 @@ class Inference:
                     images=prompt.images,
                     stop_tokens=options.stop_token_ids,
                     reuses_prefix=options.cache_prompt is not False,
+                    owner=options.owner,
                     scores_prompt=scores_prompt,
                     reports_progress=reports_progress and stream,
                 )
                 choices.append(Choice(len(choices), prompt, generate, self.text, meter, stream))
+                # All owners share the expert cache, whose hits would show which experts the others used.
+                is_apart = options.cache_salt is not None or (options.owner and meter.several_keys)
+                choices[-1].shows_expert_cache = not is_apart
         load = self.engine.load  # counts choices, each of which keeps a copy of its prompt
         self.intake.check_backlog(load.running + load.waiting)
         if image_bytes := sum(len(image.data) for choice in choices for image in choice.prompt.images):
@@ -162,7 +169,11 @@ class Inference:
     async def _accept(self, meter: Meter, requests: Sequence[Chat | Raw], n_ctx: int) -> list[Chat | Raw]:
         read = [await self.attachments.read(each, meter.id) for each in requests]
         await asyncio.to_thread(self._screen, meter, read, n_ctx)
-        return read
+        return [await self._owned(meter, each) for each in read]
+
+    async def _owned(self, meter: Meter, request: Chat | Raw) -> Chat | Raw:
+        owner = await self.owners.of(meter.api_key, request.options.cache_salt)
+        return replace(request, options=replace(request.options, owner=owner))
 
     def _screen(self, meter: Meter, requests: Sequence[Chat | Raw], n_ctx: int) -> None:
         """Its time grows with the request, so it runs on a thread."""

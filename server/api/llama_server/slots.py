@@ -1,22 +1,24 @@
-"""GET /slots: how busy the model is. It shows nothing that a client wrote."""
+"""GET /slots: how busy the model is. It shows no text, and counts only for the caller's own requests."""
 
 from itertools import zip_longest
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 
 from expertd.engine.client.generations import Generation
 from expertd.engine.protocol.errors import EngineUnavailable
 from expertd.engine.protocol.text import Json
+from expertd.server.api.core.owners import key_of
 from expertd.server.api.core.route import CurrentInference
 
 router = APIRouter()
 
 
 @router.get("/slots")
-async def list_slots(inference: CurrentInference, fail_on_no_slot: str = "") -> list[Json]:
+async def list_slots(request: Request, inference: CurrentInference, fail_on_no_slot: str = "") -> list[Json]:
     """The running requests come first: no request belongs to a slot for good."""
     engine, count = inference.engine, inference.engine.config.parallel
     shared = {"n_ctx": inference.context_length(), "speculative": engine.placement.drafts is not None}
+    key = await inference.owners.of(request.state.api_key)
     running = engine.running[:count]
     if fail_on_no_slot and len(running) == count:
         raise EngineUnavailable("No slot is free.")
@@ -25,7 +27,11 @@ async def list_slots(inference: CurrentInference, fail_on_no_slot: str = "") -> 
             "id": id,
             **shared,
             "is_processing": bool(generation),
-            **(_progress(generation) if generation else {}),
+            **(
+                _progress(generation)
+                if generation and key_of(generation.submit.generate.owner) == key
+                else {}
+            ),
         }
         for id, generation in zip_longest(range(count), running)
     ]

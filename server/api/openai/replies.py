@@ -7,7 +7,7 @@ from typing import ClassVar
 from fastapi import Response
 from fastapi.responses import JSONResponse
 
-from expertd.engine.protocol.counters import ratio
+from expertd.engine.protocol.counters import CacheStats, ratio
 from expertd.engine.protocol.text import Json
 from expertd.server.api.core.choice import Choice, Update
 from expertd.server.api.core.delivery import EventStream, WholeReply, event
@@ -116,7 +116,6 @@ def timings_of(choice: Choice) -> Json:
     It is about one choice: choices share decode steps, so a sum would count a step many times.
     """
     timings = choice.timings
-    cache = timings.cache
     return {
         "cache_n": timings.cached_tokens,
         **_speed("prompt", timings.prefilled_tokens, timings.prefill_seconds),
@@ -125,17 +124,21 @@ def timings_of(choice: Choice) -> Json:
         "draft_n": timings.drafted_tokens,
         "draft_n_accepted": timings.accepted_tokens,
         "queue_ms": timings.queue_seconds * 1e3,
-        "moe_cache": {
-            "hits": cache.hits,
-            "misses": cache.misses,
-            "cpu_misses": cache.cpu_misses,
-            "hit_rate": cache.hit_rate or 0.0,
-            "cpu_share": ratio(cache.cpu_misses, cache.misses) or 0.0,
-            "cpu_ms": cache.share_ns / 1e6,
-            "cpu_bytes": cache.share_bytes,
-            "decode_upload_bytes": cache.decode_upload_bytes,
-            "prefill_upload_bytes": cache.prefill_upload_bytes,
-        },
+        **({"moe_cache": _expert_cache(timings.cache)} if choice.shows_expert_cache else {}),
+    }
+
+
+def _expert_cache(cache: CacheStats) -> Json:
+    return {
+        "hits": cache.hits,
+        "misses": cache.misses,
+        "cpu_misses": cache.cpu_misses,
+        "hit_rate": cache.hit_rate or 0.0,
+        "cpu_share": ratio(cache.cpu_misses, cache.misses) or 0.0,
+        "cpu_ms": cache.share_ns / 1e6,
+        "cpu_bytes": cache.share_bytes,
+        "decode_upload_bytes": cache.decode_upload_bytes,
+        "prefill_upload_bytes": cache.prefill_upload_bytes,
     }
 
 

@@ -209,3 +209,17 @@ async def test_the_default_takes_the_models_head_and_gives_way_where_it_cannot_w
     async with running(synthetic("tiny-mtp"), drafts=default, ubatch_size=2) as engine:
         assert (await ask(engine, text(1, 8))).timings.drafted_tokens == 0
         assert "no drafts" in engine.placement.reasons[-1]
+
+
+@pytest.mark.parametrize("kind", ["ngram-mod", "ngram-cache"])
+async def test_ngrams_are_learnt_only_from_the_owners_own_texts(synthetic, kind):
+    drafts = replace(fixed(kind), ngram_size=4)
+    async with running(synthetic("tiny"), drafts=drafts, parallel=1) as engine:
+
+        async def drafted(owner):
+            generation = submit(engine, text(1, 20), 80, SAMPLED | {"top_k": 200}, owner=owner, reuses_prefix=False)
+            timings = (await finish(generation)).timings
+            return timings.drafted_tokens, timings.accepted_tokens
+
+        first, _, _, again, other = [await drafted(owner) for owner in "aaaab"]
+        assert other == first != again

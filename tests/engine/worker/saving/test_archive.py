@@ -1,21 +1,27 @@
 """The real scheduler, pool and folder on the toy model, whose answers show any slip in a restored state."""
 
+import errno
+import itertools
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 from expertd.engine.protocol.config import DraftConfig, EngineConfig, Rope
 from expertd.engine.protocol.errors import UserError
+from expertd.engine.worker.batching.conversations import Parked
 from expertd.engine.worker.batching.scheduler import Scheduler
 from expertd.engine.worker.saving.archive import Archive
 from expertd.engine.worker.saving.folder import PARTIAL, SaveFolder, make_folder
-from expertd.engine.worker.saving.identity import identity
+from expertd.engine.worker.saving.identity import Identity, identity
 from tests.engine.toy_model import END, VOCABULARY, Toy, answer, text
 
 OURS, OTHER_SETTINGS, OTHER_MODEL = (
@@ -28,7 +34,9 @@ class Saving(Toy):
 
     def __init__(self, path, identity=OURS, max_bytes=10**6, read_seconds=600, **toy):
         super().__init__(**toy)
-        self.folder = SaveFolder(path, max_bytes, identity)
+        self.folder = SaveFolder(
+            path, max_bytes, Identity(identity) if isinstance(identity, str) else identity
+        )
         self.archive = Archive(self.pool, self.folder, read_seconds)
         self.scheduler = Scheduler(self.pool, 16, VOCABULARY, frozenset({END}), disk=self.archive)
 
@@ -166,7 +174,7 @@ def flipped(at):
     ("spoil", "said", "kept"),
     [
         (flipped(0), "header is damaged", False),
-        (flipped(4), "newer expertd", True),
+        (flipped(5), "newer expertd", True),
         (flipped(11), "header is damaged", False),
         (flipped(90), "header is damaged", False),
         (flipped(-5), "checksum is wrong", False),
@@ -221,9 +229,11 @@ KILLED = """
 import os, pathlib, sys
 from expertd.engine.worker.batching.conversations import Parked
 from expertd.engine.worker.saving.folder import SaveFolder
+from expertd.engine.worker.saving.identity import Identity
 path, identity, *replaced = sys.argv[1:]
 os.fsync = lambda fd: (os.ftruncate(fd, 500), os.kill(os.getpid(), 9))
-SaveFolder(pathlib.Path(path), 10**6, identity).write(Parked(tokens=[1], state=bytearray(1000)), replaced)
+folder = SaveFolder(pathlib.Path(path), 10**6, Identity(identity))
+folder.write(Parked(tokens=[1], state=bytearray(1000)), replaced)
 """
 
 
@@ -260,3 +270,81 @@ def test_the_identity_follows_what_the_state_depends_on_and_nothing_else(synthet
     assert len(set(found)) == len(found)
     moved = replace(config, device="cpu", parallel=1, kv_step=0, ubatch_size=8, moe_cache_mib=3)
     assert identity(moved, DraftConfig(("ngram-simple",)), 2048) == found[0]
+
+
+def stop_with(path, seeds, **options):
+    """A server that has saved nothing yet."""
+    toy = Saving(path, slots=2, **options)
+    toy.archive.save_next = lambda _: False
+    for seed in seeds:
+        toy.ask(text(seed, 100))
+    return toy
+
+
+def test_a_stop_that_runs_out_of_time_has_saved_the_newest_and_says_what_is_left(tmp_path, caplog):
+    toy, now = stop_with(tmp_path, range(1, 8)), [0]
+    write = toy.folder.write
+    toy.folder.write = lambda *args: (now.append(now[-1] + 100), write(*args))[1]
+    with mock.patch("expertd.engine.worker.saving.archive.time", wraps=time, monotonic=lambda: now[-1] - 50):
+        toy.archive.close(seconds=290)
+    assert "4 of 7 unsaved conversations are left out" in caplog.text
+    assert cached(tmp_path, *range(1, 8)) == [0] * 4 + [99] * 3
+
+
+def test_a_stop_into_a_small_folder_keeps_the_newest(tmp_path, caplog):
+    save(tmp_path, 9)
+    stop_with(tmp_path, range(1, 6), max_bytes=int(2.5 * files(tmp_path)[0].stat().st_size)).archive.close()
+    assert "3 of 5 unsaved" in caplog.text and "--slot-save-mib" in caplog.text
+    assert cached(tmp_path, 9, 1, 2, 3, 4, 5) == [0, 0, 0, 0, 99, 99]
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT])
+def test_on_a_full_disk_the_oldest_files_make_room(tmp_path, monkeypatch, code):
+    save(tmp_path, 1, 2, 3, 4)
+    room = int(4.5 * files(tmp_path)[0].stat().st_size)
+
+    def free():
+        return room - sum(path.stat().st_size for path in tmp_path.iterdir())
+
+    def fsync(_):
+        if free() < 0:
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    if code == errno.ENOSPC:
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: mock.Mock(free=free()))
+    save(tmp_path, 5)
+    assert cached(tmp_path, 1, 3, 4, 5) == [0, 99, 99, 99]
+    before = files(tmp_path)
+    with Saving(tmp_path) as toy:
+        toy.ask(text(6, 900))  # all of the others would not make room for it
+    assert files(tmp_path) == before
+
+
+def test_the_work_of_a_request_and_of_a_save_does_not_grow_with_what_is_remembered(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+
+    def calls(job):
+        """Of Python functions, on any thread."""
+        count = itertools.count()
+        for hook in (sys.setprofile, threading.setprofile):
+            hook(lambda _, event, __: event == "call" and next(count))
+        try:
+            job()
+        finally:
+            for hook in (sys.setprofile, threading.setprofile):
+                hook(None)
+        return next(count)
+
+    def costs(number):
+        toy = Saving(tmp_path / str(number), slots=2, max_bytes=10**8)
+        toy.archive.after_step = lambda _: None
+        for seed in range(number):
+            toy.pool.host.add(Parked(tokens=text(seed, 40), anchor=32, state=toy.memory.save(9, partial=False)))
+        toy.memory.restore = lambda *_, partial: False
+        saving = calls(toy.archive.close) / number
+        toy.archive.save_next(1)
+        return saving, calls(lambda: (toy.ask(text(-1, 20)), toy.archive.save_next(1)))
+
+    for few, many in zip(costs(30), costs(300), strict=True):
+        assert many < 1.5 * few
