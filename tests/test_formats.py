@@ -1,21 +1,28 @@
 """What earlier releases stored. The files never change: every later release must open them."""
 
+import json
 import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import gguf
+import numpy as np
 import pytest
 
 from bench.simulation import Machine, Router, Simulation
+from expertd.engine.models.digests import Digest, digest_of, stamp_of
+from expertd.engine.models.files import resolve
 from expertd.engine.protocol.config import VALUE, CacheSettings
 from expertd.engine.protocol.hot_set import HotSetFile
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
 from expertd.engine.tools.replay import replay, total
 from expertd.engine.worker.saving.folder import SaveFolder
 from expertd.engine.worker.saving.identity import Identity
+from expertd.server.api.core.owners import Owners
 from expertd.server.cli.program import parse
 from expertd.server.engine_config import engine_config
 from expertd.server.settings.sources import load_settings
+from expertd.server.state import identify
 from expertd.tuning.analysis.answers import analyse
 from expertd.tuning.jobs.store import Key, Store
 from expertd.tuning.reports.report import AnalysisRequest, NeedsProbes, Report
@@ -117,6 +124,33 @@ def test_a_conversation_opens_with_its_image_and_its_checkpoint(folder):
     parked = conversations.read(saved.name)
     assert (parked.tokens, parked.anchor) == ([7, -1 - 2**127, 9], 2)
     assert (parked.state, parked.checkpoints) == (b"cells", {2: b"window"})
+
+
+@pytest.mark.anyio
+async def test_a_conversation_of_version_2_opens_for_its_key_and_salt(tmp_path):
+    path = shutil.copytree(Path(__file__).with_name("formats") / "2" / "conversations", tmp_path / "saved")
+    conversations = SaveFolder(path, 10**6, Identity(f"{FINGERPRINT}-{0:016}"))
+    (saved,) = conversations.scan()
+    parked = conversations.read(saved.name)
+    assert (parked.tokens, parked.state, parked.checkpoints) == ([7, 8, 9], b"cells", {2: b"window"})
+    assert parked.owner == await Owners(path).of("key", "salt") != await Owners(tmp_path).of("key", "salt")
+
+
+def test_a_models_hashes_stay_the_same_and_their_record_opens(tmp_path, monkeypatch):
+    state = shutil.copytree(Path(__file__).with_name("formats") / "1" / "hashes", tmp_path / "state")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    writer = gguf.GGUFWriter(model := tmp_path / "model.gguf", "llama")
+    writer.add_tensor("weight", np.arange(100, dtype=np.float32))
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
+        step()
+    writer.close()
+    files = identify(state, resolve(str(model)))
+    assert (state / f"{files.fingerprint}.weights").read_text() == f"{files.weights}\n"
+    record, stamp = json.loads((state / "digest.json").read_text()), stamp_of(model)
+    (digests := tmp_path / "expertd" / "digests").mkdir(parents=True, exist_ok=True)
+    (digests / f"{stamp.inode}-{stamp.size}.json").write_text(json.dumps(record))
+    model.touch()
+    assert digest_of(model) == Digest(**record["digest"])
 
 
 def test_the_history_and_the_saved_result_open(folder):

@@ -76,7 +76,7 @@ def digest_of(path: Path) -> Digest:
         if last and last[0] == stamp:
             return last[1]
         header = read_header(path)
-        if stamp.size >= LARGE_BYTES:
+        if path.stat().st_blocks * 512 >= LARGE_BYTES:
             log.info("Reading all of %s once, since it is new here or may have changed", path)
             time.sleep(0 if is_settled(stamp) else SETTLED_SECONDS)
         settled, digest = is_settled(stamp), _read(header, stamp)

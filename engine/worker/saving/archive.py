@@ -27,7 +27,7 @@ QUIET_PART = 1 / 32  # once no request has come for QUIET_SECONDS
 QUIET_SECONDS = 1.0
 POLL_SECONDS = 0.005
 READ_PART = 1 / 5  # of `hang_seconds`: how long a request waits for its file
-CLOSING_SECONDS = SAVING_SECONDS - 2  # which leaves the time to say what was not saved
+CLOSING_SECONDS = SAVING_SECONDS - 5  # which leaves time for a last step, and to say what was not saved
 
 
 class _Read(NamedTuple):

@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 LOCK, PARTIAL = "conversations.lock", "conversation.partial"
 _FULL = (errno.ENOSPC, errno.EDQUOT)
+SMALL_BYTES = MIB  # a smaller file that replaces none is not synced, which would take longer than its write
 ATTEMPTS = 3  # on a full disk: another program may be taking all that is freed
 
 T = TypeVar("T")
@@ -98,7 +99,7 @@ class SaveFolder:
                 raise OSError(errno.ENOSPC, "newer ones fill --slot-save-mib")
             for attempts_left in reversed(range(ATTEMPTS)):
                 try:
-                    self._write(name, pieces, parked.used_at)
+                    self._write(name, pieces, parked.used_at, sync=bool(replaced) or size >= SMALL_BYTES)
                     break
                 except OSError as error:
                     if error.errno not in _FULL or not attempts_left:
@@ -114,14 +115,15 @@ class SaveFolder:
         if count:
             log.warning("Skipped %d of the conversations in %s: %s.", count, self.path, why)
 
-    def _write(self, name: str, pieces: list[bytes | State], used_at: int) -> None:
+    def _write(self, name: str, pieces: list[bytes | State], used_at: int, *, sync: bool) -> None:
         try:
             with open(self.path / PARTIAL, "xb", opener=_private) as file:
                 file.writelines(pieces)
                 file.flush()
                 os.utime(file.fileno(), ns=(used_at, used_at))
-                os.fsync(file.fileno())
-                _uncache(file)
+                if sync:
+                    os.fsync(file.fileno())
+                    _uncache(file)
             (self.path / PARTIAL).replace(self.path / name)
         finally:
             (self.path / PARTIAL).unlink(missing_ok=True)

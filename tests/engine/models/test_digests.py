@@ -64,7 +64,9 @@ def test_a_damaged_record_or_a_cache_that_cannot_be_written_costs_only_a_read(mo
 
 
 def test_splits_and_holes_do_not_change_the_hash(model, tmp_path):
-    assert weights_of(resolve(str(write_model(tmp_path / "s.gguf", "tiny", split=2))).paths) == weights_of([model])
+    assert weights_of(resolve(str(write_model(tmp_path / "s.gguf", "tiny", split=2))).paths) == weights_of(
+        [model]
+    )
     sparse = write_model(tmp_path / "sparse.gguf", "tiny", sparse=True)
     model.write_bytes(sparse.read_bytes())
     assert digest_of(sparse).content == digest_of(model).content
@@ -77,7 +79,9 @@ def test_each_set_of_weights_keeps_its_own_state_through_copies_and_back(model, 
     copy, sample = shutil.copy(model, tmp_path / "copy.gguf"), resolve(str(model)).fingerprint
     assert fingerprint(model) == sample  # which earlier versions named their state after
     edit(model)
-    assert resolve(str(model)).fingerprint == sample != fingerprint(model) == fingerprint(model, serving=False)
+    assert (
+        resolve(str(model)).fingerprint == sample != fingerprint(model) == fingerprint(model, serving=False)
+    )
     assert fingerprint(copy) == fingerprint(copy.replace(model)) == sample
 
 
@@ -85,7 +89,10 @@ def test_each_set_of_weights_keeps_its_own_state_through_copies_and_back(model, 
 @pytest.mark.parametrize("name", ["model", "draft", "projector"])
 async def test_one_bit_is_a_change_for_conversations_and_for_a_running_server(model, tmp_path, name):
     draft, projector = (shutil.copy(model, tmp_path / f"{each}.gguf") for each in ("draft", "projector"))
-    config, drafts = EngineConfig((model,), vision=Vision(projector)), DraftConfig(("draft-simple",), (draft,))
+    config, drafts = (
+        EngineConfig((model,), vision=Vision(projector)),
+        DraftConfig(("draft-simple",), (draft,)),
+    )
     before, loaded = identity(config, drafts, 64), LoadedFiles(config, drafts)
     watched, path = WatchedFiles([model, draft, projector]), tmp_path / f"{name}.gguf"
     watched.digests()
@@ -96,6 +103,10 @@ async def test_one_bit_is_a_change_for_conversations_and_for_a_running_server(mo
     edit(path)
     await watched.look()
     after = identity(config, drafts, 64)
-    assert (watched.changed, after.name != before.name, after.since_ns > before.since_ns) == ([path], True, True)
+    assert (watched.changed, after.name != before.name, after.since_ns > before.since_ns) == (
+        [path],
+        True,
+        True,
+    )
     with pytest.raises(UserError, match="has changed"):
         loaded.check()

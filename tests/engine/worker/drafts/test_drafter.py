@@ -217,7 +217,9 @@ async def test_ngrams_are_learnt_only_from_the_owners_own_texts(synthetic, kind)
     async with running(synthetic("tiny"), drafts=drafts, parallel=1) as engine:
 
         async def drafted(owner):
-            generation = submit(engine, text(1, 20), 80, SAMPLED | {"top_k": 200}, owner=owner, reuses_prefix=False)
+            generation = submit(
+                engine, text(1, 20), 80, SAMPLED | {"top_k": 200}, owner=owner, reuses_prefix=False
+            )
             timings = (await finish(generation)).timings
             return timings.drafted_tokens, timings.accepted_tokens
 

@@ -306,11 +306,12 @@ def test_on_a_full_disk_the_oldest_files_make_room(tmp_path, monkeypatch, code):
     def free():
         return room - sum(path.stat().st_size for path in tmp_path.iterdir())
 
-    def fsync(_):
+    def finish_write(*args, real=os.utime, **times):
         if free() < 0:
             raise OSError(code, os.strerror(code))
+        real(*args, **times)
 
-    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(os, "utime", finish_write)
     if code == errno.ENOSPC:
         monkeypatch.setattr(shutil, "disk_usage", lambda _: mock.Mock(free=free()))
     save(tmp_path, 5)
@@ -321,9 +322,7 @@ def test_on_a_full_disk_the_oldest_files_make_room(tmp_path, monkeypatch, code):
     assert files(tmp_path) == before
 
 
-def test_the_work_of_a_request_and_of_a_save_does_not_grow_with_what_is_remembered(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda _: None)
-
+def test_the_work_of_a_request_and_of_a_save_does_not_grow_with_what_is_remembered(tmp_path):
     def calls(job):
         """Of Python functions, on any thread."""
         count = itertools.count()
@@ -340,7 +339,9 @@ def test_the_work_of_a_request_and_of_a_save_does_not_grow_with_what_is_remember
         toy = Saving(tmp_path / str(number), slots=2, max_bytes=10**8)
         toy.archive.after_step = lambda _: None
         for seed in range(number):
-            toy.pool.host.add(Parked(tokens=text(seed, 40), anchor=32, state=toy.memory.save(9, partial=False)))
+            toy.pool.host.add(
+                Parked(tokens=text(seed, 40), anchor=32, state=toy.memory.save(9, partial=False))
+            )
         toy.memory.restore = lambda *_, partial: False
         saving = calls(toy.archive.close) / number
         toy.archive.save_next(1)
