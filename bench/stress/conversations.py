@@ -27,6 +27,7 @@ from expertd.engine.worker.saving.identity import Identity
 
 CAP_BYTES = 10**9
 STATE_BYTES, VOCABULARY, SYSTEM_TOKENS, OWN_TOKENS = 2048, 1000, 40, 40
+ALL_SAVED = 30000  # a stop has the time for this many
 TIMED = 200  # requests
 REQUEST_GROWTH = 2  # from the fewest conversations to the most
 SAVE_GROWTH = 2  # of the CPU's time for each conversation
@@ -55,7 +56,7 @@ class NoModel:
         return True
 
 
-class Costs(NamedTuple):
+class Measurement(NamedTuple):
     """Seconds of CPU, but for `stop_wall`."""
 
     request: float
@@ -86,7 +87,7 @@ class Served:
         return time.process_time() - began
 
 
-def measure(count: int) -> Costs:
+def measure(count: int) -> Measurement:
     with tempfile.TemporaryDirectory() as folder:
         served = Served(path := Path(folder), 1)
         request = median([served.ask() for _ in range(count)][-TIMED:])
@@ -96,7 +97,7 @@ def measure(count: int) -> Costs:
         saved, began = len(list(path.glob("*.conversation"))), time.process_time()
         served = Served(path, 2)
         start = time.process_time() - began
-        return Costs(request, stop, stop_wall, saved, start, median(served.ask() for _ in range(TIMED)))
+        return Measurement(request, stop, stop_wall, saved, start, median(served.ask() for _ in range(TIMED)))
 
 
 def main() -> None:
@@ -125,6 +126,9 @@ def main() -> None:
     met = (
         many.request <= REQUEST_GROWTH * few.request
         and many.request_on_disk <= REQUEST_GROWTH * few.request_on_disk
+        and all(
+            each.saved == count for each, count in zip(results, counts, strict=True) if count <= ALL_SAVED
+        )
         and many.stop / many.saved <= SAVE_GROWTH * few.stop / few.saved
     )
     print("\nThe targets are", "met." if met else "missed.")

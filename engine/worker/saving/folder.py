@@ -19,7 +19,7 @@ from expertd.engine.worker.batching.conversations import Parked, State
 from expertd.engine.worker.saving import file_format
 from expertd.engine.worker.saving.file_format import DamagedFile, Saved, StaleFile
 from expertd.engine.worker.saving.identity import Identity
-from expertd.engine.worker.saving.listing import Listing
+from expertd.engine.worker.saving.inventory import Inventory
 
 log = logging.getLogger(__name__)
 
@@ -46,24 +46,24 @@ class SaveFolder:
 
     def __init__(self, path: Path, max_bytes: int, identity: Identity) -> None:
         self.path, self.max_bytes, self._identity = path, max_bytes, identity
-        self._listing = Listing(path)
+        self._inventory = Inventory(path)
 
     def scan(self) -> list[Saved]:
         """This engine's files. It also clears up after a kill, and applies a bound that was lowered."""
-        listing, (name, old_name, since_ns) = self._listing, self._identity
+        inventory, (name, old_name, since_ns) = self._inventory, self._identity
         with suppress(OSError), self._locked(fcntl.LOCK_NB):  # whoever holds the lock does the same
-            listing.evict(listing.total_bytes - self.max_bytes, time.time_ns())
+            inventory.evict(inventory.total_bytes - self.max_bytes, time.time_ns())
         try:
-            listing.refresh()
+            inventory.refresh()
         except OSError as error:
             log.warning("The conversations in %s cannot be listed (%s).", self.path, error.strerror)
             return []
         identities = (name, old_name or name)
         models = tuple(each.partition("-")[0] for each in identities)
-        names = [each for each in listing.entries if each.startswith(models)]
+        names = [each for each in inventory.entries if each.startswith(models)]
         ours = [each for each in names if each.startswith(identities)]
         current = [
-            each for each in ours if each.startswith(name) or listing.entries[each].used_at >= since_ns
+            each for each in ours if each.startswith(name) or inventory.entries[each].used_at >= since_ns
         ]
         self._say_skipped(len(names) - len(ours), "they are from other settings")
         self._say_skipped(
@@ -89,13 +89,13 @@ class SaveFolder:
         The `replaced` files stay until the new one is whole, unless there is no room for both.
         No file that was used later than this conversation makes room for it.
         """
-        pieces, listing = file_format.encode(parked, self._identity.name), self._listing
+        pieces, inventory = file_format.encode(parked, self._identity.name), self._inventory
         name = f"{self._identity.name}-{hashlib.sha256(pieces[1]).hexdigest()[:16]}.conversation"
         if (size := sum(map(len, pieces))) > self.max_bytes:
             raise OSError(errno.EFBIG, f"it takes {size / MIB:,.0f} MiB, which is more than --slot-save-mib")
         make_folder(self.path)
         with self._locked():
-            if not listing.evict(listing.total_bytes + size - self.max_bytes, parked.used_at, replaced):
+            if not inventory.evict(inventory.total_bytes + size - self.max_bytes, parked.used_at, replaced):
                 raise OSError(errno.ENOSPC, "newer ones fill --slot-save-mib")
             for attempts_left in reversed(range(ATTEMPTS)):
                 try:
@@ -105,11 +105,11 @@ class SaveFolder:
                     if error.errno not in _FULL or not attempts_left:
                         raise
                     lacking = size - shutil.disk_usage(self.path).free  # which knows of no quota
-                    if not listing.evict(lacking if lacking > 0 else size, parked.used_at, replaced):
+                    if not inventory.evict(lacking if lacking > 0 else size, parked.used_at, replaced):
                         raise
             for old in set(replaced) - {name}:
-                listing.delete(old)
-            return file_format.outline(parked, name, size), listing.take_gone()
+                inventory.delete(old)
+            return file_format.outline(parked, name, size), inventory.take_gone()
 
     def _say_skipped(self, count: int, why: str) -> None:
         if count:
@@ -127,7 +127,7 @@ class SaveFolder:
             (self.path / PARTIAL).replace(self.path / name)
         finally:
             (self.path / PARTIAL).unlink(missing_ok=True)
-        self._listing.look(name)
+        self._inventory.look(name)
 
     def _expected(self, name: str) -> str:
         """The identity that the file's header must have."""
@@ -162,11 +162,11 @@ class SaveFolder:
         with open(self.path / LOCK, "ab", opener=_private) as file:
             fcntl.flock(file, fcntl.LOCK_EX | flags)
             (self.path / PARTIAL).unlink(missing_ok=True)
-            self._listing.refresh()
+            self._inventory.refresh()
             try:
                 yield
             finally:
-                self._listing.mark()
+                self._inventory.mark()
 
 
 def _private(path: str, flags: int) -> int:

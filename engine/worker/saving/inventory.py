@@ -14,16 +14,16 @@ from typing import NamedTuple
 _NAME = re.compile(r"([0-9a-f]{16}-){2}[0-9a-f]{16}\.conversation")
 
 
-class Entry(NamedTuple):
+class FileUse(NamedTuple):
     size: int
     used_at: int  # the file's mtime, in nanoseconds
 
 
-class Listing:
+class Inventory:
     """Of every model's files. Whoever changes them holds the folder's lock, and begins with `refresh`."""
 
     def __init__(self, path: Path) -> None:
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, FileUse] = {}
         self.total_bytes = 0
         self._path = path
         self._oldest: list[tuple[int, str]] = []  # a heap, in which what `entries` contradicts is passed over
@@ -46,7 +46,7 @@ class Listing:
 
     def look(self, name: str) -> None:
         """Notes the file as it is now, or that it has gone."""
-        self.total_bytes -= self.entries.pop(name, Entry(0, 0)).size
+        self.total_bytes -= self.entries.pop(name, FileUse(0, 0)).size
         self._gone.add(name)
         with suppress(FileNotFoundError):
             if stat.S_ISREG((status := (self._path / name).stat()).st_mode):
@@ -54,7 +54,7 @@ class Listing:
                     with suppress(OSError):
                         os.utime(self._path / name)
                     status = (self._path / name).stat()
-                self.entries[name] = Entry(status.st_size, status.st_mtime_ns)
+                self.entries[name] = FileUse(status.st_size, status.st_mtime_ns)
                 self.total_bytes += status.st_size
                 self._gone.remove(name)
                 heapq.heappush(self._oldest, (status.st_mtime_ns, name))
@@ -71,7 +71,7 @@ class Listing:
 
     def evict(self, size: int, used_before: int, first: Collection[str] = ()) -> bool:
         """Frees `size` bytes from `first`, then from the least recently used. If it cannot, all stay."""
-        chosen: dict[str, Entry] = {}
+        chosen: dict[str, FileUse] = {}
         for name in first:
             if size > 0 and name in self.entries:
                 chosen[name] = self.entries[name]
