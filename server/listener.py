@@ -92,7 +92,7 @@ def _keys(settings: Settings, api_keys: list[str], address: str) -> Iterator[Key
             raise UserError("the admin key is also an API key, so clients could use /admin: change one")
         if metrics in (admin, *api_keys):
             raise UserError("the metrics key is also another key, so it would open more: change one")
-        yield Keys(admin, api_keys, settings.guard_metrics, metrics)
+        yield Keys(admin, api_keys, settings.guard_metrics, metrics, settings.share_prefixes)
 
 
 @contextmanager
@@ -118,6 +118,7 @@ def _service(settings: Settings, flagged: Collection[str]) -> Iterator[Service |
     if settings.models_dir or settings.models_preset:
         log.warning("A model was named, so --models-dir and --models-preset are ignored.")
     model = resolve(settings.model, file=settings.hf_file, offline=settings.offline)
+    model = state.identify(settings.state_dir, model, serving=True)
     with state.claim_folder(settings.state_dir, model.fingerprint) as folder:
         yield Service(settings, model, folder)
 

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Mapping
 from typing import Any
 
-from expertd.engine.protocol.config import EngineConfig
+from expertd.engine.protocol.config import SAVING_SECONDS, EngineConfig
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import Cancel, Ready, Setup
 from expertd.engine.protocol.placement import Footprint
@@ -14,7 +14,6 @@ from expertd.engine.system.child import Child
 from expertd.engine.system.contention import asleep_since
 
 EXIT_GRACE_SECONDS = 2.0
-SAVING_SECONDS = 60.0  # added to any grace, for an engine that saves its conversations as it ends
 FROZEN_SECONDS = 5.0
 FROZEN_TICKS = 100
 

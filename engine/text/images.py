@@ -33,7 +33,7 @@ class ImagePlacer:
         self._vocabulary, self._max_pixels = vocabulary, vision.max_pixels
         self._projector = Projector(vision, vocabulary.model)
         self._projector.drop_weights()
-        self._checked: set[int] = set()  # by the id that each has in a prompt
+        self._checked: set[tuple[str, int]] = set()  # by owner, and the id that each has in a prompt
 
     def mark(self, messages: Sequence[Json]) -> tuple[list[Json], list[bytes]]:
         """The messages with a mark for each image, and the images' files."""
@@ -70,22 +70,22 @@ class ImagePlacer:
             images.append(image)
         return tokens, tuple(images)
 
-    def unchecked(self, prompt: Prompt) -> tuple[CheckImage, ...]:
+    def unchecked(self, prompt: Prompt, owner: str) -> tuple[CheckImage, ...]:
         checks: dict[int, CheckImage] = {}
         for number, image in enumerate(prompt.images):
             id = next(prompt.tokens[at] for at in count(image.start) if prompt.tokens[at] < 0)
-            if id not in self._checked:
-                checks.setdefault(id, CheckImage(image, number, id))
+            if (owner, id) not in self._checked:
+                checks.setdefault(id, CheckImage(image, number, id, owner))
         return tuple(checks.values())
 
     def check(self, request: CheckImage) -> None:
-        if request.id in self._checked:  # for a request that came at the same time
+        if (request.owner, request.id) in self._checked:  # for a request that came at the same time
             return
         with _blamed(request.number):
             pixels.check(request.image.data, self._max_pixels)
         if len(self._checked) >= _CHECKS_KEPT:
             self._checked.clear()
-        self._checked.add(request.id)
+        self._checked.add((request.owner, request.id))
 
 
 def _has_image(message: Json) -> bool:

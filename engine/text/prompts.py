@@ -131,7 +131,9 @@ class Prompter:
         prompt = Prompt(
             tokens, sampling, tuple(starts), stop, parsed_as, images=images, relaxed=relaxed, text=shown
         )
-        return replace(prompt, unchecked=self.images.unchecked(prompt)) if self.images else prompt
+        if not self.images:
+            return prompt
+        return replace(prompt, unchecked=self.images.unchecked(prompt, chat.options.owner))
 
     def _relaxed(self, request: Chat | Raw, unenforced: list[str]) -> tuple[str, ...]:
         strict = ["response"] * request.strict_schema + _strict_tools(request)
@@ -153,6 +155,7 @@ class Prompter:
         must_call = chat.tool_name is not None or chat.tool_choice == "required"
         schema = None if must_call else _answer_schema(chat.json_schema, unenforced)
         return {
+            "owner": chat.options.owner,  # or a quick answer from `render` would show what another sent
             "adds_calls": adds_calls,
             "messages": turns,
             "tools": tools,
@@ -167,6 +170,7 @@ class Prompter:
 
     def _render(self, render_request: str) -> Rendering:
         request = json.loads(render_request)
+        del request["owner"]
         return (self._template.with_calls if request.pop("adds_calls") else self._template).render(**request)
 
     def _render_with(self, request: Json, last: Json) -> Rendering:
@@ -191,7 +195,7 @@ class Prompter:
         self._check_ids(sorted(options.stop_token_ids), "stop_token_ids")
         sampling = {name: value for name, value in asdict(options).items() if value is not None}
         sampling["logit_bias"] = list(options.logit_bias.items())
-        for name in ("stop", "stop_token_ids", "cache_prompt"):
+        for name in ("stop", "stop_token_ids", "cache_prompt", "cache_salt", "owner"):
             sampling.pop(name, None)
         return self.vocabulary.sampling_defaults | sampling
 

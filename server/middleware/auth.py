@@ -25,6 +25,11 @@ class Keys:
     api: Sequence[str] = ()
     guard_figures: bool = False  # even with no other key than the admin's
     metrics: str | None = None
+    shared: bool = False  # the API keys trust each other
+
+    @property
+    def are_apart(self) -> bool:
+        return len(set(self.api)) > 1 and not self.shared
 
     @property
     def all(self) -> list[str]:
@@ -59,8 +64,8 @@ class Guard:
         app = self._app
         if scope["type"] == "http":
             request = Request(scope)
+            request.state.several_keys = self._keys.are_apart
             request.state.refusals = self._refusals
-            request.state.sees_routing = self._sees_routing(request.headers)
             if refusal := self._refusal(request):
                 app = await respond(request, refusal)
             else:  # what is stored is kept apart by this: which of the keys it has
@@ -84,14 +89,13 @@ class Guard:
             return HTTPException(404, f"This route is turned off by {flag}.")
         return None
 
-    def _sees_routing(self, headers: Headers) -> bool:
-        """Which experts were used hints at what was said, so one client may not watch another's."""
-        return len(set(self._keys.api)) < 2 or _carries(headers, [self._keys.admin])
-
     def _missing_key(self, path: str, headers: Headers, names_model: bool) -> str | None:
         keys = self._keys
         if path.startswith(ADMIN):
             return None if _carries(headers, [keys.admin]) else "the admin key"
+        if path in FIGURES and keys.are_apart:  # the experts' hits would show one key what another sent
+            opens = _carries(headers, [keys.admin, *filter(None, [keys.metrics])])
+            return None if opens else "the metrics key or the admin key"
         if path in FIGURES or (path in HEALTH and names_model):  # which would confirm a model's name
             opens = not (keys.api or keys.metrics or keys.guard_figures) or _carries(headers, keys.all)
             return None if opens else "an API key, the metrics key or the admin key"

@@ -86,9 +86,7 @@ def test_each_route_opens_to_its_kind_of_key_alone(keyed, method, path):
         "api, as x-api-key": {"X-Api-Key": API_KEYS[1]},
     }
     api = {"api", "api, as x-api-key"}
-    expected = (
-        {"admin"} if path.startswith("/admin") else api | {"admin", "metrics"} if path in FIGURES else api
-    )
+    expected = {"admin"} if path.startswith("/admin") else {"admin", "metrics"} if path in FIGURES else api
     statuses = {
         name: keyed.http.request(method, path, headers=offer).status_code for name, offer in offers.items()
     }
@@ -135,11 +133,9 @@ def test_a_public_address_gets_a_key_that_lasts_unless_it_is_to_be_open(syntheti
         assert "Anyone who can reach" in server.log()
 
 
-def test_one_of_several_keys_cannot_watch_the_experts_that_others_use(keyed):
-    seen = [
-        keyed.http.get("/status", headers=bearer(key)).json()["experts"] for key in (API_KEYS[0], ADMIN_KEY)
-    ]
-    assert [experts is None for experts in seen] == [True, False]
+def test_keys_that_trust_each_other_see_the_figures(synthetic):
+    with serve(synthetic("tiny"), *FLAGS, "--api-key", "one,two", "--share-prefixes") as server:
+        assert {server.http.get(path, headers=bearer("two")).status_code for path in FIGURES} == {200}
 
 
 def test_every_key_works_and_none_is_shown_anywhere(keyed):

@@ -2,7 +2,7 @@
 
 import { $, setText } from "./dom.js";
 
-const KEY_NAMES = { admin: "Admin key", api: "API key", figures: "API key or admin key" };
+const KEY_NAMES = { admin: "Admin key", api: "API key", figures: "Admin key, or the server's one API key" };
 const given = new Set(); // one key may open several kinds of route, so each is tried before another is asked for
 const accepted = new Map(); // by kind of route
 let asking = Promise.resolve(); // there is one dialog, so questions take turns
