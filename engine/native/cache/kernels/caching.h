@@ -8,10 +8,12 @@ namespace expertd {
 
 constexpr size_t CACHE_LINE = 64;
 
-// Into the second cache, which can wait for more lines at once than the first.
-inline void prefetch(const char * from, size_t bytes, size_t stride = CACHE_LINE) {
+// As __builtin_prefetch numbers them.
+enum cache_level { SECOND_CACHE = 2, FIRST_CACHE = 3 };
+
+template <cache_level Into = SECOND_CACHE> void prefetch(const char * from, size_t bytes, size_t stride = CACHE_LINE) {
     for (size_t at = 0; at < bytes; at += stride) {
-        __builtin_prefetch(from + at, 0, 2);
+        __builtin_prefetch(from + at, 0, Into);
         asm volatile(""); // or GCC drops the loop, as it has no effect
     }
 }
@@ -26,11 +28,10 @@ struct cold_rows {
 
     const char * row(int64_t i) const { return data + i * row_bytes; }
 
-    // Reading is much faster once the pages' addresses are translated, so a line of every page is asked for first.
-    void start() const {
-        prefetch(data, count * row_bytes, 4096);
-        prefetch(data, std::min(LOOKAHEAD, count * row_bytes));
-    }
+    // A line of each page, to have all their addresses translated at once. It puts the processor's own prefetching off.
+    void prefetch_pages() const { prefetch(data, count * row_bytes, 4096); }
+
+    void prefetch_start() const { prefetch(data, std::min(LOOKAHEAD, count * row_bytes)); }
 
     // How far beyond what it reads of row `i` a loop should prefetch. The rows after these are another thread's.
     size_t lookahead(int64_t i) const { return std::min(LOOKAHEAD, (count - 1 - i) * row_bytes); }

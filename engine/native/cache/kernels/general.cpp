@@ -20,6 +20,15 @@ ggml_tensor matrix(ggml_type type, int64_t width, int64_t n_rows, size_t row_byt
     return tensor;
 }
 
+// With one input, Intel's cores read far faster if told what comes next. AMD's mostly do best when left alone.
+bool needs_prefetch() {
+#ifdef __x86_64__
+    return __builtin_cpu_is("intel");
+#else
+    return false;
+#endif
+}
+
 } // namespace
 
 const ggml_type_traits_cpu & cpu_traits(ggml_type type) {
@@ -46,16 +55,20 @@ void general_matmul::set_input(const float * const * rows, int64_t n_rows) {
 }
 
 void general_matmul::multiply(const void * weights, int64_t n_out, float * out, int64_t out_stride) {
-    const cold_rows rows = start_reading(weights, n_out);
-    if (!multiply_tiles(rows, out, out_stride)) {
-        multiply_rows(rows, out, out_stride);
+    constexpr size_t NEAR = 24 << 10; // bytes that stay in the first cache
+    const cold_rows  rows = rows_at(weights, n_out);
+    if (multiply_tiles(rows, out, out_stride)) {
+        return;
     }
-}
-
-cold_rows general_matmul::start_reading(const void * weights, int64_t n_out) const {
-    const cold_rows rows = { static_cast<const char *>(weights), row_bytes_, n_out };
-    rows.start();
-    return rows;
+    const bool prefetch_pays = n_rows_ > 1 || (!ggml_is_quantized(type_) && row_bytes_ <= 2048);
+    if (n_rows_ == 1 && needs_prefetch()) {
+        rows.prefetch_start();
+        multiply_rows<SECOND_CACHE>(rows, out, out_stride);
+    } else if (prefetch_pays && n_rows_ * input_bytes_ + 2 * row_bytes_ <= NEAR) {
+        multiply_rows<FIRST_CACHE>(rows, out, out_stride);
+    } else {
+        multiply_blocks(rows, out, out_stride);
+    }
 }
 
 // As one thread's part of one expert, which needs no thread pool. ggml declines most types, and few rows.
@@ -77,13 +90,27 @@ bool general_matmul::multiply_tiles(const cold_rows & weights, float * out, int6
     return compute(&alone, &result, 0, n_rows_, places_.data(), tiles_.data());
 }
 
-void general_matmul::multiply_rows(const cold_rows & weights, float * out, int64_t out_stride) const {
+// In ggml's order, which fetches each input once for several rows of weights.
+void general_matmul::multiply_blocks(const cold_rows & weights, float * out, int64_t out_stride) const {
+    constexpr int64_t BLOCK = 16;
+    for (int64_t first = 0; first < weights.count; first += BLOCK) {
+        dots(weights, first, std::min(first + BLOCK, weights.count), out, out_stride);
+    }
+}
+
+template <cache_level Into> void general_matmul::multiply_rows(const cold_rows & weights, float * out, int64_t out_stride) const {
     for (int64_t i = 0; i < weights.count; ++i) {
         if (const size_t ahead = weights.lookahead(i)) {
-            prefetch(weights.row(i) + ahead, row_bytes_);
+            prefetch<Into>(weights.row(i) + ahead, row_bytes_);
         }
-        for (int64_t row = 0; row < n_rows_; ++row) {
-            traits_.vec_dot(width_, out + row * out_stride + i, 0, weights.row(i), 0, input(row), 0, 1);
+        dots(weights, i, i + 1, out, out_stride);
+    }
+}
+
+void general_matmul::dots(const cold_rows & weights, int64_t first, int64_t last, float * out, int64_t out_stride) const {
+    for (int64_t row = 0; row < n_rows_; ++row, out += out_stride) {
+        for (int64_t i = first; i < last; ++i) {
+            traits_.vec_dot(width_, out + i, 0, weights.row(i), 0, input(row), 0, 1);
         }
     }
 }

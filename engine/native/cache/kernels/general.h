@@ -20,14 +20,16 @@ class general_matmul : public matmul {
     // As ggml quantizes it for this type of weights.
     const char * input(int64_t row) const { return input_.data() + row * input_bytes_; }
 
-    cold_rows start_reading(const void * weights, int64_t n_out) const;
+    cold_rows rows_at(const void * weights, int64_t n_out) const { return { static_cast<const char *>(weights), row_bytes_, n_out }; }
 
     const int64_t width_;
     int64_t       n_rows_ = 0;
 
   private:
     bool multiply_tiles(const cold_rows & weights, float * out, int64_t out_stride);
-    void multiply_rows(const cold_rows & weights, float * out, int64_t out_stride) const;
+    void multiply_blocks(const cold_rows & weights, float * out, int64_t out_stride) const;
+    template <cache_level> void multiply_rows(const cold_rows & weights, float * out, int64_t out_stride) const;
+    void dots(const cold_rows & weights, int64_t first, int64_t last, float * out, int64_t out_stride) const;
 
     const ggml_type              type_;
     const ggml_type_traits_cpu & traits_;
