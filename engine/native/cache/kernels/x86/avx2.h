@@ -44,6 +44,7 @@ template <int Stride, int First> EXPERTD_INLINE nibbles stored_nibbles(const uin
 
 // Each half's first two lanes hold the starts of two blocks: 0 and 2, then 1 and 3.
 template <int Stride> EXPERTD_INLINE ints starts(const uint8_t * blocks) {
+    asm("" : "+r"(blocks)); // or clang cuts the nibbles out of these loads, instead of loading them
     return _mm256_blend_epi32(load(blocks), load(blocks + 2 * Stride - 4), 0x22);
 }
 
