@@ -13,6 +13,7 @@ from expertd.engine.system.paths import cache_dir
 RUNTIMES = {"address": "libasan.so", "thread": "libtsan.so"}
 TESTS = [
     "tests/engine/native/test_job.py",
+    "tests/engine/native/test_kernels.py",
     "tests/engine/worker/cache",
     "tests/engine/worker/memory",
     "tests/engine/worker/loading/test_split_modes.py",
