@@ -10,12 +10,12 @@
 namespace expertd {
 namespace {
 
-// A task is a multiple of 32 rows of weights, as matmul asks. Small ones even out the threads' ends, and cost little
-// to do twice. Large ones read RAM faster.
-constexpr int64_t grain = 32, most_rows = 512;
-constexpr double  tasks_a_thread = 12, least_cost = 48 << 10; // in bytes read for one row
+// A task is a multiple of 32 rows of weights, as matmul asks, or of 64 for ggml's tiles. Large ones read RAM faster,
+// so each takes a fixed part of what is left of its stage: the last are small, and the threads end together.
+constexpr int64_t grain = 32, tiled_from = 8, most_rows = 1024;
+constexpr double  parts_a_thread = 2.5, least_cost = 64 << 10;
 
-// A task is overdue after twice the time of the waiting thread's own last one, and this.
+// A task is overdue after twice the time that the waiting thread would take for it, and this.
 constexpr int64_t grace_ns = 5'000;
 
 // Never the emulated machine's: threads lose their cores in real time.
@@ -62,16 +62,16 @@ void job::prepare(uint64_t serial, const expert_ffn & ffn, const std::vector<job
     }
 
     tasks_.clear();
-    size_t       size      = 0;
-    const double task_cost = std::max(least_cost, load * ffn.bytes() / (n_threads * tasks_a_thread));
-    for (size_t i = 0; i < experts_.size(); ++i) {
-        experts_[i].first_up = tasks_.size();
-        cut(i, ffn.n_neurons(), ffn.up_bytes(), task_cost, size);
-        experts_[i].n_ups = tasks_.size() - experts_[i].first_up;
-    }
+    cut(ffn.n_neurons(), ffn.up_bytes(), load, n_threads);
     first_down_ = tasks_.size();
-    for (size_t i = 0; i < experts_.size(); ++i) {
-        cut(i, ffn.n_outputs(), ffn.down.weights->nb[2], task_cost, size);
+    cut(ffn.n_outputs(), ffn.down.weights->nb[2], load, n_threads);
+    size_t size = 0;
+    for (size_t i = 0; i < tasks_.size(); ++i) {
+        expert & of      = experts_[tasks_[i].expert];
+        tasks_[i].offset = std::exchange(size, size + of.n_rows * tasks_[i].count);
+        if (i < first_down_ && of.n_ups++ == 0) {
+            of.first_up = i;
+        }
     }
 
     at_least(results_, size);
@@ -81,19 +81,22 @@ void job::prepare(uint64_t serial, const expert_ffn & ffn, const std::vector<job
     }
     for (size_t i = 0; i < tasks_.size(); ++i) {
         progress_[i].result.store(nullptr, std::memory_order_relaxed);
-        progress_[i].attempts.store(1, std::memory_order_relaxed);
+        progress_[i].started_ns.store(0, std::memory_order_relaxed);
     }
     next_task_.store(0, std::memory_order_relaxed);
 }
 
-// Adds the tasks for `total` neurons or outputs of an expert, which read `bytes` in all.
-void job::cut(size_t index, int64_t total, double bytes, double task_cost, size_t & offset) {
-    const int32_t n_rows = experts_[index].n_rows;
-    const int64_t grains = std::lround(total * task_cost / (bytes * cpu_load_of(n_rows)) / grain);
-    const int64_t count  = std::clamp(grains * grain, grain, most_rows);
-    for (int64_t first = 0; first < total; first += count) {
-        tasks_.push_back({ int32_t(index), int32_t(first), int32_t(std::min(count, total - first)), offset });
-        offset += n_rows * tasks_.back().count;
+// Adds a stage's tasks, for `total` neurons or outputs of each expert, whose weights have `bytes`.
+void job::cut(int64_t total, double bytes, double load, size_t n_threads) {
+    double left = load * bytes;
+    for (int32_t index = 0; index < int32_t(experts_.size()); ++index) {
+        const double  each = bytes * cpu_load_of(experts_[index].n_rows) / total;
+        const int64_t step = experts_[index].n_rows < tiled_from ? grain : 2 * grain;
+        for (int64_t first = 0, count; first < total; first += count, left -= count * each) {
+            const double wanted = std::max(least_cost, left / (n_threads * parts_a_thread));
+            count               = std::min(std::clamp(std::lround(wanted / each / step) * step, step, most_rows), total - first);
+            tasks_.push_back({ index, int32_t(first), int32_t(count), float(count * each), 0 });
+        }
     }
 }
 
@@ -109,8 +112,8 @@ void job::lead(job_thread & thread) {
             deliver(delivered++, result);
         }
     }
-    for (const int64_t since = real_ns(); delivered < tasks_.size(); ++delivered) {
-        deliver(delivered, await(thread, delivered, since));
+    for (; delivered < tasks_.size(); ++delivered) {
+        deliver(delivered, await(thread, delivered));
     }
 }
 
@@ -130,38 +133,36 @@ bool job::take_task(job_thread & thread) {
     return index < tasks_.size();
 }
 
-// The task was taken before `since_ns`.
-const float * job::await(job_thread & thread, size_t index, int64_t since_ns) {
-    progress & state = progress_[index];
-    for (int32_t attempts = 1;; relax()) {
+const float * job::await(job_thread & thread, size_t index) {
+    const task & wanted = tasks_[index];
+    progress &   state  = progress_[index];
+    for (;; relax()) {
         if (const float * result = state.result.load(std::memory_order_acquire)) {
             return result;
         }
-        if (const int64_t now = real_ns(); now - since_ns > 2 * thread.task_ns_ + grace_ns) {
-            since_ns = now; // if another has begun it again, wait for that one
-            if (state.attempts.compare_exchange_strong(attempts, attempts + 1, std::memory_order_relaxed)) {
-                const task & again = tasks_[index];
-                run(thread, index, redone_[thread.index_].emplace_back(experts_[again.expert].n_rows * again.count).data());
-            }
+        // Its thread may have stopped before it noted the start. Of those that find it overdue, one does it again.
+        int64_t       started = state.started_ns.load(std::memory_order_relaxed);
+        const int64_t now     = real_ns();
+        const bool    is_late = started && now - started > 2 * thread.ns_a_byte_ * wanted.cost + grace_ns;
+        if ((is_late || !started) && state.started_ns.compare_exchange_strong(started, now, std::memory_order_relaxed) && is_late) {
+            run(thread, index, redone_[thread.index_].emplace_back(experts_[wanted.expert].n_rows * wanted.count).data());
         }
     }
 }
 
 void job::run(job_thread & thread, size_t index, float * out) {
-    const task & mine = tasks_[index];
-    if (index >= first_down_) {
-        const expert & of    = experts_[mine.expert];
-        const int64_t  since = real_ns();
-        for (int32_t up = of.first_up; up < of.first_up + of.n_ups; ++up) {
-            await(thread, up, since);
-        }
+    const task &   mine = tasks_[index];
+    const expert & of   = experts_[mine.expert];
+    for (int32_t up = of.first_up; index >= first_down_ && up < of.first_up + of.n_ups; ++up) {
+        await(thread, up);
     }
     const int64_t start = real_ns();
+    progress_[index].started_ns.store(start, std::memory_order_relaxed);
     index < first_down_ ? compute_neurons(thread, mine, out) : compute_outputs(thread, mine, out);
     const float * none = nullptr;
     progress_[index].result.compare_exchange_strong(none, out, std::memory_order_release, std::memory_order_relaxed);
     // A task in which this thread lost its own core must not make it that patient.
-    thread.task_ns_ = std::min(real_ns() - start, 2 * thread.task_ns_ + grace_ns);
+    thread.ns_a_byte_ = std::min((real_ns() - start) / mine.cost, 1.5f * thread.ns_a_byte_);
 }
 
 // `what` names the input within this job. Only if the thread has quantized another does `fill_rows` list it.

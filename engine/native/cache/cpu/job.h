@@ -32,8 +32,8 @@ class job_thread {
     };
 
     const size_t index_;
-    uint64_t     last_job_ = 0;
-    int64_t      task_ns_  = 0; // that its last task took
+    uint64_t     last_job_  = 0;
+    float        ns_a_byte_ = 1; // of its last task's cost
 
     std::map<std::pair<ggml_type, int64_t>, multiplier> multipliers_; // by type and width
 
@@ -71,19 +71,20 @@ class job {
     struct task {
         int32_t expert;
         int32_t first, count; // neurons or outputs
+        float   cost;         // the bytes that take as long for one row
         size_t  offset;       // in `results_`, of its first attempt's [n_rows][count]
     };
 
     struct progress {
         std::atomic<const float *> result;
-        std::atomic<int32_t>       attempts;
+        std::atomic<int64_t>       started_ns; // of its last attempt; 0 until noted
     };
 
-    void cut(size_t index, int64_t total, double bytes, double task_cost, size_t & offset);
+    void cut(int64_t total, double bytes, double load, size_t n_threads);
 
     bool          enter(job_thread &);
     bool          take_task(job_thread &);
-    const float * await(job_thread &, size_t index, int64_t since_ns);
+    const float * await(job_thread &, size_t index);
     void          run(job_thread &, size_t index, float * out);
     void          compute_neurons(job_thread &, const task &, float * out);
     void          compute_outputs(job_thread &, const task &, float * out);
