@@ -108,7 +108,9 @@ class Stages:
             options += ["--model", args.model]
         elif args.shape or args.device == "emulated":
             options += ["--shape", self._shape]
-        if (routing := args.routing or args.pack / ROUTING).exists():
+        # The pack's trace is for the card's model, and not for the tiny one of a rehearsal.
+        routing = args.routing or args.pack / ROUTING
+        if args.routing or (routing.exists() and self._shape != "tiny"):
             options += ["--routing", routing]
         self._record("race.md", "bench.routed_race", *options, *shlex.split(args.race))
 

@@ -1,6 +1,7 @@
 """Checks prompts of each size against a run with no cache, while memory moves on the device."""
 
 import argparse
+import math
 import multiprocessing
 import statistics
 import sys
@@ -68,6 +69,14 @@ def check(server: Server, prompts: Prompts, expected: list[Reply], tolerance: fl
     return right and not before["expertd_engine_restarts_total"]
 
 
+def kv_mib(server: Server, tokens: int) -> int:
+    """A server starts only if its whole context fits, and a small model's cache cannot lend that much."""
+    now = server.metrics()
+    return math.ceil(
+        now['expertd_vram_bytes{use="kv"}'] / now["expertd_kv_cache_allocated_tokens"] * tokens / MIB
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
@@ -93,7 +102,9 @@ def main() -> None:
 
     print("\n## With room beside the cache\n")
     with serve(rig.model, *flags, "--fit-target", FIT_TARGET_MIB) as server:
-        margin_mib = FIT_TARGET_MIB + max(0, spare_mib(rig, server) - args.shared_mib)
+        margin_mib = FIT_TARGET_MIB + max(
+            0, spare_mib(rig, server) - kv_mib(server, context[1]) - args.shared_mib
+        )
         server.admin.patch("/admin/cache", json=size).raise_for_status()
         right = check(server, prompts, expected, args.tolerance)
 

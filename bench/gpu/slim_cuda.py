@@ -89,5 +89,7 @@ def _missing_kernels(library: Path) -> list[str]:
 
 
 def _aborting(symbols: list[str]) -> str:
-    functions = (f'extern "C" void {symbol}() {{ GGML_ABORT("{_LEFT_OUT}"); }}\n' for symbol in symbols)
+    functions = (
+        f'extern "C" [[noreturn]] void {symbol}() {{ GGML_ABORT("{_LEFT_OUT}"); }}\n' for symbol in symbols
+    )
     return '#include "ggml.h"\n' + "".join(functions)
