@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "../../memory/scratch.h"
 #include "../card/costs.h"
 #include "../card/settings.h"
 #include "../timing/dry_run.h"
@@ -26,7 +27,7 @@ struct Backend {
     Device & device;
     const std::shared_ptr<Stream> stream = std::make_shared<Stream>();
     ggml_backend_ptr kernels = {};  // a CPU backend, which only the stream's tasks touch
-    bool has_scratch = false;
+    size_t scratch_bytes = 0;
 
     static Backend & of(ggml_backend_t backend) { return *static_cast<Backend *>(backend->context); }
 };
@@ -40,6 +41,9 @@ void upload(ggml_backend_t backend, ggml_tensor * tensor, const void * data, siz
     Backend & self = Backend::of(backend);
     Copy copy{static_cast<char *>(tensor->data) + offset, data, has_values(tensor) ? size : 0};
     const bool is_pageable = !is_pinned(data);
+    if (settings().has_upload_queue) {  // it overtakes all that is queued, and only its time is left to book
+        std::memcpy(copy.target, copy.source, std::exchange(copy.size, 0));
+    }
     if (is_pageable && size <= INLINE_BYTES) {
         const auto * bytes = static_cast<const char *>(data);
         const auto own = std::make_shared<std::vector<char>>(bytes, bytes + copy.size);
@@ -106,13 +110,36 @@ Time run(Backend & self, ggml_cgraph * graph, Time ready) {
     return now();
 }
 
+void grow_scratch(Backend & self, const ggml_cgraph * graph) {
+    size_t grown = 0;
+    for (int i = 0; settings().scratch_grows && i < graph->n_nodes; i++) {
+        grown = std::max(grown, expertd::scratch_bytes(graph->nodes[i]));
+    }
+    if (const size_t wanted = settings().scratch_bytes + grown; wanted > self.scratch_bytes) {
+        take_scratch(self.device, wanted - self.scratch_bytes);
+        self.scratch_bytes = wanted;
+    }
+}
+
+// CUDA says that it supports such an op, and then finds an expert by an `int`. Here that fails whichever is read.
+void check_offsets(const ggml_cgraph * graph) {
+    for (int i = 0; i < graph->n_nodes; i++) {
+        const ggml_tensor * node = graph->nodes[i], * experts = node->src[0];
+        if (node->op == GGML_OP_MUL_MAT_ID && ggml_nelements(experts) / ggml_blck_size(experts->type) > INT32_MAX) {
+            GGML_LOG_ERROR("emulated GPU: an illegal memory access was encountered, in %s\n", experts->name);
+            GGML_ABORT("emulated GPU error");
+        }
+    }
+}
+
 ggml_status compute(ggml_backend_t backend, ggml_cgraph * graph) {
     Backend & self = Backend::of(backend);
     if (fails_at(Stage::kernel)) {
         GGML_ABORT("emulated GPU error");
     }
-    if (!std::exchange(self.has_scratch, true)) {
-        take_scratch(self.device);
+    check_offsets(graph);
+    grow_scratch(self, graph);
+    if (!self.kernels) {
         self.kernels.reset(new_kernels());
     }
     wait_until(now() + settings().launch_time);
@@ -128,9 +155,7 @@ ggml_status compute(ggml_backend_t backend, ggml_cgraph * graph) {
 void free_backend(ggml_backend_t backend) {
     Backend & self = Backend::of(backend);
     self.stream->close();
-    if (self.has_scratch) {
-        return_scratch(self.device);
-    }
+    return_scratch(self.device, self.scratch_bytes);
     std::unique_lock lock(self.device.mutex);
     self.device.streams.erase(self.stream);
     lock.unlock();

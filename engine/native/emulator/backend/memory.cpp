@@ -234,17 +234,17 @@ size_t free_bytes(Device & device) {
     return unused_bytes(device);
 }
 
-void take_scratch(Device & device) {
+void take_scratch(Device & device, size_t size) {
     const std::lock_guard lock(device.mutex);
-    if (!has_room(device, settings().scratch_bytes)) {
+    if (!has_room(device, size)) {
         GGML_ABORT("emulated GPU error");
     }
-    device.allocated_bytes += settings().scratch_bytes;
+    device.allocated_bytes += size;
 }
 
-void return_scratch(Device & device) {
+void return_scratch(Device & device, size_t size) {
     const std::lock_guard lock(device.mutex);
-    device.allocated_bytes -= settings().scratch_bytes;
+    device.allocated_bytes -= size;
 }
 
 void fault_in_new_weights(Device & device) {

@@ -14,8 +14,8 @@ ggml_backend_buffer_type_t pinned_buffer_type(ggml_backend_dev_t dev);
 size_t free_bytes(Device & device);
 
 // Memory that a backend holds outside any buffer. Taking it aborts where there is no room, as CUDA's pool does.
-void take_scratch(Device & device);
-void return_scratch(Device & device);
+void take_scratch(Device & device, size_t size);
+void return_scratch(Device & device, size_t size);
 
 // Backs the buffers of weights, the expert cache among them, with RAM. Left to the first upload into each
 // slot, the page faults would take longer than the link. A buffer's use is not yet known at allocation.

@@ -63,6 +63,8 @@ Settings read_all() {
     s.devices = read("DEVICES", 1, 1, MAX_DEVICES);
     s.threads = read("THREADS", 1, 1, GGML_MAX_N_THREADS);
     s.scratch_bytes = read_mib("SCRATCH_MIB", 0, 0);
+    s.scratch_grows = read("SCRATCH_GROWS", 0, 0, 1);
+    s.has_upload_queue = read("UPLOAD_QUEUE", 0, 0, 1);
     s.max_buffer_bytes = read_mib("MAX_BUFFER_MIB", MAX_VRAM_MIB, 1);
     s.pinned_bytes = read_mib("PINNED_MIB", MAX_VRAM_MIB, 0);
     s.pinning_fails = read("PINNED_FAILS", 0, 0, 1);

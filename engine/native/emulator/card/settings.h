@@ -18,6 +18,8 @@ struct Settings {
     int threads;
     std::string description;
     size_t scratch_bytes;     // that each backend takes with its first graph
+    bool scratch_grows;       // by what CUDA's kernels would take
+    bool has_upload_queue;    // so that an upload does not wait for the graphs before it
     size_t max_buffer_bytes;
     size_t pinned_bytes;      // over all devices
     bool pinning_fails;       // past the cap; otherwise the memory is handed out unpinned

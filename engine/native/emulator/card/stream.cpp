@@ -79,6 +79,9 @@ void Stream::push(Step step) {
         }
         return;
     }
+    if (settings().has_upload_queue) {
+        return;  // nothing runs until it is waited for, so an upload always comes too early if it can
+    }
     if (!worker_.joinable()) {
         worker_ = std::thread(&Stream::serve, this);
     }
