@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 namespace expertd {
@@ -87,13 +88,22 @@ void divide_among_devices(const llama_model & model, const std::vector<ggml_back
     }
 }
 
+// Kernels find a slot by a 32-bit offset, though their backend says that it supports any bank. CUDA's is an `int` of
+// blocks, or of numbers (mmq.cuh, mmvq.cu, mmvf.cu, mmf.cuh). Vulkan's is a `uint` of as few as two (mul_mm.comp).
+bool can_address(ggml_backend_t gpu, const ggml_tensor * bank) {
+    const bool is_vulkan = std::strcmp(ggml_backend_reg_name(ggml_backend_dev_backend_reg(ggml_backend_get_device(gpu))), "Vulkan") == 0;
+    return ggml_nelements(bank) / ggml_blck_size(bank->type) <= INT32_MAX && !(is_vulkan && ggml_nelements(bank) / 2 > UINT32_MAX);
+}
+
 bool takes_banks(ggml_backend_t gpu, const std::vector<ggml_tensor *> & experts, int64_t n_slots) {
-    return std::all_of(experts.begin(), experts.end(), [&](const ggml_tensor * like) {
+    // Beyond this CUDA drops its kernel for 24 tokens or fewer, which keeps two numbers a slot in 48 KiB (mmq-few.cu).
+    constexpr int64_t most_slots = 6143;
+    return n_slots <= most_slots && std::all_of(experts.begin(), experts.end(), [&](const ggml_tensor * like) {
         const ggml_context_ptr owner(ggml_init({ 4 * ggml_tensor_overhead(), nullptr, true }));
-        ggml_context *         ctx = owner.get();
-        return ggml_backend_supports_op(
-            gpu, ggml_mul_mat_id(ctx, ggml_new_tensor_3d(ctx, like->type, like->ne[0], like->ne[1], n_slots),
-                                 ggml_new_tensor_1d(ctx, GGML_TYPE_F32, like->ne[0]), ggml_new_tensor_1d(ctx, GGML_TYPE_I32, 1)));
+        ggml_context *         ctx   = owner.get();
+        ggml_tensor *          bank  = ggml_new_tensor_3d(ctx, like->type, like->ne[0], like->ne[1], n_slots);
+        ggml_tensor *          input = ggml_new_tensor_1d(ctx, GGML_TYPE_F32, like->ne[0]);
+        return can_address(gpu, bank) && ggml_backend_supports_op(gpu, ggml_mul_mat_id(ctx, bank, input, ggml_new_tensor_1d(ctx, GGML_TYPE_I32, 1)));
     });
 }
 
