@@ -122,8 +122,8 @@ bool meter::copy(const ggml_tensor * source, ggml_tensor * target) {
         return false;
     }
     const auto * site = static_cast<const lookup_site *>(source->extra);
-    if (source == site->cpu_result) {
-        site->owner->merge(*site, target, *this);
+    if (source == site->merge_mark) {
+        site->owner->merge(*site, *this);
     } else {
         site->owner->look_up(*site, target, *this);
         looked_up_ = site;

@@ -182,10 +182,12 @@ int64_t dispatcher::run_job(const lookup_site & site, meter & meter) {
     return cpu_ns;
 }
 
-// Nothing writes the source again before the next lookup on this device has waited for it.
-void dispatcher::merge(const lookup_site & site, ggml_tensor * cpu_result, meter & meter) {
+// The device may still be at work, but not on the target. Nothing writes the source again before the next lookup on
+// this device has waited for it.
+void dispatcher::merge(const lookup_site & site, meter & meter) {
     if (!cpu_rows_.empty()) {
-        ggml_backend_tensor_set_async(banks_of(site.layer).backend(), cpu_result, job_rows_[0].output, 0, cpu_rows_.size() * cpu_result->nb[1]);
+        ggml_backend_tensor_set_async(banks_of(site.layer).backend(), site.cpu_result, job_rows_[0].output, 0,
+                                      cpu_rows_.size() * site.cpu_result->nb[1]);
     }
     if (site.is_last) {
         for (group_banks & group : groups_) {

@@ -40,7 +40,8 @@ struct lookup_site {
     ggml_tensor * ids;
     ggml_tensor * routes;     // each row's slot, and from `picks_at` on its row in the two results joined
     ggml_tensor * input;      // of the experts
-    ggml_tensor * cpu_result; // a host weight, to the scheduler
+    ggml_tensor * cpu_result; // on the device
+    ggml_tensor * merge_mark; // a host weight, to the scheduler, which asks for it when `cpu_result` is due
 
     std::optional<expert_ffn> ffn; // empty where a job cannot compute these experts, so that all misses are uploaded
 
@@ -61,7 +62,7 @@ class dispatcher {
     // A lookup's run, in this order: the copy of its routes, the split that reads them, and the copy of the CPU's result.
     void        look_up(const lookup_site &, ggml_tensor * routes, meter &);
     ggml_status compute(const lookup_site &, ggml_cgraph * split, meter &);
-    void        merge(const lookup_site &, ggml_tensor * cpu_result, meter &);
+    void        merge(const lookup_site &, meter &);
 
   private:
     group_banks & banks_of(int32_t layer) { return groups_[policy_.group_of(layer)]; }

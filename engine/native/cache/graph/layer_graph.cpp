@@ -30,7 +30,7 @@ bool computes_from_banks(const llm_graph_context & g, ggml_backend_t backend, co
     return true;
 }
 
-// Otherwise the scheduler would join the two results on the CPU, and never ask for the copy.
+// Otherwise the scheduler would join the two results on the CPU.
 bool merges(const llm_graph_context & g, ggml_backend_t backend) {
     ggml_tensor * row = ggml_new_tensor_1d(g.ctx0, GGML_TYPE_F32, 1);
     return ggml_backend_supports_op(backend, ggml_concat(g.ctx0, row, row, 1));
@@ -40,6 +40,22 @@ void run_on(const llm_graph_context & g, ggml_tensor * node, ggml_backend_t back
     if (ggml_backend_supports_op(backend, node)) {
         ggml_backend_sched_set_tensor_backend(g.sched, node, backend);
     }
+}
+
+// An upload need not wait for the work before it: on AMD's Vulkan it has a queue of its own. So the CPU's rows go to a
+// leaf, whose memory no earlier node has, as it might a scheduler's copy. A device's layers share one, since each
+// lookup waits for the layer before.
+ggml_tensor * target_for_cpu_rows(const llm_graph_context & g, ggml_backend_t device, int64_t width, int64_t n_rows) {
+    for (int i = ggml_graph_n_nodes(g.gf); i-- > 0;) {
+        const lookup_site * earlier = site_of(ggml_graph_node(g.gf, i));
+        ggml_tensor *       target  = earlier ? earlier->cpu_result : nullptr;
+        if (target && target->ne[0] == width && target->ne[1] == n_rows && ggml_backend_sched_get_tensor_backend(g.sched, target) == device) {
+            return target;
+        }
+    }
+    ggml_tensor * target = ggml_set_name(ggml_new_tensor_2d(g.ctx0, GGML_TYPE_F32, width, n_rows), "moe_cache.cpu_result");
+    ggml_backend_sched_set_tensor_backend(g.sched, target, device);
+    return target;
 }
 
 } // namespace
@@ -53,7 +69,7 @@ bool dispatcher::splits(int32_t layer, int64_t n_tokens) const {
 }
 
 // Makes it a host weight, to the scheduler, which so starts a split where a device reads it. Its data is never read:
-// the copy callback writes the device's copy.
+// the copy callback does the work.
 ggml_tensor * dispatcher::placeholder(ggml_tensor * tensor, lookup_site * site) const {
     tensor->buffer = placeholders_.get();
     tensor->data   = ggml_backend_buffer_get_base(placeholders_.get());
@@ -126,15 +142,22 @@ ggml_tensor * dispatcher::build_experts(const llm_graph_context & g, const llama
     if (const auto on_host = read_ffn(build(input, ids, ids, false, user_data)); on_host && on_host->input == input) {
         site.ffn = on_host->ffn;
     }
-    const int64_t width = result->ne[0];
-    site.input          = input;
-    site.cpu_result     = placeholder(ggml_new_tensor_2d(ctx, GGML_TYPE_F32, width, site.n_cpu_rows), &site);
-    ggml_format_name(site.cpu_result, "moe_cache.cpu_result-%d", lookup.il);
+    ggml_backend_t device = banks_of(site.layer).backend();
+    const int64_t  width  = result->ne[0];
+    site.input            = input;
+    site.cpu_result       = target_for_cpu_rows(g, device, width, site.n_cpu_rows);
+    site.merge_mark       = placeholder(ggml_new_tensor_1d(ctx, GGML_TYPE_F32, 1), &site);
+    ggml_format_name(site.merge_mark, "moe_cache.merge-%d", lookup.il);
+
+    // This empty node only starts the split that reads the CPU's rows.
+    ggml_tensor * start = ggml_get_rows(ctx, site.merge_mark, ggml_view_1d(ctx, site.routes, 0, 0));
+    run_on(g, start, device);
+    ggml_build_forward_expand(g.gf, start);
 
     ggml_tensor * joined = ggml_concat(ctx, ggml_reshape_2d(ctx, result, width, site.n_rows()), site.cpu_result, 1);
     ggml_tensor * picked = ggml_get_rows(ctx, joined, ggml_view_1d(ctx, site.routes, site.n_rows(), site.picks_at() * sizeof(int32_t)));
-    run_on(g, joined, banks_of(site.layer).backend());
-    run_on(g, picked, banks_of(site.layer).backend());
+    run_on(g, joined, device);
+    run_on(g, picked, device);
     g.cb(picked, "ffn_moe_down_merged", lookup.il);
     ggml_build_forward_expand(g.gf, picked);
     return ggml_reshape_3d(ctx, picked, width, site.n_used, site.n_tokens);
