@@ -11,6 +11,7 @@ from expertd.engine.protocol.placement import round_up
 
 USUAL_CHUNK = 1024  # tokens: three of four of a coding agent's turns add no more
 REPLY_TOKENS = 250  # about the median of a coding agent's replies
+LASTING_TOKENS = 4 * REPLY_TOKENS  # until the next long prompt gains by memory that was lost for good
 HALF_COVERAGE = 2.5  # in real routing, a batch uses half of the experts at this many choices for each
 LAYER_SECONDS = 0.5e-3  # of a move, to lay out each layer's graph again
 UPLOADED_AGAIN = 1 / 3  # of a cache that changes size: one of its three banks makes room for the others
@@ -73,6 +74,7 @@ class Lending:
     step: int  # cells; 0 where the KV cache has one size
     costs: UploadCosts | None  # None where there are no experts to cache
     outlook: Callable[[Sizes], Outlook]
+    lost: Callable[[Sizes], float]  # bytes of the cache at rest, which the backend keeps as scratch memory
 
     def may_borrow(self, tokens: int) -> bool:
         """Whether a batch of this size has a use for more than the buffers at rest."""
@@ -99,7 +101,9 @@ class Lending:
             then = self.outlook(sizes)
             there = costs.move(self.outlook(held), then) * (sizes != held)
             kept = costs.decode(REPLY_TOKENS, then.cache) - costs.decode(REPLY_TOKENS, at_rest.cache)
-            back = min(costs.move(then, at_rest), kept)
+            left = at_rest.cache - self.lost(sizes)
+            lasting = costs.decode(LASTING_TOKENS, left) - costs.decode(LASTING_TOKENS, at_rest.cache)
+            back = min(costs.move(then, at_rest), kept) + lasting
             return (
                 there + costs.prompts(stages, min(sizes.chunk, largest), then.cache, sizes.lookahead) + back
             )

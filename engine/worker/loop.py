@@ -24,7 +24,7 @@ from expertd.engine.system.child import Parent
 from expertd.engine.worker.batching.encoder import ImageEncoder
 from expertd.engine.worker.batching.pauses import PauseLimit
 from expertd.engine.worker.batching.pool import Memory, Pool
-from expertd.engine.worker.batching.runner import Runner
+from expertd.engine.worker.batching.runner import OutOfMemory, Runner
 from expertd.engine.worker.batching.scheduler import Batch, Scheduler
 from expertd.engine.worker.batching.sequences import Sequences, is_recurrent
 from expertd.engine.worker.batching.space import Demand
@@ -133,7 +133,13 @@ class Worker:
         self._report_moves()
         self._reporter.scheduled(batch)
         if batch and self._encode(batch):
-            results, cost = self._run(batch)
+            try:
+                results, cost = self._run(batch)
+            except OutOfMemory:
+                self._mover.release()
+                self._scheduler.abandon(batch)
+                self._reporter.scheduled(None)
+                return
             self._scheduler.deliver_scores(batch, self._runner.score(batch))
             self._scheduler.deliver(batch, results, cost.tally)
             self._hot_set.stepped()

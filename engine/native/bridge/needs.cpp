@@ -1,4 +1,5 @@
-// What a model and its context take, and where. It works the same on a model loaded with no_alloc.
+// What a model and its context take, and where. It works the same on a model loaded with no_alloc,
+// except that it then adds the scratch memory that is to come.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -9,7 +10,7 @@
 #include "llama-ext.h"
 #include "llama-memory.h"
 #include "llama-model.h"
-#include "memory/kv_cache.h"
+#include "memory/workspace.h"
 
 using expertd::is_pinned;
 using expertd::reply;
@@ -109,6 +110,7 @@ EXPERTD_API const char * expertd_memory_use(const llama_context * context, const
         size_t host_buffers = 0;
         auto state = llama_get_memory(context) ? llama_get_memory(context)->memory_breakdown()
                                                : std::map<ggml_backend_buffer_type_t, size_t>{};
+        auto scratch = model->no_alloc() ? expertd::measured_scratch(*context) : decltype(state){};
         for (auto [type, used] : llama_get_memory_breakdown(context)) {
             used.context = state[type];  // without the expert cache
             const int device = index_of(model, ggml_backend_buft_get_device(type));
@@ -118,6 +120,7 @@ EXPERTD_API const char * expertd_memory_use(const llama_context * context, const
                 host_buffers += used.context + used.compute;
             } else {
                 devices[device] += weights + used.context + used.compute + used.compute / COMPUTE_GROWTH_DIVISOR;
+                devices[device] += scratch[type];
                 device_context += used.context;
             }
         }

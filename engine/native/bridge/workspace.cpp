@@ -22,11 +22,11 @@ common_json write_use(const workspace::use_by_type & by_type, const common_json 
         ggml_backend_dev_t device = ggml_backend_buft_is_host(type) ? nullptr : ggml_backend_buft_get_device(type);
         workspace::use &   sum    = uses[std::find(names.begin(), names.end(), device ? ggml_backend_dev_name(device) : "") - names.begin()];
         sum = { sum.weights + use.weights, sum.kv + use.kv, sum.buffers + use.buffers, sum.cache + use.cache,
-                sum.lookahead + use.lookahead };
+                sum.lookahead + use.lookahead, sum.scratch + use.scratch };
     }
     common_json result = common_json::array();
     for (const workspace::use & use : uses) {
-        result.push_back(common_json(std::vector<size_t>{ use.weights, use.kv, use.buffers, use.cache, use.lookahead }));
+        result.push_back(common_json(std::vector<size_t>{ use.weights, use.kv, use.buffers, use.cache, use.lookahead, use.scratch }));
     }
     return result;
 }
@@ -44,6 +44,8 @@ EXPERTD_API const char * expertd_workspace_open(llama_context * ctx, const llama
         };
     });
 }
+
+EXPERTD_API bool expertd_workspace_has_buffers(const workspace * space) { return space->has_buffers(); }
 
 EXPERTD_API uint32_t expertd_workspace_used_cells(const workspace * space) { return space->used_cells(); }
 

@@ -8,12 +8,31 @@
 #include <utility>
 
 namespace expertd {
+namespace {
+
+std::map<ggml_backend_buffer_type_t, size_t> by_type(const scratch_sizes & sizes) {
+    std::map<ggml_backend_buffer_type_t, size_t> result;
+    for (const auto & [backend, bytes] : sizes) {
+        if (ggml_backend_buffer_type_t type = ggml_backend_get_default_buffer_type(backend); !ggml_backend_buft_is_host(type)) {
+            result[type] += bytes;
+        }
+    }
+    return result;
+}
+
+} // namespace
 
 void release_buffers(llama_context & ctx) {
     ctx.synchronize();
     ctx.meter->uploads().release();
     ctx.sched.reset();
     ctx.sched_need_reserve = true;
+}
+
+std::map<ggml_backend_buffer_type_t, size_t> measured_scratch(const llama_context & ctx) {
+    scratch_sizes sizes;
+    grow_scratch(sizes, ctx.sched.get(), ctx.gf_res_reserve->get_gf());
+    return by_type(sizes);
 }
 
 workspace::workspace(llama_context & ctx, const llama_memory_params & params, uint32_t n_ctx, uint32_t n_batch) :
@@ -31,6 +50,8 @@ bool workspace::attends_to_all() const {
     return !ctx_.cparams.fused_kv_rows || arch == LLM_ARCH_INKLING2 || arch == LLM_ARCH_INKLING2_LOOP;
 }
 
+bool workspace::has_buffers() const { return ctx_.sched != nullptr; }
+
 uint32_t workspace::used_cells() const { return full_cache()->get_cells(0).get_used(); }
 
 workspace::use_by_type workspace::held() const {
@@ -47,6 +68,9 @@ workspace::use_by_type workspace::held() const {
     for (size_t i = 0; ctx_.sched && i < ctx_.backend_ptrs.size(); ++i) {
         result[ctx_.backend_buft[i]].buffers += ggml_backend_sched_get_buffer_size(ctx_.sched.get(), ctx_.backend_ptrs[i]);
         result[ctx_.backend_buft[i]].lookahead += ctx_.meter->uploads().held_bytes(ctx_.backend_ptrs[i]);
+    }
+    for (const auto & [type, bytes] : by_type(ctx_.meter->scratch())) {
+        result[type].scratch = bytes;
     }
     return result;
 }
@@ -80,6 +104,9 @@ workspace::use_by_type workspace::measure(sizes wanted, bool with_cache) {
     llama_moe_cache_ptr hidden = with_cache ? nullptr : std::move(ctx_.moe_cache);
     ctx_.graph_reserve(wanted.n_chunk, cparams.n_seq_max, std::min(wanted.n_chunk, cparams.n_outputs_max), memory->init_full().get(),
                        true, bytes.data());
+    for (const auto & [type, size] : measured_scratch(ctx_)) {
+        result[type].scratch = size;
+    }
     if (hidden) {
         ctx_.moe_cache = std::move(hidden);
     }

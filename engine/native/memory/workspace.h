@@ -13,6 +13,9 @@ namespace expertd {
 // Frees a context's compute buffers. The next `sched_reserve` allocates them again.
 void release_buffers(llama_context &);
 
+// The scratch memory that the graph which a context has just measured would take.
+std::map<ggml_backend_buffer_type_t, size_t> measured_scratch(const llama_context &);
+
 // A context's KV cache and compute buffers, resized between two steps. engine/worker/memory/ decides when.
 class workspace {
   public:
@@ -23,7 +26,7 @@ class workspace {
     };
 
     struct use {
-        size_t weights = 0, kv = 0, buffers = 0, cache = 0, lookahead = 0;
+        size_t weights = 0, kv = 0, buffers = 0, cache = 0, lookahead = 0, scratch = 0;
     };
 
     using use_by_type = std::map<ggml_backend_buffer_type_t, use>;
@@ -39,10 +42,11 @@ class workspace {
     // Whether attention reads the cells of other sequences too, only to mask them.
     bool attends_to_all() const;
 
+    bool        has_buffers() const;
     uint32_t    used_cells() const;
     use_by_type held() const;
 
-    // Only `kv`, `buffers` and `lookahead`. It allocates nothing. A batch that no cache serves needs larger buffers.
+    // All but `weights` and `cache`. It allocates nothing. A batch that no cache serves needs larger buffers.
     use_by_type measure(sizes, bool with_cache);
 
     // Between the two, the sequence's sliding window is as it was at `length` tokens, to be saved.

@@ -220,6 +220,10 @@ class Pool:
         self.slots.remove(slot)
         self.slots.append(slot)
 
+    def discard(self, slot: Slot) -> None:
+        self._memory.clear(slot.id)
+        slot.tokens, slot.checkpoints = [], {}
+
     @property
     def _takes_checkpoints(self) -> bool:
         return self._memory.needs_checkpoints and self.host.budget_bytes > 0
@@ -258,8 +262,7 @@ class Pool:
             return False
         end = slot.segments.position(match.length)
         if source is not slot:
-            memory.clear(slot.id)
-            slot.tokens, slot.checkpoints = [], {}
+            self.discard(slot)
         if isinstance(source, Parked):
             self.reserve(slot, len(source.tokens))
             if self.space:
@@ -280,8 +283,7 @@ class Pool:
 
     def _evict(self, slot: Slot) -> None:
         self._park(slot)
-        self._memory.clear(slot.id)
-        slot.tokens, slot.checkpoints = [], {}
+        self.discard(slot)
 
     def _park(self, slot: Slot) -> None:
         """Copies the slot's conversation to host RAM, where it fits."""

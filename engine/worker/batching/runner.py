@@ -16,6 +16,12 @@ from expertd.engine.worker.batching.encoder import ImageEncoder
 from expertd.engine.worker.batching.scheduler import Batch, Chunk, Request
 from expertd.engine.worker.batching.segments import Segment
 
+ALLOCATION_FAILED = -2  # of llama_process
+
+
+class OutOfMemory(Exception):
+    """ggml freed a compute buffer to enlarge it for a batch, and was refused."""
+
 
 class Runner:
     def __init__(self, model: Any, context: Any, images: ImageEncoder | None = None) -> None:
@@ -38,6 +44,8 @@ class Runner:
         started = clock()
         with self._attending_both_ways() if segment and segment.whole else nullcontext():
             status = llama.llama_process(self._context, llama.LLAMA_PROCESS_TYPE_DECODE, self._batch)
+        if status == ALLOCATION_FAILED:
+            raise OutOfMemory
         if status:
             # The state of every sequence is in doubt now: only a restart is safe.
             raise RuntimeError(f"llama_process returned {status}: {' '.join(recent_errors)}")

@@ -29,6 +29,7 @@ from expertd.engine.worker.batching.segments import NO_SEGMENTS, Segment, Segmen
 from expertd.engine.worker.batching.space import Demand
 
 HEADROOM = 32  # tokens of reply that must fit for a request to join others; the rest is reserved as it comes
+NO_BUFFERS = "The model cannot run just now, since another program has taken its memory: close that one."
 NO_MEMORY = (
     "The context cannot grow past {} tokens just now, since another program holds the memory: "
     "close it, or send a shorter prompt."
@@ -187,6 +188,12 @@ class Scheduler:
         """Its part of a batch that was scheduled must not be run."""
         self._end(request, Failed(message))
 
+    def abandon(self, batch: Batch) -> None:
+        """Ends the requests of a batch that ran out of memory, which leaves their state in doubt."""
+        for chunk in batch.chunks:
+            self._pool.discard(self.running[chunk.request])
+            self.fail(chunk.request, NO_BUFFERS)
+
     def cancel(self, id: int) -> None:
         for request in (*self.running, *self.waiting):
             if request.id == id:
@@ -200,6 +207,10 @@ class Scheduler:
             streams = [request for request in turns if self._is_stream(request)]
             prompts = [request for request in turns if request not in streams]
             limit, chunk_tokens = self._pool.limit, self._make_space(prompts, streams, max_batch)
+            if not chunk_tokens:
+                for request in turns:
+                    self.fail(request, NO_BUFFERS)
+                break
             if prompts and (not streams or streams[0].last_turn > self._last_prefill):
                 if self._pool.room >= 0:
                     return self._prefill(prompts, min(chunk_tokens, self._largest_chunk(streams)))

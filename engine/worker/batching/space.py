@@ -13,7 +13,7 @@ class Demand(NamedTuple):
 
 class Grant(NamedTuple):
     limit: int  # the demand's, or less where the KV cache could not grow
-    chunk: int  # tokens in the largest batch
+    chunk: int  # tokens in the largest batch; 0 where there is no memory to run one
 
 
 class Space(Protocol):

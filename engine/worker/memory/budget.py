@@ -22,8 +22,9 @@ class Budget:
         self._parts = {group.device: group.split / group.split_sum for group in groups if group.split}
         # A smaller cache serves no prompt, whose batches then copy the experts into the compute buffers.
         self._serves_from = max((_whole_layer(group, n_used) for group in groups if group.split), default=1)
-        self._totals: list[float] = []  # for the cache, the KV cache and the buffers together
+        self._totals: list[float] = []  # for the cache, the KV cache, the buffers and the scratch memory
         self._ceilings: dict[int, float] = {}  # of the totals: what is free beyond is another model's
+        self._scratch = [use.scratch for use in self.held()]  # as of the last count
         self._measured = lru_cache(maxsize=256)(self._measure)
 
     def each(self, sizes: Sizes) -> Iterator[tuple[Workspace, Sizes]]:
@@ -41,9 +42,9 @@ class Budget:
         return _added(uses)
 
     def measure(self, sizes: Sizes, *, with_cache: bool = True) -> list[Use]:
-        with_cache &= self._cache.settings.held_mib * MIB >= self._serves_from
-        uses = self._measured(sizes._replace(lookahead=False), with_cache)
-        return uses if sizes.lookahead else [use._replace(lookahead=0) for use in uses]
+        """The scratch memory is at least what earlier batches have left."""
+        uses = zip(self._afresh(sizes, with_cache), self._scratch, strict=True)
+        return [use._replace(scratch=max(use.scratch, taken)) for use, taken in uses]
 
     def count(self, sizes: Sizes, cache: float) -> None:
         """Looks at the devices again, where these sizes and this much cache are in force.
@@ -57,15 +58,17 @@ class Budget:
 
     def count_free(self) -> None:
         """Only what leaves the margin free."""
+        held = self.held()
+        self._scratch = [use.scratch for use in held]
         self._totals = [
-            use.movable + use.cache + free - self._margin
-            for use, free in zip(self.held(), self._workspaces[0].free_bytes(), strict=False)
+            use.movable + use.scratch + use.cache + free - self._margin
+            for use, free in zip(held, self._workspaces[0].free_bytes(), strict=False)
         ]
         self._keep_to_limit()
 
     def limit(self, cache: float, full: Sizes, least: Sizes) -> float:
         """Keeps the totals to this much cache beside `full`. Returns the room that leaves beside `least`."""
-        needs = _needs(self.measure(full, with_cache=False))
+        needs = _needs(self._afresh(full, with_cache=False))
         self._ceilings = {device: needs[device] + cache * part for device, part in self._parts.items()}
         self._totals = [self._ceilings.get(device, math.inf) for device in range(len(needs))]
         room = self.room(least)
@@ -84,6 +87,23 @@ class Budget:
         """The size of cache that going back from `sizes` to `least` would make free."""
         now, then = self.measure(sizes), self.measure(least)
         return min((now[at].movable - then[at].movable) / part for at, part in self._parts.items())
+
+    def not_returned(self, sizes: Sizes, least: Sizes) -> float:
+        """The size of cache that going back would not make free, since the scratch memory has grown."""
+        now, then = self.measure(sizes), self.measure(least)
+        growths = ((now[at].scratch - then[at].scratch) / part for at, part in self._parts.items())
+        return max(growths, default=0)
+
+    def scratch_fits(self, sizes: Sizes, tokens: float = math.inf) -> bool:
+        """Whether what the backends have yet to take for such a batch is free. They abort where it is not."""
+        part = min(1, tokens / sizes.chunk)
+        devices = zip(self.measure(sizes), self.held(), self._workspaces[0].free_bytes(), strict=False)
+        return all(wanted.scratch * part - held.scratch <= free for wanted, held, free in devices)
+
+    def _afresh(self, sizes: Sizes, with_cache: bool) -> list[Use]:
+        with_cache &= self._cache.settings.held_mib * MIB >= self._serves_from
+        uses = self._measured(sizes._replace(lookahead=False), with_cache)
+        return uses if sizes.lookahead else [use._replace(lookahead=0) for use in uses]
 
     def _keep_to_limit(self) -> None:
         for device, ceiling in self._ceilings.items():
@@ -108,7 +128,7 @@ def _whole_layer(group: Group, n_used: int) -> float:
 
 
 def _needs(uses: list[Use]) -> list[float]:
-    return [use.movable + use.buffers * BUFFER_GROWTH for use in uses[:-1]]
+    return [use.movable + use.scratch + use.buffers * BUFFER_GROWTH for use in uses[:-1]]
 
 
 def _added(uses: list[list[Use]]) -> list[Use]:

@@ -31,7 +31,8 @@ class Mover:
         config: EngineConfig,
         counters: Counters,
     ) -> None:
-        self._workspace, self._cache, self._counters = workspaces[0], cache, counters
+        self._workspaces, self._workspace = workspaces, workspaces[0]
+        self._cache, self._counters = cache, counters
         self._asked_mib = config.moe_cache_mib or 0  # this much lends nothing to a prompt's buffers
         self._projector_bytes = placement.projector_bytes
         self._budget = Budget(workspaces, cache, placement.margin_mib * MIB)
@@ -41,7 +42,7 @@ class Mover:
         costs = _costs(cache, placement.link_gibs) if self._workspace.movable else None
         pipelines = costs is not None and costs.pipeline_from <= chunk and "pipeline" not in config.disable
         most = Sizes(placement.n_ctx, chunk, pipelines)
-        self._lending = Lending(least, most, placement.kv_step, costs, self._outlook)
+        self._lending = Lending(least, most, placement.kv_step, costs, self._outlook, self._lost)
         self._room = math.inf  # bytes that the cache may have
         self._limit_mib: int | None = None
         self._refused = False  # a loan was, since the prompts of now began
@@ -57,10 +58,23 @@ class Mover:
         lending, cells = self._lending, 0
         if lending.least != lending.most:
             cells = min(self._workspace.used_cells + demand.cells, demand.limit)
-            if (wanted := self._choose(cells, demand)) != self._held:
+            wanted = self._choose(cells, demand)
+            if (
+                wanted != self._held
+                or not self._workspace.has_buffers
+                or (demand.stages and self._is_tight())
+            ):
                 self._move(wanted, cells)
+        elif not self._workspace.has_buffers:
+            self._reserve_again()
         self._gathering.follow(demand)
-        return Grant(demand.limit if cells <= self._held.cells else self._held.cells, self._held.chunk)
+        chunk = self._held.chunk if self._can_run(demand) else 0
+        return Grant(demand.limit if cells <= self._held.cells else self._held.cells, chunk)
+
+    def release(self) -> None:
+        """Frees the compute buffers. `provide` asks for them again."""
+        for workspace in self._workspaces:
+            workspace.release()
 
     def limit(self, mib: int | None) -> None:
         """Keeps to what a full context and this much cache take. A prompt's loan goes back at once."""
@@ -72,12 +86,14 @@ class Mover:
         elif self._workspace.movable:
             room = self._budget.limit(mib * MIB, Sizes(self._lending.most.cells, least.chunk), least)
             self._cache.limit_mib = max(mib, int(room / MIB))
-        if self._cache.room_mib is not None:
+        if self._cache.room_mib is not None and self._workspace.movable:
             self._move(Sizes(self._held.cells, least.chunk), 0)
 
     def before_change(self) -> None:
         """Tells the cache how much it may have, ahead of a change of its settings."""
-        if self._cache.room_mib is not None:
+        if not self._workspace.movable:
+            self._cache.room_mib = None
+        elif self._cache.room_mib is not None:
             self._count()
             self._allow(self._held, self._budget.room(self._held))
 
@@ -101,6 +117,29 @@ class Mover:
         cache = min(self._cache.settings.size_mib * MIB, self._budget.room(sizes))
         return Outlook(cache, self._budget.measure(sizes)[-1].buffers)
 
+    def _lost(self, sizes: Sizes) -> float:
+        budget, size = self._budget, self._cache.settings.size_mib * MIB
+        rest = Sizes(sizes.cells, self._lending.least.chunk)
+        room = budget.room(rest)
+        return min(size, room) - min(size, room - budget.not_returned(sizes, rest))
+
+    def _can_run(self, demand: Demand) -> bool:
+        if not (demand.stages and self._workspace.movable and self._workspace.has_buffers):
+            return self._workspace.has_buffers
+        return self._budget.scratch_fits(self._held, max(demand.stages))
+
+    def _is_tight(self) -> bool:
+        """Whether the scratch memory has no room to grow, and the cache or the chunk could make some."""
+        can_yield = self._cache.settings.held_mib > 0 or self._held.chunk > self._lending.least.chunk
+        return can_yield and not self._budget.scratch_fits(self._held)
+
+    def _reserve_again(self) -> None:
+        try:
+            for workspace, its in self._budget.each(self._held):
+                workspace.reserve(its)
+        except bridge.NativeError:
+            self.release()
+
     def _count(self) -> None:
         self._budget.count(self._held, min(self._cache.settings.size_mib * MIB, self._room))
 
@@ -110,13 +149,18 @@ class Mover:
         for sizes, room in self._attempts(wanted, cells):
             try:
                 self._apply(sizes, room)
-                break
+                if not self._is_tight():
+                    break
             except bridge.NativeError as error:
                 log.debug("%s with a cache of %.0f MiB at most: %s", sizes, room / MIB, error)
         else:
-            raise RuntimeError("the device took back memory that the engine cannot run without")
+            self.release()
+            # The KV cache has one of the sizes that were tried.
+            self._held = sizes = Sizes(min(wanted.cells, before.cells), self._lending.least.chunk)
         self._refused |= sizes != wanted
-        if sizes.cells < cells:
+        if not self._workspace.has_buffers:
+            log.warning("The compute buffers do not fit: another program has taken their memory.")
+        elif sizes.cells < cells:
             log.warning("The KV cache cannot grow to %d tokens: the memory is not free.", wanted.cells)
         seconds = bridge.clock() - started
         self.moves += 1
@@ -141,8 +185,7 @@ class Mover:
         """What shrinks goes before what grows."""
         parts = list(self._budget.each(sizes))
         self._allow(sizes, room)
-        for workspace, _ in parts:
-            workspace.release()
+        self.release()
         self._cache.follow_room(grow=False)
         for workspace, its in parts:
             workspace.resize_kv(its)

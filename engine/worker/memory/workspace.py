@@ -19,6 +19,7 @@ class Use(NamedTuple):
     buffers: int
     cache: int
     lookahead: int  # where a pipelined batch's experts arrive
+    scratch: int  # that the backend takes by itself, and keeps
 
     @property
     def movable(self) -> int:
@@ -43,6 +44,12 @@ class Workspace:
         self.movable: bool = opened["movable"]
         self.attends_to_all: bool = opened["attends_to_all"]  # even to cells that it then masks
         self._used = bridge.function("workspace_used_cells", ctypes.c_uint32, ctypes.c_void_p)
+        self._has_buffers = bridge.function("workspace_has_buffers", ctypes.c_bool, ctypes.c_void_p)
+
+    @property
+    def has_buffers(self) -> bool:
+        """False after `release`, and after a change of the cache that could not put them back."""
+        return bool(self._has_buffers(self._handle))
 
     @property
     def used_cells(self) -> int:
@@ -57,7 +64,7 @@ class Workspace:
         return list(bridge.call("free_bytes", devices=self._devices))
 
     def measure(self, sizes: Sizes, with_cache: bool) -> list[Use]:
-        """The `kv` and `buffers` at these sizes, and the `lookahead` if it were asked for."""
+        """The `kv`, `buffers` and `scratch` at these sizes, and the `lookahead` if it were asked for."""
         return [
             Use(*use) for use in self._call("measure", sizes, devices=self._devices, with_cache=with_cache)
         ]

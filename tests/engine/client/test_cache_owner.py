@@ -67,7 +67,7 @@ async def test_where_the_old_size_is_gone_the_largest_that_fits_comes_back(card,
         control = CacheController(engine, engine.config)
         async with control.trial():
             await control.try_out(NO_CACHE)
-            await card.leave_room(4 - MARGIN_MIB)
+            await card.leave_room(-1)  # less than none, since what is promised to the buffers is still free
         assert (engine.cache.size_mib, control.in_trial) == (0, False)
         assert "The cache has 0 MiB instead of 7" in caplog.text
         await card.leave_room(7)

@@ -16,9 +16,9 @@ def outlook(sizes):
     return Outlook(9000 * MIB - taken, mask)
 
 
-def lending(link_gibs=23):
+def lending(link_gibs=23, scratch=0):
     costs = UploadCosts(36, 36 * 128 * EXPERT, 36 * 4 * EXPERT, link_gibs * GIB, 1536)
-    return Lending(LEAST, MOST, 4096, costs, outlook)
+    return Lending(LEAST, MOST, 4096, costs, outlook, lambda sizes: scratch * (sizes.chunk - LEAST.chunk))
 
 
 def for_prompt(tokens, held=RESTING, largest=MOST.chunk, keeps=2 * GIB, link_gibs=23):
@@ -56,3 +56,8 @@ def test_a_large_loan_goes_back_at_once_and_a_small_one_once_it_has_cost_enough(
 )
 def test_the_kv_cache_moves_in_steps_and_not_back_and_forth(cells, then):
     assert lending().for_replies(RESTING, cells, 1000).cells == then
+
+
+def test_a_chunk_is_smaller_where_its_scratch_memory_would_be_missed():
+    hungry = lending(scratch=700_000).for_prompts(RESTING, 18_000, (17_400,), MOST.chunk, 2 * GIB)
+    assert LEAST.chunk < hungry.chunk < for_prompt(17_400).chunk

@@ -87,7 +87,8 @@ void live_cache::put_back(const cache_settings & before, bool reserve) {
         } catch (const std::exception &) {
         }
     }
-    GGML_ABORT("the compute buffers could not be put back");
+    release_buffers(ctx_);
+    count_slots();
 }
 
 // The compute buffers go first, which leaves more room for the old banks beside the new.

@@ -28,7 +28,7 @@ class live_cache {
     snapshot save() const;
 
     // Keeps the hot set unless it is given another. If it throws, the old settings are in force again,
-    // or failing that there is no cache. Compute buffers that were released stay so.
+    // or failing that there is no cache, and perhaps no compute buffers. Those that were released stay so.
     void change(const cache_settings &, snapshot hot);
 
     // Ends a step: brings the fill counts up to date and returns the step's lookups.

@@ -107,8 +107,11 @@ void meter::copied(const ggml_tensor * weights, size_t uploaded_bytes) {
     }
 }
 
-void meter::begin(ggml_backend_sched_t sched, ggml_cgraph * graph, llama_moe_cache * cache, int n_threads) {
+void meter::begin(ggml_backend_sched_t sched, ggml_cgraph * graph, llama_moe_cache * cache, int n_threads, bool has_several_tokens) {
     n_threads_ = n_threads;
+    if (has_device_ && has_several_tokens) { // one token's is too little to be worth a pass over its graph
+        grow_scratch(scratch_, sched, graph);
+    }
     uploads_.begin(sched, graph, cache);
 }
 

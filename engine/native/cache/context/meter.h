@@ -1,5 +1,6 @@
 #pragma once
 
+#include "../../memory/scratch.h"
 #include "../cpu/pool.h"
 #include "../graph/host_rows.h"
 #include "../policy/counters.h"
@@ -28,8 +29,11 @@ class meter {
     uploader & uploads() { return uploads_; } // here, because every hook is given the meter
 
     // Before and after a scheduled graph is launched. `cache` may be null.
-    void begin(ggml_backend_sched_t, ggml_cgraph *, llama_moe_cache * cache, int n_threads);
+    void begin(ggml_backend_sched_t, ggml_cgraph *, llama_moe_cache * cache, int n_threads, bool has_several_tokens);
     void end();
+
+    // What the graphs so far have made each backend take for good.
+    const scratch_sizes & scratch() const { return scratch_; }
 
     // The scheduler's copy callback. False for a tensor that is not a cached layer's own.
     bool copy(const ggml_tensor * source, ggml_tensor * target);
@@ -77,7 +81,8 @@ class meter {
 
     std::optional<expert_ffn> sample_;
 
-    split_timers splits_;
+    split_timers  splits_;
+    scratch_sizes scratch_;
 
     const lookup_site * looked_up_ = nullptr; // whose split is the next to be computed
 
