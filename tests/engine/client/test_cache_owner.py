@@ -17,7 +17,7 @@ from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.engine.protocol.wanted import Origin
 from expertd.tuning.jobs.controller import CacheController
 from expertd.tuning.jobs.job import SavedResult
-from tests.engine.cards import MARGIN_MIB, ON_CARD, SCRATCH_MIB, eventually, fall_asleep
+from tests.engine.cards import ON_CARD, SCRATCH_MIB, eventually, fall_asleep
 from tests.engine.engines import ask, assert_same, running, text
 
 pytestmark = pytest.mark.anyio
