@@ -107,8 +107,11 @@ void meter::copied(const ggml_tensor * weights, size_t uploaded_bytes) {
     }
 }
 
-void meter::begin(ggml_backend_sched_t sched, ggml_cgraph * graph, llama_moe_cache * cache, int n_threads) {
+void meter::begin(ggml_backend_sched_t sched, ggml_cgraph * graph, llama_moe_cache * cache, int n_threads, bool has_several_tokens) {
     n_threads_ = n_threads;
+    if (has_device_ && has_several_tokens) { // one token's is too little to be worth a pass over its graph
+        grow_scratch(scratch_, sched, graph);
+    }
     uploads_.begin(sched, graph, cache);
 }
 
@@ -122,8 +125,8 @@ bool meter::copy(const ggml_tensor * source, ggml_tensor * target) {
         return false;
     }
     const auto * site = static_cast<const lookup_site *>(source->extra);
-    if (source == site->cpu_result) {
-        site->owner->merge(*site, target, *this);
+    if (source == site->merge_mark) {
+        site->owner->merge(*site, *this);
     } else {
         site->owner->look_up(*site, target, *this);
         looked_up_ = site;
