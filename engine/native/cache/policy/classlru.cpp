@@ -1,4 +1,5 @@
 #include "policy.h"
+#include "selection.h"
 #include "zero_slots.h"
 
 #include <algorithm>
@@ -20,7 +21,7 @@ class classlru final : public group_policy {
         group_(group),
         layers_(group.of.size()),
         zero_slots_(group.n_zero),
-        tokens_of_(group.layout.n_expert) {
+        selected_(group.layout.n_expert) {
         for (const int32_t layer : group.layout.layers) {
             layers_[layer].experts.resize(group.layout.n_expert);
         }
@@ -30,7 +31,7 @@ class classlru final : public group_policy {
         layer_state & layer = layers_[asked.layer];
         out.filling         = n_filled_ < group_.n_slots;
         count_uses(asked);
-        out.hits = selected_.size() - misses_.size();
+        out.hits = selected_.experts().size() - misses_.size();
 
         const uint64_t share = asked.cpu_part && !out.filling ? std::lround(settings.cpu_share * whole) : 0;
         const uint64_t owed  = misses_.size() * share + layer.carry;
@@ -43,9 +44,6 @@ class classlru final : public group_policy {
             const int32_t slot = n_filled_ < group_.n_slots ? n_filled_++ : evict(asked.layer);
             admit({ asked.layer, expert }, slot);
             out.uploads.push_back({ expert, slot });
-        }
-        for (const int32_t expert : selected_) {
-            tokens_of_[expert] = 0;
         }
         layer.clock += asked.more_passes ? 0 : asked.n_tokens;
     }
@@ -110,23 +108,18 @@ class classlru final : public group_policy {
 
     void count_uses(const lookup & asked) {
         layer_state & layer = layers_[asked.layer];
-        selected_.clear();
+        selected_.read(asked);
         misses_.clear();
-        for (int32_t i = 0; i < asked.n_tokens * asked.n_used; ++i) {
-            const int32_t expert = asked.ids[i];
-            if (!tokens_of_[expert]) {
-                record & used = layer.experts[expert];
-                used.score    = used.score * std::exp2((used.last_use - layer.clock) / classlru_half_life) + 1;
-                used.last_use = layer.clock;
-                selected_.push_back(expert);
-                if (group_.of[asked.layer][expert] < group_.n_slots) {
-                    queue & from = queues_[std::exchange(used.rank, class_of(used.score))];
-                    queues_[used.rank].splice(queues_[used.rank].end(), from, used.place);
-                } else {
-                    misses_.push_back(expert);
-                }
+        for (const int32_t expert : selected_.experts()) {
+            record & used = layer.experts[expert];
+            used.score    = used.score * std::exp2((used.last_use - layer.clock) / classlru_half_life) + 1;
+            used.last_use = layer.clock;
+            if (group_.of[asked.layer][expert] < group_.n_slots) {
+                queue & from = queues_[std::exchange(used.rank, class_of(used.score))];
+                queues_[used.rank].splice(queues_[used.rank].end(), from, used.place);
+            } else {
+                misses_.push_back(expert);
             }
-            tokens_of_[expert] |= 1u << (i / asked.n_used);
         }
     }
 
@@ -137,7 +130,7 @@ class classlru final : public group_policy {
         });
         zero_slots_.release_all();
         for (size_t i = 0; i < count; ++i) {
-            while (i < count && !zero_slots_.take(tokens_of_[misses_[i]])) {
+            while (i < count && !zero_slots_.take(selected_.tokens_of(misses_[i]))) {
                 std::swap(misses_[i], misses_[--count]);
             }
         }
@@ -154,7 +147,7 @@ class classlru final : public group_policy {
 
     // Spares what the current lookup needs. There is always another, since the cache serves only batches that fit.
     int32_t evict(int32_t current) {
-        const auto is_free = [&](key each) { return each.layer != current || !tokens_of_[each.expert]; };
+        const auto is_free = [&](key each) { return each.layer != current || !selected_.tokens_of(each.expert); };
         key        victim{};
         double     oldest = -INFINITY;
         for (int rank = 0; rank < n_classes; ++rank) {
@@ -175,10 +168,9 @@ class classlru final : public group_policy {
     int32_t                      n_filled_ = 0;
 
     // Of the current lookup.
-    zero_slots            zero_slots_;
-    std::vector<uint32_t> tokens_of_; // by expert, a bit for each token
-    std::vector<int32_t>  selected_;
-    std::vector<int32_t>  misses_;
+    zero_slots           zero_slots_;
+    selection            selected_;
+    std::vector<int32_t> misses_;
 };
 
 } // namespace

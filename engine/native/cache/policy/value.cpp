@@ -1,4 +1,5 @@
 #include "policy.h"
+#include "selection.h"
 #include "zero_slots.h"
 
 #include <algorithm>
@@ -31,7 +32,7 @@ class value_policy final : public group_policy {
         half_life_(half_life),
         layers_(group.of.size()),
         zero_slots_(group.n_zero),
-        tokens_of_(group.layout.n_expert) {
+        selected_(group.layout.n_expert) {
         for (const int32_t layer : group.layout.layers) {
             layers_[layer].experts.resize(group.layout.n_expert);
         }
@@ -43,17 +44,17 @@ class value_policy final : public group_policy {
         out.cpu.clear();
         out.later.clear();
         count_uses(asked);
-        out.hits = selected_.size() - misses_.size();
+        out.hits = selected_.experts().size() - misses_.size();
 
         zero_slots_.release_all();
         for (const int32_t expert : misses_) {
-            const float extra = extra_time(settings.terms, out.uploads.size(), misses_.size(), selected_.size());
+            const float extra = extra_time(settings.terms, out.uploads.size(), misses_.size(), selected_.experts().size());
             const bool  full  = n_filled_ == group_.n_slots;
             const float aside = settings.terms.admission_cost;
             const bool  later = full && asked.cpu_part && aside > 0 && aside < extra;
             const bool  pays  = !full || !asked.cpu_part || pays_back(asked.layer, expert, settings.terms, later ? aside : extra);
             int32_t &   slot  = group_.of[asked.layer][expert];
-            if ((!pays || later) && zero_slots_.take(tokens_of_[expert])) {
+            if ((!pays || later) && zero_slots_.take(selected_.tokens_of(expert))) {
                 out.cpu.push_back(expert);
                 if (pays) {
                     slot = evict(victim_layer(asked.layer));
@@ -66,9 +67,6 @@ class value_policy final : public group_policy {
         }
         std::sort(out.uploads.begin(), out.uploads.end(), [](placed a, placed b) { return a.expert < b.expert; });
 
-        for (const int32_t expert : selected_) {
-            tokens_of_[expert] = 0;
-        }
         layers_[asked.layer].stale = true;
         layers_[asked.layer].clock += !asked.more_passes;
     }
@@ -131,18 +129,13 @@ class value_policy final : public group_policy {
     // Leaves the misses in order, the most used first.
     void count_uses(const lookup & asked) {
         layer_state & layer = layers_[asked.layer];
-        selected_.clear();
+        selected_.read(asked);
         misses_.clear();
-        for (int32_t i = 0; i < asked.n_tokens * asked.n_used; ++i) {
-            const int32_t expert = asked.ids[i];
-            if (!tokens_of_[expert]) {
-                layer.experts[expert] = make_record(uses(asked.layer, expert) + 1, layer.clock);
-                selected_.push_back(expert);
-                if (!holds(asked.layer, expert)) {
-                    misses_.push_back(expert);
-                }
+        for (const int32_t expert : selected_.experts()) {
+            layer.experts[expert] = make_record(uses(asked.layer, expert) + 1, layer.clock);
+            if (!holds(asked.layer, expert)) {
+                misses_.push_back(expert);
             }
-            tokens_of_[expert] |= 1u << (i / asked.n_used);
         }
         std::sort(misses_.begin(), misses_.end(), [&](int32_t a, int32_t b) {
             return std::pair(layer.experts[b].score, a) < std::pair(layer.experts[a].score, b);
@@ -181,7 +174,7 @@ class value_policy final : public group_policy {
         state.weakest       = none;
         state.stale         = false;
         for (int32_t expert = 0; expert < group_.layout.n_expert; ++expert) {
-            if (holds(layer, expert) & (state.experts[expert].rank < low) & !(spare_selected && tokens_of_[expert])) {
+            if (holds(layer, expert) & (state.experts[expert].rank < low) & !(spare_selected && selected_.tokens_of(expert))) {
                 state.weakest = expert;
                 low           = state.experts[expert].rank;
             }
@@ -199,10 +192,9 @@ class value_policy final : public group_policy {
     int32_t                  n_filled_ = 0;
 
     // Of the current lookup.
-    zero_slots            zero_slots_;
-    std::vector<uint32_t> tokens_of_; // by expert, a bit for each token
-    std::vector<int32_t>  selected_;
-    std::vector<int32_t>  misses_;
+    zero_slots           zero_slots_;
+    selection            selected_;
+    std::vector<int32_t> misses_;
 };
 
 } // namespace
