@@ -22,13 +22,13 @@ from bench.timing_mode import generated_trace, without_loops
 from bench.track import MARGIN_MIB, Track
 from bench.vram_cap import capped
 from expertd.engine.models.gguf_header import read_header
+from expertd.engine.placement.choices import PINNABLE
 from expertd.engine.protocol.config import GIB
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system import host
 from expertd.server.bench.race import CONVERSATION
 
 CONTEXT = 65_536
-PINNABLE = 0.8  # of the free RAM
 
 
 def fitting(shape: Shape, room: int) -> Shape:

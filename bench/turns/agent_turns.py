@@ -19,6 +19,7 @@ from bench.speed_limit import SpeedLimit
 from bench.timing_mode import LABEL, without_loops
 from bench.track import Track
 from bench.workloads import Phases, Workload
+from expertd.engine.placement.choices import PINNABLE
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system import host
@@ -76,7 +77,7 @@ def read_workloads(args: argparse.Namespace) -> dict[str, Workload]:
 def find_track(args: argparse.Namespace) -> Track:
     if args.device:
         rig = find_rig(args)
-        return Track.real(rig, rig.expert_bytes < 0.8 * host.available_ram(), args.context)
+        return Track.real(rig, rig.expert_bytes < PINNABLE * host.available_ram(), args.context)
     machine, routing = find_machine(args.machine), without_loops(args.routing)
     return Track.simulated(
         machine, SHAPES[args.shape], routing, context=args.context, real_time=args.real_time
