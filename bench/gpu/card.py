@@ -207,6 +207,7 @@ def measure(machine: Machine, threads: int, mib: int, tokens: int, seconds: floa
         "cpu_gibs": cpu_gib / long_part,
         "cpu_gflops": EXPERT_FLOPS * USED * ROWS / timed(cpu.experts(count, USED, ROWS)) / 1e9,
         "job_gibs": probe.cpu_gibs(threads=threads, weight_type="mxfp4", seconds=seconds),
+        "job_us": 0,  # that speed includes it
         "host_sort_us": host_sort_us(),
     }
     numbers["launch_us"], numbers["node_us"] = overheads(gpu)

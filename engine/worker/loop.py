@@ -24,7 +24,7 @@ from expertd.engine.system.child import Parent
 from expertd.engine.worker.batching.encoder import ImageEncoder
 from expertd.engine.worker.batching.pauses import PauseLimit
 from expertd.engine.worker.batching.pool import Memory, Pool
-from expertd.engine.worker.batching.runner import OutOfMemory, Runner
+from expertd.engine.worker.batching.runner import BuffersRefused, Runner
 from expertd.engine.worker.batching.scheduler import Batch, Scheduler
 from expertd.engine.worker.batching.sequences import Sequences, is_recurrent
 from expertd.engine.worker.batching.space import Demand
@@ -138,7 +138,7 @@ class Worker:
         if batch and self._encode(batch):
             try:
                 results, cost = self._run(batch)
-            except OutOfMemory:
+            except BuffersRefused:
                 self._mover.release()
                 self._scheduler.abandon(batch)
                 self._reporter.scheduled(None)

@@ -27,7 +27,7 @@ _SECTION = re.compile(r"\[\s*([^\]]*[^\]\s])\s*\]\s*([;#].*)?")
 _PAIR = re.compile(r"-*([A-Za-z_][\w.-]*)\s*=(.*?)(\s[;#].*)?")
 _BEFORE_COMMENT = re.compile(r"(-?[\d.]*|true|false|on|off|auto)[;#].*", re.IGNORECASE)
 # They hold for the whole server. To ignore one in a preset would leave it more open than its operator meant.
-_ACCESS = """
+ACCESS = """
     api_key api_key_file admin_key metrics_key guard_metrics no_metrics no_slots no_webui allowed_hosts
     response_store_mib response_store_days
 """.split()  # noqa: SIM905
@@ -69,7 +69,7 @@ class Preset:
             except UserError as error:
                 mistakes.append(f"{key} in {where} {error}")
         asked = overlay(self.settings, args, where, (), mistakes)
-        if changed := [name for name in _ACCESS if getattr(asked, name) != getattr(self.settings, name)]:
+        if changed := [name for name in ACCESS if getattr(asked, name) != getattr(self.settings, name)]:
             flags = ", ".join(flags_of(name)[0] for name in changed)
             raise UserError(f"{where} cannot set {flags} for the whole server: move that to the command line")
         settings = overlay(self.settings, args, where, flagged, [])

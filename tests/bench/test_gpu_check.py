@@ -51,7 +51,7 @@ def test_it_runs_on_the_emulated_gpu(tmp_path):
     assert "no real GPU" in race and "1,200 MiB" in race and "made up" in race
     ours, theirs = json.loads((tmp_path / "race.json").read_text())["runs"]
     assert ours["cache"]["hit_rate"] > 0 and "--moe-cache-mib" in theirs["command"]
-    assert len(re.findall(r"^\| [a-z].* \| [\d.]+ \| [\d.]+ \|$", busy, re.MULTILINE)) == 2
+    assert len(re.findall(r"\| Tokens a second \| [\d.]+ \| [\d.]+ \|$", busy, re.MULTILINE)) == 2
     assert (tmp_path / "live_check.md").read_text().count("| yes |") == 11
     assert "| 300 |" in (tmp_path / "lengths.md").read_text()
     assert (tmp_path / "switches.md").read_text().count("| yes |") == 2

@@ -33,6 +33,7 @@ model = {ranks}
 reranking = true
 """
 UNIQUE = {"id", "item_id", "created", "created_at", "completed_at", "draft_n", "draft_n_accepted"}
+UNIQUE |= {"sequence_number"}  # it counts events, and tokens that arrive together make one
 SECRET = "The code of the safe in the third room on the left is 4711."
 
 

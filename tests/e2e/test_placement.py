@@ -48,7 +48,7 @@ def test_a_card_that_holds_part_of_it_gives_the_rest_to_the_cache(starter):
             "as the model does not fit",
             "tokens instead of 131072",
             "are pinned",
-            "the link uploads them at",
+            "the link uploaded them at",
         ):
             assert words in server.log()
 

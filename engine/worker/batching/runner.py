@@ -19,7 +19,7 @@ from expertd.engine.worker.batching.segments import Segment
 ALLOCATION_FAILED = -2  # of llama_process
 
 
-class OutOfMemory(Exception):
+class BuffersRefused(Exception):
     """ggml freed a compute buffer to enlarge it for a batch, and was refused."""
 
 
@@ -45,7 +45,7 @@ class Runner:
         with self._attending_both_ways() if segment and segment.whole else nullcontext():
             status = llama.llama_process(self._context, llama.LLAMA_PROCESS_TYPE_DECODE, self._batch)
         if status == ALLOCATION_FAILED:
-            raise OutOfMemory
+            raise BuffersRefused
         if status:
             # The state of every sequence is in doubt now: only a restart is safe.
             raise RuntimeError(f"llama_process returned {status}: {' '.join(recent_errors)}")

@@ -10,7 +10,7 @@ from expertd.server.cli.program import parse
 from expertd.server.settings import sources
 from expertd.server.settings.flags import choices_of, flag_parser, flags_of
 from expertd.server.settings.keys import COMMANDS
-from expertd.server.settings.presets import PROTECTIONS, Preset, read_presets
+from expertd.server.settings.presets import ACCESS, Preset, read_presets
 from expertd.server.settings.schema import Settings
 from tests.server.settings.test_settings import refusal, settings, toml  # noqa: F401
 
@@ -54,7 +54,7 @@ def rounds():
 
 @pytest.mark.parametrize("spell", [str, lambda key: key.replace("-", "_").upper()], ids=["plain", "shouted"])
 def test_every_flag_means_the_same_as_a_key(spell, tmp_path, toml):  # noqa: F811
-    seen = set()
+    seen, actions = set(), flag_parser()._option_string_actions
     for flags in rounds():
         seen |= {flag for flag, _ in flags}
         expected = load(*(f"{flag}={value}" if value else flag for flag, value in flags))
@@ -62,7 +62,7 @@ def test_every_flag_means_the_same_as_a_key(spell, tmp_path, toml):  # noqa: F81
         keys = {spell(flag.lstrip("-")): value for flag, value in flags}.items()
         text = "".join(f"{key} = {json.dumps(value or True)}\n" for key, value in keys)
         assert load(*toml(text).split()).model_dump() | {"config": None} == expected.model_dump()
-        flags = [(flag, value) for flag, value in flags if flag not in PROTECTIONS]
+        flags = [(flag, value) for flag, value in flags if actions[flag].dest not in ACCESS]
         expected = load(*(f"{flag}={value}" if value else flag for flag, value in flags))
         keys = {spell(flag.lstrip("-")): value for flag, value in flags}.items()
         # In a preset, as in llama-server, C is --cpu-mask.
@@ -70,7 +70,7 @@ def test_every_flag_means_the_same_as_a_key(spell, tmp_path, toml):  # noqa: F81
         (ini := tmp_path / "presets.ini").write_text(text)
         preset = Preset(Settings()).overlaid(read_presets(ini)["*"], "a preset")
         assert preset.settings.model_dump() == expected.model_dump()
-    assert seen == flag_parser()._option_string_actions.keys() - {*COMMANDS, "--config"}
+    assert seen == actions.keys() - {*COMMANDS, "--config"}
 
 
 @pytest.mark.parametrize(
