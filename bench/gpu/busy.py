@@ -24,12 +24,16 @@ TOKENS = (8, 32, 128, 512, 2048)  # a token can take anything from a millisecond
 
 @contextmanager
 def spinning(count: int) -> Iterator[None]:
+    """With enough for every core, each keeps to one, or Linux may stack them and leave a core free."""
+    cores = sorted(os.sched_getaffinity(0))
     with ExitStack() as stack:
-        for _ in range(count):
+        for index in range(count):
             process = stack.enter_context(
                 subprocess.Popen([sys.executable, "-c", SPIN], stdout=subprocess.PIPE)
             )
             stack.callback(process.kill)
+            if count >= len(cores):
+                os.sched_setaffinity(process.pid, {cores[index % len(cores)]})
             process.stdout.readline()
         yield
 

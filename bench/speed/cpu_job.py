@@ -1,6 +1,6 @@
 """Times the CPU's job against ggml's graph, side by side, on experts that are not in the processor's cache.
 
-To turn AVX-512 off for both, set EXPERTD_LIB_DIR to a build with EXPERTD_CMAKE_ARGS=-DGGML_AVX512=OFF.
+Both use the instruction sets of the CPU backend, so EXPERTD_LIB_DIR can name a build with fewer.
 """
 
 import argparse

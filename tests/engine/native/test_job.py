@@ -120,7 +120,8 @@ def stopped_at_random(threads):
             if choose.random() < 0.5:
                 libc.tgkill(os.getpid(), thread, stop)
 
-    libc.signal(stop, libc.pause)
+    # ThreadSanitizer blocks every signal within a handler, so there a stop must end by itself.
+    libc.signal(stop, libc.usleep if "TSAN_OPTIONS" in os.environ else libc.pause)
     libc.signal(resume, libc.getpid)
     (meddler := threading.Thread(target=meddle)).start()
     try:
