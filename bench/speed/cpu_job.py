@@ -27,7 +27,7 @@ SETTLE_SECONDS = 0.012  # for which ggml's threads spin after a graph
 
 
 def experts_of(kind: str, width: int, neurons: int) -> Experts:
-    """Where a row is no multiple of the type's block, as llama-quantize has it: IQ4_NL for a narrow one."""
+    """A width is cut to whole blocks. A narrow expert keeps its neurons, and gets IQ4_NL for them."""
     block, block_bytes = GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
     if width % block:
         width = neurons = width // block * block
