@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import threading
+import time
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -120,6 +121,11 @@ def stopped_at_random(threads):
             if choose.random() < 0.5:
                 libc.tgkill(os.getpid(), thread, stop)
 
+    def release():
+        """Until they have ended: one that has no core may be yet to reach its pause()."""
+        while not all([libc.tgkill(os.getpid(), thread, resume) for thread in threads]):  # noqa: C419
+            time.sleep(0.01)
+
     # ThreadSanitizer blocks every signal within a handler, so there a stop must end by itself.
     libc.signal(stop, libc.usleep if "TSAN_OPTIONS" in os.environ else libc.pause)
     libc.signal(resume, libc.getpid)
@@ -129,10 +135,7 @@ def stopped_at_random(threads):
     finally:
         done.set()
         meddler.join()
-        libc.signal(stop, libc.getpid)
-        while any("State:\tS" in Path(f"/proc/self/task/{each}/status").read_text() for each in threads):
-            for thread in threads:
-                libc.tgkill(os.getpid(), thread, resume)
+        threading.Thread(target=release, daemon=True).start()
 
 
 def test_jobs_end_alike_while_helpers_are_stopped_and_resumed():
