@@ -162,15 +162,8 @@ def gaps(server: Server) -> Iterator[bool]:
             print(f"| {name} | {longest * 1000:.0f} | {'yes' if met else 'NO'} |")
 
 
-def flood(
-    server: Server,
-    name: str,
-    path: str,
-    contents: list[bytes],
-    small: Callable[[], bytes],
-    fills_engine: bool = False,
-) -> bool:
-    """Sends them all at once, beside a bystander's small requests, which in a full engine wait their turn."""
+def flood(server: Server, name: str, path: str, contents: list[bytes], small: Callable[[], bytes]) -> bool:
+    """Sends them all at once, beside a bystander's small requests."""
     front = psutil.Process(server.process.pid)
     processes, cap = [front, *front.children()], int(FLOOD_CAP_MIB * MIB)
     for process in processes:
@@ -204,7 +197,7 @@ def flood(
     outcomes = Counter(each.result()[0] for each in sent)
     refusal = max((each.result()[1] for each in sent if each.result()[0].startswith("4")), default=0)
     wait = max(seconds if outcome == "200" else FLOOD_SECONDS for outcome, seconds in beside.result())
-    met = peak < FLOOD_CAP_MIB and wait < (FLOOD_SECONDS if fills_engine else BYSTANDER_SECONDS)
+    met = peak < FLOOD_CAP_MIB and wait < BYSTANDER_SECONDS
     met = (
         met
         and set(outcomes) <= {"200", "400", "429", "held"}
@@ -243,7 +236,7 @@ def floods(folder: Path, model: Path) -> Iterator[bool]:
             [rerank(tokens, 2048)] * count,
         )
         with serve(reranker, *FLAGS, "--reranking", "-c", tokens + 32) as server:
-            yield flood(server, name, "/v1/rerank", contents, partial(rerank, 5, 1), fills_engine=True)
+            yield flood(server, name, "/v1/rerank", contents, partial(rerank, 5, 1))
     for count, each, tokens, fate in (
         (40, 128, 256, "too long"),
         (4, 128, 64, "which fit"),
@@ -252,7 +245,7 @@ def floods(folder: Path, model: Path) -> Iterator[bool]:
         name = f"{count} requests with {each} of 7000 by 7000 pixels, {fate}"
         with serve(model, *FLAGS, "-c", 16384, "--mmproj", projector, "--image-max-tokens", tokens) as server:
             contents = [images(huge, each) for _ in range(count)]
-            yield flood(server, name, CHAT, contents, small, fills_engine=each == 1)
+            yield flood(server, name, CHAT, contents, small)
 
 
 def main() -> None:
