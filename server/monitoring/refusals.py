@@ -65,10 +65,6 @@ class RefusalLog:
 
 
 def refusal_log(request: Request) -> RefusalLog:
-    """The guard's, which knows the keys. A caller's own app may have no guard."""
-    if not hasattr(request.state, "refusals"):
-        request.state.refusals = request.app.state.refusals = getattr(
-            request.app.state, "refusals", RefusalLog()
-        )
+    """The guard's, which knows the keys."""
     refusals: RefusalLog = request.state.refusals
     return refusals

@@ -49,8 +49,7 @@ class MeteredRoute(APIRoute):
             models = _models(request)
             door = models or await _inference(request)
             meter = request.state.meter = Meter(door.metrics)
-            meter.api_key = getattr(request.state, "api_key", "")
-            meter.several_keys = getattr(request.state, "several_keys", False)
+            meter.api_key, meter.several_keys = request.state.api_key, request.state.several_keys
             try:
                 if not models:
                     door.intake.admit()

@@ -33,21 +33,16 @@ _ITEMS = {
 }
 
 
-def _store_and_key(request: Request) -> tuple[ResponseStore | None, str]:
-    """A caller's own app may have neither."""
-    return getattr(request.app.state, "responses", None), getattr(request.state, "api_key", "")
-
-
 async def _session(request: Request, inference: CurrentInference) -> StoreSession:
-    return StoreSession(*_store_and_key(request), inference.limits)
+    return StoreSession(request.app.state.responses, request.state.api_key, inference.limits)
 
 
 @stored_router.delete("/v1/responses/{id}")
 @stored_router.delete("/responses/{id}", include_in_schema=False)
 async def delete_response(id: str, request: Request) -> Json:
     """Deletes its input and its output. Another key's response is not found."""
-    store, key = _store_and_key(request)
-    if store is None or not await asyncio.to_thread(store.delete, key, id):
+    store: ResponseStore | None = request.app.state.responses
+    if store is None or not await asyncio.to_thread(store.delete, request.state.api_key, id):
         raise HTTPException(404, "No response with this id is stored for this API key.")
     return {"id": id, "object": "response", "deleted": True}
 

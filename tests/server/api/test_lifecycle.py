@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 import openai
 import psutil
 import pytest
-from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from openai.types.chat import ChatCompletionChunk
 from prometheus_client import CollectorRegistry
@@ -20,10 +19,12 @@ from bench.servers import serve, wait_until
 from expertd.engine.client.supervisor import Engine, EngineState
 from expertd.engine.client.text_helper import TextHelper
 from expertd.engine.protocol.config import EngineConfig
-from expertd.server.api import install_error_handlers, router
 from expertd.server.api.core.defaults import Defaults
 from expertd.server.api.core.inference import Inference
+from expertd.server.app import create_app
 from expertd.server.limits import Limits
+from expertd.server.middleware.auth import Keys
+from expertd.server.middleware.origins import Origins
 from expertd.server.monitoring.request_metrics import RequestMetrics
 from tests.chats import both_ways, chat, refusal, user
 from tests.parrot import drone, say
@@ -205,16 +206,14 @@ def test_an_engine_failure_is_an_error_event_in_a_stream_and_a_503_otherwise(par
 
 @pytest.mark.parametrize("engine_is_first", [False, True])
 def test_every_route_says_503_until_the_model_has_loaded(parrot_model, engine_is_first):
-    app = FastAPI()
-    app.include_router(router)
-    install_error_handlers(app)
     engine, text = Engine(EngineConfig((parrot_model,))), TextHelper((parrot_model,))
     if engine_is_first:
         engine.placement, engine._state = SimpleNamespace(n_ctx=256), EngineState.READY
-    app.state.inference = Inference(
-        engine, text, "parrot", Defaults(), RequestMetrics(CollectorRegistry()), Limits()
+    inference = Inference(engine, text, "parrot", Defaults(), RequestMetrics(CollectorRegistry()), Limits())
+    app = create_app(
+        SimpleNamespace(inference=inference, engine=engine, tuner=None), Keys("unused"), Origins()
     )
-    with TestClient(app) as http:
+    with TestClient(app, base_url="http://localhost") as http:
         responses = [http.get(path) for path in ("/v1/models", "/v1/models/parrot", "/props")]
         responses.append(http.post("/v1/chat/completions", json={"messages": user("Hi"), "stream": True}))
         responses.append(http.post("/v1/completions", json={"prompt": "Hi"}))
