@@ -41,9 +41,8 @@ class WatchedFiles:
         self.on_refusal: Callable[[], None] = lambda: None
         self._paths = tuple(paths)
         self._first: dict[Path, str] = {}
-        self._known: dict[
-            Path, tuple[Stamp | None, str]
-        ] = {}  # a digest, and the file's status when it was taken
+        # A digest, and the file's status when it was taken.
+        self._known: dict[Path, tuple[Stamp | None, str]] = {}
         self._turn = asyncio.Lock()
 
     def digests(self) -> dict[Path, str]:
@@ -86,9 +85,8 @@ class WatchedFiles:
             unsure = list(self.changed)
             for path in self._paths:
                 with suppress(OSError):
-                    if not self._is_known(path, stamp_of(path)) or self._known[path][1] != self._first.get(
-                        path
-                    ):
+                    is_known = self._is_known(path, stamp_of(path))
+                    if not is_known or self._known[path][1] != self._first.get(path):
                         unsure.append(path)
             return not (unsure and _maps_any(pid, unsure))
 

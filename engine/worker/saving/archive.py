@@ -50,9 +50,8 @@ class Archive:
         self._index = PrefixIndex[Saved]()
         for saved in folder.scan():
             self._add(saved)
-        self._unchecked: dict[
-            float, dict[Parked, None]
-        ] = {}  # by part: those that `save_next` has yet to see
+        # By part: those that `save_next` has yet to see.
+        self._unchecked: dict[float, dict[Parked, None]] = {}
         self._reader, self._writer = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._read: _Read | None = None
         self._write: Future[tuple[Saved, set[str]]] | None = None
