@@ -10,6 +10,7 @@ import statistics
 import sys
 import time
 from collections import defaultdict
+from functools import partial
 
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.client.text_helper import TextHelper
@@ -18,6 +19,7 @@ from expertd.engine.protocol.config import MIB, CacheSettings, EngineConfig
 from expertd.engine.protocol.messages import Generate
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
 from expertd.engine.protocol.text import Chat, Options
+from expertd.engine.protocol.wanted import Origin, Wanted, fields_of
 
 TARGET_MS = 100.0
 SETTLING_STEPS = 12
@@ -80,7 +82,8 @@ async def measure(args: argparse.Namespace) -> tuple[str, dict[str, list[tuple[f
         await clock.gaps_ms(engine.cache, SETTLING_STEPS)
         for name, settings in changes(args.small_mib, args.large_mib) * args.rounds:
             before = engine.counters.totals()
-            await engine.set_cache(settings)
+            edit = partial(Wanted.changed, changes=fields_of(settings), origin=Origin.PATCH)
+            await engine.cache_owner.change(edit, exact=True)
             first, *later = await clock.gaps_ms(settings, SETTLING_STEPS)
             after = engine.counters.totals()
             upload_ms = (after.reload_ns - before.reload_ns) / 1e6

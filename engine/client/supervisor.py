@@ -41,7 +41,7 @@ from expertd.engine.protocol.messages import (
 )
 from expertd.engine.protocol.placement import Placement
 from expertd.engine.protocol.routing import CacheCheckpoint, Layout, Step
-from expertd.engine.protocol.wanted import Origin, Wanted, fields_of
+from expertd.engine.protocol.wanted import Wanted
 from expertd.engine.system.contention import CoreWait
 
 log = logging.getLogger(__name__)
@@ -217,21 +217,6 @@ class Engine:
         else:
             self._generations.emit(generation.submit.id, Failed("The engine is not running."))
         return generation
-
-    async def set_cache(self, settings: CacheSettings) -> None:
-        """Applies between two steps. Raises UserError if the engine refuses, and the old settings stay.
-
-        A sleeping engine is left alone, and wakes with the settings.
-        """
-
-        def edit(wanted: Wanted) -> Wanted:
-            return wanted.changed(fields_of(settings), Origin.SAVED)
-
-        if self._state is EngineState.ASLEEP and not self.sleep.wanted.is_set():
-            self.cache_owner.note(edit)
-            self.cache_owner.in_force = settings
-        else:
-            await self.cache_owner.change(edit, exact=True)
 
     def peek(self) -> bytes:
         """The cache's snapshot as of the last call. It asks for the next, without waiting or waking."""

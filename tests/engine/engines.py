@@ -9,6 +9,7 @@ from unittest import mock
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.messages import Failed, Finished, Generate, PromptScores, Started, Token
+from expertd.engine.protocol.wanted import Origin, fields_of
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 TOLERANCE = 0.001  # nats; ten tokens missing from the context move them by a hundred times that
@@ -41,6 +42,11 @@ async def in_step(model, on_routing=None, **settings):
         with mock.patch("socket.socketpair", return_value=ends):
             engine = await stack.enter_async_context(running(model, on_routing, **settings))
         yield engine
+
+
+async def set_cache(engine, settings):
+    changes = fields_of(settings)
+    await engine.cache_owner.change(lambda wanted: wanted.changed(changes, Origin.SAVED), exact=True)
 
 
 def text(seed, length):

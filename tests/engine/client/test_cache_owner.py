@@ -18,7 +18,7 @@ from expertd.engine.protocol.wanted import Origin
 from expertd.tuning.jobs.controller import CacheController
 from expertd.tuning.jobs.job import SavedResult
 from tests.engine.cards import ON_CARD, SCRATCH_MIB, eventually, fall_asleep
-from tests.engine.engines import ask, assert_same, running, text
+from tests.engine.engines import ask, assert_same, running, set_cache, text
 
 pytestmark = pytest.mark.anyio
 
@@ -79,9 +79,9 @@ async def test_memory_that_another_program_frees_can_be_used(card):
     await card.leave_room(3)
     async with running(card.model, **ON_CARD) as engine:
         with pytest.raises(UserError, match="the largest that does is 3 MiB"):
-            await engine.set_cache(CacheSettings(6, 0.0))
+            await set_cache(engine, CacheSettings(6, 0.0))
         await card.leave_room(6)
-        await engine.set_cache(CacheSettings(6, 0.0))
+        await set_cache(engine, CacheSettings(6, 0.0))
 
 
 async def test_a_trials_setting_is_never_a_fallback(card):
@@ -174,7 +174,7 @@ async def test_banks_are_cut_to_fit_the_largest_buffer(synthetic, monkeypatch, s
         assert_same(reply := await ask(engine, text(1, 40)), expected)
         assert reply.timings.cache.hits
         layout = engine.layout
-        await engine.set_cache(CacheSettings(4, 0.5))
+        await set_cache(engine, CacheSettings(4, 0.5))
         assert_same(await ask(engine, text(1, 40)), expected)
         assert engine.layout == layout
 

@@ -19,7 +19,7 @@ from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.engine.protocol.messages import Failed, Load, Token
 from expertd.engine.system.child import Child
 from tests.engine.cards import eventually
-from tests.engine.engines import ask, finish, in_step, running, submit, text, until
+from tests.engine.engines import ask, finish, in_step, running, set_cache, submit, text, until
 
 pytestmark = pytest.mark.anyio
 
@@ -34,7 +34,7 @@ async def kill(engine):
 async def test_a_crash_fails_the_running_and_keeps_the_queue_the_settings_and_the_counters(synthetic):
     routing = []
     async with in_step(synthetic("tiny"), routing.append, parallel=1, **CACHED) as engine:
-        await engine.set_cache(wanted := replace(engine.cache, size_mib=3, cpu_share=0.25))
+        await set_cache(engine, wanted := replace(engine.cache, size_mib=3, cpu_share=0.25))
         active, queued, abandoned = submit(engine, text(1, 5), 1000), *(submit(engine, [n]) for n in (2, 3))
         await until(active, Token)
         assert engine.load[:2] == (1, 2)
@@ -42,7 +42,7 @@ async def test_a_crash_fails_the_running_and_keeps_the_queue_the_settings_and_th
         counted, logged = engine.counters.tally(), len(routing)
         assert isinstance((await finish(active)).end, Failed)
         with pytest.raises(EngineUnavailable):
-            await engine.set_cache(wanted)
+            await set_cache(engine, wanted)
         abandoned.cancel()
         assert (await finish(abandoned)).end.reason == "cancelled"
         late = submit(engine, [4])
@@ -69,7 +69,7 @@ async def test_a_hang_is_a_crash_and_idleness_is_not(synthetic, monkeypatch, tmp
         os.kill(pid, signal.SIGSTOP)
         allow(0.5)
         with pytest.raises(EngineUnavailable):
-            await engine.set_cache(replace(before := engine.cache, size_mib=3))
+            await set_cache(engine, replace(before := engine.cache, size_mib=3))
         allow(500)
         assert isinstance((await finish(active)).end, Failed)
         assert (await ask(engine, [1])).end.reason == "length"
@@ -79,9 +79,9 @@ async def test_a_hang_is_a_crash_and_idleness_is_not(synthetic, monkeypatch, tmp
 async def test_a_setting_that_keeps_killing_the_engine_is_dropped(synthetic, monkeypatch):
     monkeypatch.setattr(recovery, "FIRST_DELAY_SECONDS", 0.01)
     async with running(synthetic("tiny"), **CACHED) as engine:
-        await engine.set_cache(good := replace(engine.cache, size_mib=3))
+        await set_cache(engine, good := replace(engine.cache, size_mib=3))
         await ask(engine, [1])
-        await engine.set_cache(bad := replace(engine.cache, size_mib=5))
+        await set_cache(engine, bad := replace(engine.cache, size_mib=5))
         for _ in range(recovery.STRIKES):
             assert engine.cache == bad
             await kill(engine)
@@ -164,7 +164,7 @@ async def test_start_says_why_and_stop_ends_every_request_and_the_process(synthe
     for generation in (*generations, submit(engine, [3])):
         assert isinstance((await finish(generation)).end, Failed)
     with pytest.raises(EngineUnavailable):
-        await engine.set_cache(CacheSettings(0, 0.0))
+        await set_cache(engine, CacheSettings(0, 0.0))
     assert not psutil.pid_exists(pid)
 
 

@@ -25,7 +25,7 @@ from expertd.server.cli.program import parse
 from expertd.tuning.analysis.loops import find_loops
 from expertd.tuning.routing_log.trace import convert, read_trace
 from expertd.tuning.routing_log.writer import RoutingLog
-from tests.engine.engines import finish, text
+from tests.engine.engines import finish, set_cache, text
 from tests.tools import paused
 
 TRACES = Path(__file__).resolve().parents[4] / "shared" / "traces"
@@ -137,7 +137,7 @@ async def test_our_log_replays_to_our_counters(synthetic, tmp_path, shape):
         # One stream runs through the changes. Each setting also serves three of its own, side by side.
         lasting = stream(0, 5, 1500)
         for turn in range(15):
-            await engine.set_cache(CacheSettings(next(sizes), next(shares)))
+            await set_cache(engine, CacheSettings(next(sizes), next(shares)))
             with paused(engine.pid):
                 brief = [stream(turn + length, length, 8) for length in (20, 32, 90)]
             await asyncio.gather(*map(finish, brief))

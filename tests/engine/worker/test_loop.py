@@ -10,7 +10,7 @@ from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import Failed, Load, Started, Token
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
-from tests.engine.engines import ask, assert_same, finish, in_step, submit, text, until
+from tests.engine.engines import ask, assert_same, finish, in_step, set_cache, submit, text, until
 
 pytestmark = pytest.mark.anyio
 
@@ -62,7 +62,7 @@ async def test_the_steps_add_up_to_the_counters_and_to_a_lone_request(engine, ro
 async def test_the_cache_changes_between_two_steps_of_a_reply(engine, routing):
     expected = await ask(engine, text(5, 20), 100)
     generation, wanted = submit(engine, text(5, 20), 100), replace(engine.cache, size_mib=6, cpu_share=0.25)
-    await engine.set_cache(wanted)
+    await set_cache(engine, wanted)
     assert (
         engine.cache == wanted == [each for each in routing if isinstance(each, CacheCheckpoint)][-1].settings
     )
@@ -72,7 +72,7 @@ async def test_the_cache_changes_between_two_steps_of_a_reply(engine, routing):
 async def test_a_refused_change_leaves_the_settings(engine):
     before = engine.cache
     with pytest.raises(UserError, match="does not fit"):
-        await engine.set_cache(replace(before, size_mib=10**6))
+        await set_cache(engine, replace(before, size_mib=10**6))
     assert engine.cache == before
     assert (await ask(engine, text(6, 5))).end.reason == "length"
 

@@ -23,7 +23,7 @@ from expertd.tuning.reports import summary
 from expertd.tuning.reports.report import Comparison, NeedsProbes, Report
 from expertd.tuning.routing_log.writer import RoutingLog
 from tests.engine.cards import ON_CARD, eventually, fall_asleep
-from tests.engine.engines import ask, running, text
+from tests.engine.engines import ask, running, set_cache, text
 from tests.tuning.reports.made_up import made_up_job, made_up_report
 
 pytestmark = pytest.mark.anyio
@@ -359,7 +359,7 @@ async def test_tuning_follows_a_model_whose_experts_move_in_its_sleep(tuning, ca
 async def test_autotune_applies_on_real_traffic_alone_and_leaves_a_flag_as_it_is(tuning, monkeypatch):
     monkeypatch.setattr(autotune, "NEW_TOKENS", 200)
     async with tuning("apply", 0.05, moe_cache_mib=3) as rig:
-        await rig.engine.set_cache(CacheSettings(3, 0.1))
+        await set_cache(rig.engine, CacheSettings(3, 0.1))
         await asyncio.sleep(0.2)
         assert not rig.jobs
         async with asyncio.timeout(240):

@@ -5,7 +5,7 @@ import pytest
 from expertd.engine.protocol.config import CacheSettings
 from expertd.engine.protocol.messages import Token
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
-from tests.engine.engines import TOLERANCE, ask, finish, in_step, running, submit, text, until
+from tests.engine.engines import TOLERANCE, ask, finish, in_step, running, set_cache, submit, text, until
 
 pytestmark = pytest.mark.anyio
 
@@ -20,7 +20,7 @@ async def test_a_stream_changed_twenty_times_ends_as_an_undisturbed_one(syntheti
         stream = submit(engine, prompt, 8000)
         for settings in changes:
             events += await until(stream, Token)
-            await engine.set_cache(settings)
+            await set_cache(engine, settings)
             seen = len(routing)
             while sum(isinstance(record, Step) for record in routing[seen:]) < 4:
                 events += await stream.receive()
@@ -52,7 +52,7 @@ async def test_the_hot_set_outlives_a_shrink_and_a_time_with_no_cache(synthetic)
         await ask(engine, text(1, 8), 200)
         for size_mib, share in [(3, 0.5), (3, 0.0), (0, 0.0), (3, 0.5)]:
             before = engine.counters.totals()
-            await engine.set_cache(CacheSettings(size_mib, share))
+            await set_cache(engine, CacheSettings(size_mib, share))
             after = engine.counters.totals()
             assert after.slots_filled == after.slots
             assert (after.slots > 0) == (after.reload_bytes > before.reload_bytes) == (size_mib > 0)

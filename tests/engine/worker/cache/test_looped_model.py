@@ -4,7 +4,7 @@ import pytest
 
 from expertd.engine.protocol.config import VALUE, CacheSettings
 from expertd.engine.tools.replay import total
-from tests.engine.engines import ask, assert_same, running, text
+from tests.engine.engines import ask, assert_same, running, set_cache, text
 
 pytestmark = pytest.mark.anyio
 
@@ -22,7 +22,7 @@ async def test_its_passes_share_their_slots(synthetic):
         async with running(synthetic("tiny-looped"), records.append, **CACHED, disable=disable) as engine:
             for prompt, reply in zip(PROMPTS, expected, strict=True):
                 assert_same(await ask(engine, prompt, 40), reply)
-                await engine.set_cache(CacheSettings(7, 0, VALUE))
+                await set_cache(engine, CacheSettings(7, 0, VALUE))
             counted, (group,) = engine.counters.tally(), engine.layout.groups
         replayed = total(records)
         assert (replayed.hits, replayed.cpu_misses) == (counted.hits, counted.cpu_misses)

@@ -19,6 +19,7 @@ from tests.engine.engines import (
     finish,
     in_step,
     running,
+    set_cache,
     submit,
     text,
     until,
@@ -98,7 +99,7 @@ async def test_a_pipelined_prompt_outlives_a_change_and_a_cancel(tmp_path):
         expected = await ask(cpu, prompt, 3)
     async with in_step(model, **CARD | sizes) as engine:
         await until(cancelled := submit(engine, prompt, 400), Started)
-        await engine.set_cache(CacheSettings(2, 0.5))
+        await set_cache(engine, CacheSettings(2, 0.5))
         cancelled.cancel()
         assert (await finish(cancelled)).end.reason == "cancelled"
         assert_same(await ask(engine, prompt, 3), expected)

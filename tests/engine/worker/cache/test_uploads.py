@@ -5,7 +5,18 @@ import pytest
 from expertd.engine.protocol.config import VALUE, CacheSettings
 from expertd.engine.protocol.messages import Token
 from expertd.engine.tools.replay import total
-from tests.engine.engines import Reply, ask, assert_same, finish, in_step, running, submit, text, until
+from tests.engine.engines import (
+    Reply,
+    ask,
+    assert_same,
+    finish,
+    in_step,
+    running,
+    set_cache,
+    submit,
+    text,
+    until,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -48,7 +59,7 @@ async def test_admissions_keep_the_logits_and_replay_exactly(synthetic, monkeypa
         for size_mib in (5, 4):
             for _ in range(10):
                 events += await until(stream, Token)
-            await engine.set_cache(CacheSettings(size_mib, 0, VALUE))
+            await set_cache(engine, CacheSettings(size_mib, 0, VALUE))
         assert_same(Reply(events + (await finish(stream)).events), expected)
         await agrees(engine, model, 100)
         counted, totals = engine.counters.tally(), engine.counters.totals()

@@ -15,7 +15,7 @@ from expertd.engine.protocol.placement import Speeds
 from expertd.engine.protocol.routing import LOOKUP, CacheCheckpoint, Group, Layout, Step
 from expertd.engine.tools.replay import replay, total
 from expertd.engine.worker.cache.timers import TEST_PART, UNTIMED_COST, WINDOW_LOOKUPS, AdmissionTimer, Timers
-from tests.engine.engines import TOLERANCE, finish, running, submit, text
+from tests.engine.engines import TOLERANCE, finish, running, set_cache, submit, text
 
 
 def start(slots, n_used=1, **terms):
@@ -149,7 +149,7 @@ async def test_live_changes_of_policy_keep_the_logits_and_replay_exactly(synthet
 
         replies = asyncio.gather(*(finish(submit(engine, prompt, 60)) for prompt in prompts))
         for settings in [CacheSettings(5, 0.5), CacheSettings(7, 0, VALUE), CacheSettings(4, 0, VALUE)] * 2:
-            await engine.set_cache(settings)
+            await set_cache(engine, settings)
         for found, reply in zip(await replies, expected, strict=True):
             assert found.tokens == reply.tokens
             assert found.events[-2].logprob == pytest.approx(reply.events[-2].logprob, abs=TOLERANCE)

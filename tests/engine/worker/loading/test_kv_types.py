@@ -3,7 +3,7 @@
 import pytest
 
 from expertd.engine.protocol.config import CacheSettings
-from tests.engine.engines import ask, running, text
+from tests.engine.engines import ask, running, set_cache, text
 
 pytestmark = pytest.mark.anyio
 
@@ -23,6 +23,6 @@ async def test_a_quantized_kv_cache_serves_through_every_change_of_the_expert_ca
     flags |= {"device": "emulated", "cpu_moe": True, "moe_cache_mib": 0, "load_mode": "mmap"}
     async with running(starter, **flags) as engine:
         for seed, settings in enumerate([(0, 0), (64, 0), (64, 0.5), (96, 0, "value"), (0, 0)]):
-            await engine.set_cache(CacheSettings(*settings))
+            await set_cache(engine, CacheSettings(*settings))
             assert len((await ask(engine, text(seed, 34), 2)).tokens) == 2
         assert engine.restarts == 0

@@ -11,7 +11,7 @@ from bench.synthetic import write_model
 from expertd.engine.protocol.config import MIB, CacheSettings, Emulation, EngineConfig
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import Plan
-from tests.engine.engines import ask, assert_same, finish, running, submit, text
+from tests.engine.engines import ask, assert_same, finish, running, set_cache, submit, text
 from tests.engine.paper_models import PaperModel
 
 pytestmark = pytest.mark.anyio
@@ -107,7 +107,7 @@ async def test_the_smallest_cache_that_is_offered_gives_every_layer_its_slots(st
 async def test_experts_in_ram_can_be_cached_later(synthetic, expected):
     async with running(synthetic("tiny"), device="emulated", cpu_moe=True, moe_cache_mib=0) as engine:
         assert (cached_layers(engine), engine.counters.totals().slots) == ([[0, 1, 2, 3]], 0)
-        await engine.set_cache(CacheSettings(4, 0.0))
+        await set_cache(engine, CacheSettings(4, 0.0))
         assert_same(await ask(engine, PROMPT), expected)
         assert engine.counters.tally().hits > 0
 

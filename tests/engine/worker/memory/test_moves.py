@@ -15,7 +15,18 @@ from expertd.engine.protocol.messages import Failed, Token
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
 from expertd.engine.tools.replay import total
 from expertd.engine.worker.batching.pool import IDLE_STEPS
-from tests.engine.engines import Reply, ask, assert_same, finish, in_step, running, submit, text, until
+from tests.engine.engines import (
+    Reply,
+    ask,
+    assert_same,
+    finish,
+    in_step,
+    running,
+    set_cache,
+    submit,
+    text,
+    until,
+)
 
 pytestmark = pytest.mark.anyio
 
@@ -142,11 +153,11 @@ async def test_moves_mix_with_changes_cancels_and_refusals(served, calm, model):
         streams[index] = generation, prompt, await until(generation, Token)
         if chance.random() < 0.5:
             with suppress(UserError):
-                await engine.set_cache(CacheSettings(chance.choice([0, 3, 10, 15]), chance.choice([0, 0.5])))
+                await set_cache(engine, CacheSettings(chance.choice([0, 3, 10, 15]), chance.choice([0, 0.5])))
     for index in list(streams):
         await end(index)
     served.take(0)
-    await engine.set_cache(CacheSettings(8, 0.5))
+    await set_cache(engine, CacheSettings(8, 0.5))
 
     for _, prompt, reply in sorted(ended, key=lambda each: each[0]):
         assert_same(reply, await ask(calm, prompt, len(reply.tokens)))
@@ -178,7 +189,7 @@ async def test_a_change_whose_way_back_is_refused_too_leaves_no_cache(synthetic,
         first = await ask(engine, text(1, 20))
         served.take(VRAM_MIB - 8)  # more than is free
         with suppress(UserError):
-            await engine.set_cache(CacheSettings(11, 0.5))
+            await set_cache(engine, CacheSettings(11, 0.5))
         assert_same(await ask(engine, text(1, 20)), first)
         assert (engine.vram.cache, engine.restarts) == (0, 0)
 
@@ -187,11 +198,11 @@ async def test_a_resize_uploads_only_what_the_old_banks_lack(synthetic, tmp_path
     roomy = {"emulation": Emulation(vram_mib=64), "moe_cache_mib": 6}
     async with serving(synthetic("tiny"), tmp_path, **roomy) as served:
         engine, expert_bytes = served.engine, served.engine.layout.groups[0].expert_bytes
-        await engine.set_cache(CacheSettings(7, 0.5))
+        await set_cache(engine, CacheSettings(7, 0.5))
         first = await ask(engine, text(1, 20), 40)
         for size_mib in (3, 6):
             before = engine.counters.totals()
-            await engine.set_cache(CacheSettings(size_mib, 0.5))
+            await set_cache(engine, CacheSettings(size_mib, 0.5))
             after = engine.counters.totals()
             assert (
                 after.reload_bytes - before.reload_bytes == max(0, after.slots - before.slots) * expert_bytes

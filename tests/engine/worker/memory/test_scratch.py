@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as Type
 from bench.synthetic import Shape, write_model
 from expertd.engine.protocol.config import MIB, CacheSettings
 from expertd.engine.protocol.errors import UserError
-from tests.engine.engines import ask, assert_same, text
+from tests.engine.engines import ask, assert_same, set_cache, text
 from tests.engine.worker.memory.test_moves import VRAM_MIB, serving
 
 pytestmark = pytest.mark.anyio
@@ -58,7 +58,7 @@ async def test_the_engine_outlives_the_loss_of_its_compute_buffers(synthetic, tm
         served.take(VRAM_MIB)  # whatever is freed from now on
         if moved_by != "prompt":
             with suppress(UserError):
-                await engine.set_cache(CacheSettings(0, 0.5))
+                await set_cache(engine, CacheSettings(0, 0.5))
         for _ in range(2):
             assert "another program" in (await ask(engine, text(2, 600))).end.message
 
@@ -66,7 +66,7 @@ async def test_the_engine_outlives_the_loss_of_its_compute_buffers(synthetic, tm
         again = await ask(engine, text(1, 100))
         assert (again.timings.cached_tokens, engine.restarts) == (99, 0)
         assert_same(again, first)
-        await engine.set_cache(CacheSettings(4, 0.5))
+        await set_cache(engine, CacheSettings(4, 0.5))
         assert (await ask(engine, text(3, 8))).timings.cache.hits
 
 
