@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.servers import ROOT, serve
+from bench.harness.servers import ROOT, serve
 from docs import settings_page
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

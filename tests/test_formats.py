@@ -11,7 +11,7 @@ import gguf
 import numpy as np
 import pytest
 
-from bench.simulation import Machine, Router, Simulation
+from bench.harness.simulation import Machine, Router, Simulation
 from expertd.engine.models.digests import Digest, digest_of, stamp_of
 from expertd.engine.models.files import resolve
 from expertd.engine.protocol.config import VALUE, CacheSettings

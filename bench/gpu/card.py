@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from bench.shapes import Tensor
+from bench.models.shapes import Tensor
 from expertd.engine.placement.choices import default_threads
 from expertd.engine.protocol.config import GIB, MIB, EngineConfig
 from expertd.engine.protocol.placement import Machine

@@ -32,9 +32,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench import offline, prebuilt
-from bench.budget import RESERVED, Budget, record
-from bench.offline import BUILDS, CACHE, ROOT, run
+from bench.gpu import prebuilt
+from bench.gpu.budget import RESERVED, Budget, record
+from bench.harness import offline
+from bench.harness.offline import BUILDS, CACHE, ROOT, run
 
 STAGES = (
     *("install", "model", "agree", "peer", "race", "busy", "live"),
@@ -112,7 +113,7 @@ class Stages:
         routing = args.routing or args.pack / ROUTING
         if args.routing or (routing.exists() and self._shape != "tiny"):
             options += ["--routing", routing]
-        self._record("race.md", "bench.routed_race", *options, *shlex.split(args.race))
+        self._record("race.md", "bench.gpu.routed_race", *options, *shlex.split(args.race))
 
     def busy(self) -> None:
         self._check("busy", *self._peer_flags())

@@ -14,13 +14,16 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from bench import offline, slim_cuda
-from bench.offline import BUILD, BUILDS, PYTHON_VERSION, ROOT, run
+from bench.gpu import slim_cuda
+from bench.harness import offline
+from bench.harness.offline import BUILD, BUILDS, PYTHON_VERSION, ROOT, run
 
 LIMIT_MB = 50
 AVX2 = ("SSE42", "AVX", "AVX2", "BMI2", "F16C", "FMA")
 PEER = Path("prebuilt", "peer", "llama-server")  # in the work folder
-_REPLAY = Path("llama.cpp", "scripts", "moe-cache-tune.py")  # bench.oracle looks for it in any build folder
+_REPLAY = Path(
+    "llama.cpp", "scripts", "moe-cache-tune.py"
+)  # bench.harness.oracle looks for it in any build folder
 
 
 def archive(pack: Path, python_version: str) -> Path:

@@ -4,8 +4,8 @@ import argparse
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from bench.rig import Rig
-from bench.servers import Server, serve
+from bench.harness.rig import Rig
+from bench.harness.servers import Server, serve
 from expertd.engine.models import files
 from expertd.engine.protocol.config import GIB
 

@@ -13,14 +13,14 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from bench.peer_sweep import PeerSetting, PeerSweep
-from bench.rig import Rig, add_peer, find_peer, find_rig
-from bench.servers import expertd
-from bench.shapes import SHAPES, Shape, tensors
+from bench.gpu.vram_cap import capped
+from bench.harness.rig import Rig, add_peer, find_peer, find_rig
+from bench.harness.servers import expertd
+from bench.models.shapes import SHAPES, Shape, tensors
 from bench.synthetic import write_model
-from bench.timing_mode import generated_trace, without_loops
-from bench.track import MARGIN_MIB, Track
-from bench.vram_cap import capped
+from bench.turns.peer_sweep import PeerSetting, PeerSweep
+from bench.turns.timing_mode import generated_trace, without_loops
+from bench.turns.track import MARGIN_MIB, Track
 from expertd.engine.models.gguf_header import read_header
 from expertd.engine.placement.choices import PINNABLE
 from expertd.engine.protocol.config import GIB
@@ -68,7 +68,7 @@ def race(rig: Rig, args: argparse.Namespace, more: list[str]) -> int:
     metadata = read_header(rig.model).metadata
     context = min(CONTEXT, metadata[f"{metadata['general.architecture']}.context_length"])
     track = Track.real(rig, rig.expert_bytes < PINNABLE * host.available_ram(), context)
-    rig.print_head(f"The race, with {track.vram_mib:,} MiB of VRAM free", "bench.routed_race")
+    rig.print_head(f"The race, with {track.vram_mib:,} MiB of VRAM free", "bench.gpu.routed_race")
     flags = ["--device", track.device, "-c", context, "--fit-target", MARGIN_MIB]
     flags += ["--spec-type", "none"]  # llama-server has no drafts, and a reply that counts is easy to guess
     flags += ["-cmoe"] * (rig.expert_bytes < rig.devices[0].free)  # or only llama-server would use its cache

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench.offline import BUILD, BUILDS, run
+from bench.harness.offline import BUILD, BUILDS, run
 
 WEIGHT_TYPES = ("Q4_K", "Q6_K", "Q8_0", "MXFP4")
 HEAD_SIZES = ("64", "128")

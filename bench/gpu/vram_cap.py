@@ -26,7 +26,7 @@ def capped(device: Device, mib: int) -> Iterator[None]:
 
 def hold_all_but(name: str, mib: int) -> int:
     """Until this process ends. Returns the bytes that are still free."""
-    from bench.card import ggml
+    from bench.gpu.card import ggml
     from expertd.engine.worker.loading import devices
 
     def free() -> int:

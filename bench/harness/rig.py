@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.servers import Server, build_peer, start
+from bench.harness.servers import Server, build_peer, start
 from expertd.engine.models import files
 from expertd.engine.placement.choices import default_threads
 from expertd.engine.protocol.config import MIB, EngineConfig

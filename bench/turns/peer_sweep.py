@@ -7,9 +7,9 @@ from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bench.timing_mode import Spent, digest, folder
-from bench.track import MARGIN_MIB, Track
-from bench.workloads import Phases, Workload
+from bench.turns.timing_mode import Spent, digest, folder
+from bench.turns.track import MARGIN_MIB, Track
+from bench.turns.workloads import Phases, Workload
 from expertd.engine.models.gguf_header import read_header
 from expertd.engine.protocol.config import MIB
 from expertd.server.bench.process import StartFailed

@@ -15,7 +15,7 @@ from typing import Self
 import numpy as np
 
 from bench.machines import Numbers, variables
-from bench.shapes import SHAPES, Shape
+from bench.models.shapes import SHAPES, Shape
 from bench.synthetic import write_model
 from expertd.engine.protocol.config import CacheSettings
 from expertd.engine.protocol.counters import CacheStats

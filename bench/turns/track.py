@@ -7,12 +7,12 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bench.harness.rig import Rig
+from bench.harness.servers import Server, expertd, start, wait_until
 from bench.machines import Numbers
-from bench.rig import Rig
-from bench.servers import Server, expertd, start, wait_until
-from bench.shapes import Shape, tensors
-from bench.timing_mode import Clock, hollow_model, simulate
-from bench.workloads import Client
+from bench.models.shapes import Shape, tensors
+from bench.turns.timing_mode import Clock, hollow_model, simulate
+from bench.turns.workloads import Client
 from expertd.engine.protocol.config import MIB
 from expertd.engine.system.paths import library_dir
 

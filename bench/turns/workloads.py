@@ -4,8 +4,8 @@ import itertools
 import random
 from dataclasses import dataclass
 
-from bench.servers import Server
-from bench.timing_mode import Clock, Spent
+from bench.harness.servers import Server
+from bench.turns.timing_mode import Clock, Spent
 from expertd.server.bench import client, workloads
 from expertd.server.bench.prompts import Text
 from expertd.tuning.jobs.traffic import PROMPTS

@@ -8,11 +8,11 @@ import sys
 import pytest
 
 from bench.agent_turns import speedups
+from bench.harness.servers import ROOT, build_peer
 from bench.machines import MACHINES
-from bench.servers import ROOT, build_peer
-from bench.shapes import SHAPES
-from bench.speed_limit import SpeedLimit
-from bench.timing_mode import Spent, generated_trace
+from bench.models.shapes import SHAPES
+from bench.turns.speed_limit import SpeedLimit
+from bench.turns.timing_mode import Spent, generated_trace
 from expertd.server.bench.workloads import AgentConversation
 from tests.tools import tool
 

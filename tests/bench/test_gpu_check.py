@@ -11,15 +11,15 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from bench import prebuilt
 from bench.agreement import differences
-from bench.budget import Budget, record
+from bench.gpu import prebuilt
+from bench.gpu.budget import Budget, record
+from bench.gpu.routed_race import fitting
+from bench.gpu.slim_cuda import HEAD_SIZES, WEIGHT_TYPES, keep_needed
+from bench.harness.offline import PYTHON_VERSION, is_needed
+from bench.harness.servers import ROOT
 from bench.machines import MACHINES
-from bench.offline import PYTHON_VERSION, is_needed
-from bench.routed_race import fitting
-from bench.servers import ROOT
-from bench.shapes import SHAPES, tensors
-from bench.slim_cuda import HEAD_SIZES, WEIGHT_TYPES, keep_needed
+from bench.models.shapes import SHAPES, tensors
 from bench.switches import Run, report
 from expertd.engine.protocol.errors import UserError
 
@@ -116,7 +116,7 @@ def test_the_slim_backend_keeps_only_the_kernels_that_the_checks_run():
 
 
 def test_the_cap_holds_the_rest_of_a_card():
-    code = "from bench.vram_cap import hold_all_but; print(hold_all_but('Emulated0', 1500) >> 20)"
+    code = "from bench.gpu.vram_cap import hold_all_but; print(hold_all_but('Emulated0', 1500) >> 20)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "1500\n"
 
 

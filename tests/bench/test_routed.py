@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from bench.agreement import TOLERANCE, ask, differences
-from bench.routed import FIRST_TOKEN, read_routes
-from bench.servers import ROOT, build_peer, serve, start
+from bench.harness.servers import ROOT, build_peer, serve, start
+from bench.models.routed import FIRST_TOKEN, read_routes
 from bench.synthetic import SHAPES, write_model
-from bench.timing_mode import generated_trace
+from bench.turns.timing_mode import generated_trace
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system.paths import library_dir
 

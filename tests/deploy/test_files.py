@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from bench.servers import ROOT
+from bench.harness.servers import ROOT
 from deploy.grafana import generate
 from expertd.engine.client.process import EXIT_GRACE_SECONDS, SAVING_SECONDS
 from expertd.server.middleware.connection_limit import OPEN_FILES

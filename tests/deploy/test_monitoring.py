@@ -13,7 +13,7 @@ import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.servers import ROOT, free_port, serve, wait_until
+from bench.harness.servers import ROOT, free_port, serve, wait_until
 from deploy.grafana.generate import FOLDER
 from expertd.engine.protocol.config import GIB
 from tests.tools import background, run, tool

@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 import httpx
 import yaml
 
-from bench.servers import ROOT, expertd, free_port, serve, start, wait_until
+from bench.harness.servers import ROOT, expertd, free_port, serve, start, wait_until
 from tests.tools import background, tool
 
 NGINX = """

@@ -16,8 +16,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from bench.pictures import picture
-from bench.servers import serve
+from bench.harness.servers import serve
+from bench.models.pictures import picture
 from bench.synthetic import write_projector
 from tests.parrot import say, write_parrot
 

@@ -3,7 +3,7 @@
 import re
 import subprocess
 
-from bench.servers import expertd, serve
+from bench.harness.servers import expertd, serve
 from expertd.engine.models.files import resolve
 from expertd.engine.protocol.config import CacheSettings
 from expertd.tuning.jobs.job import Job, SavedResult

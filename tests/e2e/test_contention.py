@@ -2,7 +2,7 @@
 
 import os
 
-from bench.servers import serve, wait_until
+from bench.harness.servers import serve, wait_until
 from expertd.engine.protocol.config import CONTENTION_LIMIT
 from expertd.engine.protocol.routing import Step
 from expertd.tuning.routing_log.trace import read_trace

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from bench.servers import serve
+from bench.harness.servers import serve
 from expertd.engine.protocol.config import DraftConfig
 from expertd.engine.protocol.errors import UserError
 from expertd.server.engine_config import engine_config

@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from bench.servers import expertd, serve, start, wait_until
+from bench.harness.servers import expertd, serve, start, wait_until
 from bench.synthetic import write_model
 from expertd.server.state import claim_folder
 from tests.chats import user

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from bench.servers import expertd, serve
+from bench.harness.servers import expertd, serve
 from expertd.engine.system.paths import library_dir
 
 OLD_DRIVER = "CUDA driver version is insufficient for CUDA runtime version"

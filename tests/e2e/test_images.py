@@ -10,9 +10,19 @@ from itertools import product
 
 import pytest
 
-from bench import vision_model
-from bench.pictures import ROUTES, body, data_url, image_part, next_turn, picture, show, text_part, turns
-from bench.servers import serve
+from bench.harness.servers import serve
+from bench.models import vision_model
+from bench.models.pictures import (
+    ROUTES,
+    body,
+    data_url,
+    image_part,
+    next_turn,
+    picture,
+    show,
+    text_part,
+    turns,
+)
 from bench.synthetic import write_projector
 from expertd.engine.protocol.config import MIB
 

@@ -12,8 +12,8 @@ import shutil
 
 import pytest
 
-from bench.pictures import ROUTES, body, image_part, picture, text_part, turns
-from bench.servers import expertd, serve, start, wait_until
+from bench.harness.servers import expertd, serve, start, wait_until
+from bench.models.pictures import ROUTES, body, image_part, picture, text_part, turns
 from bench.synthetic import write_model, write_projector
 from tests.engine.models.test_digests import edit
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from bench.agreement import counts
-from bench.oracle import replay_upstream
-from bench.servers import serve
+from bench.harness.oracle import replay_upstream
+from bench.harness.servers import serve
 
 SIZE_MIB = 128
 SHARES = (0, 0.5, 1)

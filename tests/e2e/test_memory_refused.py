@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from bench.servers import serve
+from bench.harness.servers import serve
 from expertd.engine.protocol.config import MIB
 
 FLAGS = ("--device", "emulated", "--emulated-vram-mib", 24, "-cmoe", "--fit-target", 1, "--moe-cache-mib", 0)

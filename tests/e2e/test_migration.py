@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from bench.servers import expertd, serve
+from bench.harness.servers import expertd, serve
 
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}!"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from bench.servers import expertd, serve, wait_until
+from bench.harness.servers import expertd, serve, wait_until
 from bench.synthetic import write_model
 from tests.chats import user
 from tests.tools import engines, paused

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from bench.servers import expertd, serve
+from bench.harness.servers import expertd, serve
 from bench.synthetic import write_model
 
 EMULATED = ("--device", "emulated")

@@ -3,7 +3,7 @@
 import sqlite3
 from contextlib import closing
 
-from bench.servers import expertd, serve, start
+from bench.harness.servers import expertd, serve, start
 from expertd.tuning.analysis.recording import load_log
 
 EMULATED = ("--device", "emulated", "-t", 1, "-c", 512)

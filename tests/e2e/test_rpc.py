@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from bench.servers import expertd, free_port, serve, wait_until
+from bench.harness.servers import expertd, free_port, serve, wait_until
 from tests.tools import background
 
 FLAGS = ("-t", 1, "-c", 8192, "--moe-cache-mib", 4, "--moe-cache-cpu-share", 0.5, "--device", "RPC0")

@@ -12,7 +12,7 @@ import openai
 import psutil
 import pytest
 
-from bench.servers import ADMIN_KEY, expertd, start, wait_until
+from bench.harness.servers import ADMIN_KEY, expertd, start, wait_until
 from bench.synthetic import SHAPES, write_model
 
 PRESETS = """

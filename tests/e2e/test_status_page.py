@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from bench.servers import ADMIN_KEY, serve, wait_until
+from bench.harness.servers import ADMIN_KEY, serve, wait_until
 from expertd.engine.protocol.config import CacheSettings
 from tests.tools import engines, paused, tool
 from tests.tuning.reports.made_up import made_up_job, made_up_report

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from bench.servers import ADMIN_KEY, expertd, free_port, serve, wait_until
+from bench.harness.servers import ADMIN_KEY, expertd, free_port, serve, wait_until
 
 SLOW_LINK = (
     "--device",

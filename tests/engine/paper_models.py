@@ -6,7 +6,7 @@ test_loader.py checks the sums against the real measurements.
 from collections import defaultdict
 from itertools import accumulate
 
-from bench.shapes import SHAPES, tensors
+from bench.models.shapes import SHAPES, tensors
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.placement import Experts, Model, Needs
 

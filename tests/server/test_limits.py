@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.servers import serve, wait_until
+from bench.harness.servers import serve, wait_until
 from expertd.engine.protocol.config import MIB
 from expertd.server.api.core.admission import LARGEST_BODIES_AT_ONCE, SMALL_BYTES, Admission, ValueCounter
 from expertd.server.api.core.exceptions import Overloaded

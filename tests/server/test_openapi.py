@@ -1,5 +1,5 @@
 from bench.fuzz import FLAGS, fuzz
-from bench.servers import serve
+from bench.harness.servers import serve
 
 
 def test_schemathesis_finds_no_server_error_and_no_hang(synthetic):

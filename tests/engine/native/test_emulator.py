@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from bench.machines import MACHINES, variables
-from bench.shapes import SHAPES
-from bench.timing_mode import generated_trace, hollow_model, simulate
+from bench.models.shapes import SHAPES
+from bench.turns.timing_mode import generated_trace, hollow_model, simulate
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.routing import LOOKUP, Step
 from expertd.tuning.routing_log.trace import read_trace

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench.expert_graph import Experts, Layer, call, thread_pool
-from bench.servers import wait_until
+from bench.harness.servers import wait_until
+from bench.models.expert_graph import Experts, Layer, call, thread_pool
 
 PLAIN = Experts("F32", "F32", width=96, neurons=200, count=6)
 LARGE = Experts("MXFP4", "Q8_0", width=512, neurons=768, count=8, biases=True)

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from bench.servers import wait_until
+from bench.harness.servers import wait_until
 from expertd.engine.protocol.config import CONTENTION_LIMIT
 from expertd.engine.system import contention
 from expertd.engine.system.contention import WINDOW_SECONDS, CoreWait

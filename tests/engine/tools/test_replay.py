@@ -12,9 +12,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.oracle import load_script
-from bench.servers import expertd
-from bench.simulation import SMALL, Machine, Router, Simulation
+from bench.harness.oracle import load_script
+from bench.harness.servers import expertd
+from bench.harness.simulation import SMALL, Machine, Router, Simulation
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.config import MIB, CacheSettings, EngineConfig
 from expertd.engine.protocol.errors import UserError

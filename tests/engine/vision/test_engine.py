@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.pictures import picture, text_part
+from bench.models.pictures import picture, text_part
 from bench.synthetic import TILE_TOKENS, write_model, write_projector
 from expertd.engine.client.text_helper import TextHelper
 from expertd.engine.protocol.config import DraftConfig, Emulation, Vision

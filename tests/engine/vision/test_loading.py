@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from bench.pictures import picture
+from bench.models.pictures import picture
 from bench.synthetic import write_projector
 from expertd.engine.protocol.config import MIB, Emulation, Vision
 from expertd.engine.protocol.errors import UserError

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from bench.pictures import picture
+from bench.models.pictures import picture
 from expertd.engine.vision import pixels
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from bench.servers import serve
+from bench.harness.servers import serve
 from tests.parrot import CONTEXT, write_parrot
 
 

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.pictures import ROUTES, body, data_url, turns
-from bench.pictures import text_part as text
+from bench.models.pictures import ROUTES, body, data_url, turns
+from bench.models.pictures import text_part as text
 from expertd.engine.protocol.text import BadInput, Chat
 from expertd.server.api.core.turns import Attachment, said
 from expertd.server.limits import Limits

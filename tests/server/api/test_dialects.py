@@ -8,7 +8,7 @@ import anthropic
 import psutil
 import pytest
 
-from bench.servers import serve, wait_until
+from bench.harness.servers import serve, wait_until
 from tests.chats import chat, function, refusal, user
 from tests.dialects import (
     RESPONSE_EVENT,

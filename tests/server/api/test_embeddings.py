@@ -4,7 +4,7 @@ import numpy as np
 import openai
 import pytest
 
-from bench.servers import serve
+from bench.harness.servers import serve
 
 TEXTS = ["one", "a longer text, with ünïcode", "x" * 500, *(f"text {number}" for number in range(40))]
 

@@ -15,7 +15,7 @@ from fastapi.testclient import TestClient
 from openai.types.chat import ChatCompletionChunk
 from prometheus_client import CollectorRegistry
 
-from bench.servers import serve, wait_until
+from bench.harness.servers import serve, wait_until
 from expertd.engine.client.supervisor import Engine, EngineState
 from expertd.engine.client.text_helper import TextHelper
 from expertd.engine.protocol.config import EngineConfig

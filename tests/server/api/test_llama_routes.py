@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from bench.servers import serve, wait_until
+from bench.harness.servers import serve, wait_until
 from bench.synthetic import IM_END, IM_START, write_model
 from expertd.server.api.core.lines import LineLimits
 

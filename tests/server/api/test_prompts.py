@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from bench.servers import serve
+from bench.harness.servers import serve
 from tests.chats import chat, function, refusal, user
 from tests.parrot import say
 

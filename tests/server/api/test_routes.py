@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.servers import serve
+from bench.harness.servers import serve
 
 OPENAI, ANTHROPIC = {"error"}, {"type", "error", "request_id"}
 KEY = {"X-Api-Key": "key"}

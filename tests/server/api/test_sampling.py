@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.servers import serve
+from bench.harness.servers import serve
 from bench.synthetic import IM_START
 from expertd.engine.protocol.text import sampler_order
 from tests.chats import both_ways, chat, function, refusal, user

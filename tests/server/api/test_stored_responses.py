@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from bench.servers import serve, wait_until
+from bench.harness.servers import serve, wait_until
 from expertd.engine.protocol.errors import EngineUnavailable
 from expertd.engine.protocol.text import BadInput
 from expertd.server.api.openai.responses_request import ResponsesRequest

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.servers import free_port
+from bench.harness.servers import free_port
 from expertd.engine.protocol.errors import UserError
 from expertd.server.bench.results import ServerRun
 from expertd.server.bench.servers import parse_command

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from bench.servers import build_peer, expertd, serve, wait_until
+from bench.harness.servers import build_peer, expertd, serve, wait_until
 from expertd.engine.models.files import resolve
 from expertd.engine.protocol.errors import UserError
 from tests.tools import tool

@@ -3,7 +3,7 @@ import subprocess
 
 import pytest
 
-from bench.servers import expertd
+from bench.harness.servers import expertd
 from expertd.engine.protocol.errors import UserError
 from expertd.server.cli.program import parse
 from expertd.server.settings.flags import choices_of, default_of, value_name_of

@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from huggingface_hub import constants
 
-from bench.servers import expertd
+from bench.harness.servers import expertd
 from bench.synthetic import write_projector
 from expertd.engine.models.catalog import cached_models
 from expertd.engine.models.files import STARTER, STARTER_REVISION, starter_path

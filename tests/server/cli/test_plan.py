@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from bench.simulation import SMALL, Machine, Router, Simulation
+from bench.harness.simulation import SMALL, Machine, Router, Simulation
 from expertd.engine.models import files
 from expertd.engine.protocol.config import CacheSettings
 from expertd.engine.protocol.errors import UserError

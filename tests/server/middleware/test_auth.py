@@ -10,7 +10,7 @@ from fastapi.routing import iter_route_contexts
 from prometheus_client import CollectorRegistry
 from starlette.requests import Request
 
-from bench.servers import ADMIN_KEY, expertd, serve, wait_until
+from bench.harness.servers import ADMIN_KEY, expertd, serve, wait_until
 from expertd.server import state
 from expertd.server.app import create_app
 from expertd.server.middleware.auth import Keys

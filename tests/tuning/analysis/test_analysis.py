@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench.simulation import FINGERPRINT, SMALL, Machine, Router, Simulation
+from bench.harness.simulation import FINGERPRINT, SMALL, Machine, Router, Simulation
 from expertd.engine.protocol.config import GIB, CacheSettings
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.tools.replay import OUTCOME, Route

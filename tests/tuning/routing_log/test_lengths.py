@@ -1,4 +1,4 @@
-from bench.simulation import SMALL
+from bench.harness.simulation import SMALL
 from expertd.engine.protocol.config import MIB, CacheSettings, Lengths
 from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.routing import CacheCheckpoint, Step

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.simulation import SMALL, Machine, Router, Simulation
+from bench.harness.simulation import SMALL, Machine, Router, Simulation
 from expertd.engine.protocol.config import CacheSettings
 from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.errors import UserError

@@ -6,7 +6,7 @@ import pytest
 from gguf import GGMLQuantizationType as Type
 
 from bench.synthetic import SHAPES, Shape, write_model
-from bench.timing_mode import generated_trace
+from bench.turns.timing_mode import generated_trace
 from expertd.engine.protocol.config import VALUE, Emulation
 from expertd.engine.protocol.hot_set import HotSetFile
 from tests.engine.engines import ask, assert_same, running, text

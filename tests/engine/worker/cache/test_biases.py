@@ -9,7 +9,7 @@ from logging.handlers import BufferingHandler
 
 import pytest
 
-from bench.shapes import SHAPES, tensors
+from bench.models.shapes import SHAPES, tensors
 from expertd.engine.protocol.config import MIB, EngineConfig
 from expertd.engine.protocol.placement import Plan
 from tests.engine.engines import ask, assert_same, running, text

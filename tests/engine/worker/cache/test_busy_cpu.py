@@ -5,8 +5,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from bench.machines import MACHINES
-from bench.shapes import SHAPES
-from bench.timing_mode import generated_trace, hollow_model, simulate
+from bench.models.shapes import SHAPES
+from bench.turns.timing_mode import generated_trace, hollow_model, simulate
 from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.routing import Step
 from expertd.engine.tools.replay import total

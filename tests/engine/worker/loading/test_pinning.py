@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from bench.servers import serve
+from bench.harness.servers import serve
 from expertd.engine.protocol.config import GIB, MIB, EngineConfig
 from expertd.engine.protocol.placement import Plan
 from tests.engine.engines import DEFAULTS, TOLERANCE, text

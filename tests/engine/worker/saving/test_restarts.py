@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from bench.pictures import picture
+from bench.models.pictures import picture
 from bench.synthetic import TILE_TOKENS, write_model, write_projector
 from expertd.engine.client.supervisor import EngineState
 from expertd.engine.client.text_helper import TextHelper

@@ -1,0 +1,1 @@
+"""Starting servers, and other ground that the benchmarks and the tests share."""

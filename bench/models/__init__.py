@@ -1,0 +1,1 @@
+"""The models and inputs that are generated or fetched for a check."""

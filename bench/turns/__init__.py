@@ -1,0 +1,1 @@
+"""The parts of the race on agents' conversations."""
