@@ -15,11 +15,11 @@ from functools import partial
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.client.text_helper import TextHelper
 from expertd.engine.models.files import STARTER, resolve
+from expertd.engine.protocol.cache_target import CacheTarget, Origin, fields_of
 from expertd.engine.protocol.config import MIB, CacheSettings, EngineConfig
 from expertd.engine.protocol.messages import Generate
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
 from expertd.engine.protocol.text import Chat, Options
-from expertd.engine.protocol.wanted import Origin, Wanted, fields_of
 
 TARGET_MS = 100.0
 SETTLING_STEPS = 12
@@ -82,7 +82,7 @@ async def measure(args: argparse.Namespace) -> tuple[str, dict[str, list[tuple[f
         await clock.gaps_ms(engine.cache, SETTLING_STEPS)
         for name, settings in changes(args.small_mib, args.large_mib) * args.rounds:
             before = engine.counters.totals()
-            edit = partial(Wanted.changed, changes=fields_of(settings), origin=Origin.PATCH)
+            edit = partial(CacheTarget.changed, changes=fields_of(settings), origin=Origin.PATCH)
             await engine.cache_owner.change(edit, exact=True)
             first, *later = await clock.gaps_ms(settings, SETTLING_STEPS)
             after = engine.counters.totals()

@@ -10,10 +10,10 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Receive, Scope, Send
 
 from expertd.engine.client.supervisor import Engine
+from expertd.engine.protocol.cache_target import Origin
 from expertd.engine.protocol.config import GIB, POLICIES
 from expertd.engine.protocol.counters import ratio
 from expertd.engine.protocol.errors import EngineUnavailable
-from expertd.engine.protocol.wanted import Origin
 from expertd.server.api.core.route import served
 from expertd.server.served_model import ServedModel
 from expertd.tuning.jobs.job import Job
@@ -76,25 +76,25 @@ class CacheState(BaseModel):
 
     @classmethod
     def of(cls, engine: Engine, tuner: Tuner) -> "CacheState":
-        tally, totals = engine.counters.tally(), engine.counters.totals()
+        stats, totals = engine.counters.stats(), engine.counters.totals()
         return cls(
             size_mib=engine.cache.size_mib,
             cpu_share=engine.cache.cpu_share,
             policy=engine.cache.policy,
             largest_size_mib=engine.largest_cache_mib,
-            on_trial=tuner.control.in_trial,
-            held=sorted(tuner.control.held),
-            origins=engine.cache_owner.wanted.origins,
-            wanted_size_mib=engine.cache_owner.wanted.wish.size_mib,
+            on_trial=tuner.controller.in_trial,
+            held=sorted(tuner.controller.held),
+            origins=engine.cache_owner.target.origins,
+            wanted_size_mib=engine.cache_owner.target.overrides.size_mib,
             slots=totals.slots,
             slots_filled=totals.slots_filled,
-            hits=tally.hits,
-            misses=tally.misses,
-            cpu_misses=tally.cpu_misses,
-            hit_rate=tally.hit_rate,
-            uploaded_bytes=tally.decode_upload_bytes,
-            upload_gibs=ratio(tally.timed_bytes / GIB, tally.timed_ns / 1e9),
-            cpu_gibs=ratio(tally.cpu_bytes / GIB, tally.cpu_ns / 1e9),
+            hits=stats.hits,
+            misses=stats.misses,
+            cpu_misses=stats.cpu_misses,
+            hit_rate=stats.hit_rate,
+            uploaded_bytes=stats.decode_upload_bytes,
+            upload_gibs=ratio(stats.timed_bytes / GIB, stats.timed_ns / 1e9),
+            cpu_gibs=ratio(stats.cpu_bytes / GIB, stats.cpu_ns / 1e9),
         )
 
 

@@ -51,15 +51,15 @@ def test_a_stored_response_is_found_by_its_key_alone(folder):
 
 def test_the_routing_log_replays_to_the_counts_that_it_holds(folder):
     records = list(read_trace(folder / "routing"))
-    tallies = [record.tally for record in records if not isinstance(record, CacheCheckpoint)]
+    tallies = [record.stats for record in records if not isinstance(record, CacheCheckpoint)]
     assert {record.settings.policy for record in records if isinstance(record, CacheCheckpoint)} == {
         "value",
         "classlru",
     }
     replayed = total(records)
     assert replayed.tokens == 71
-    assert replayed.hits == sum(tally.hits for tally in tallies) > 0
-    assert replayed.cpu_misses == sum(tally.cpu_misses for tally in tallies) > 0
+    assert replayed.hits == sum(stats.hits for stats in tallies) > 0
+    assert replayed.cpu_misses == sum(stats.cpu_misses for stats in tallies) > 0
 
 
 @pytest.fixture
@@ -77,11 +77,11 @@ def tune(log, **options):
 
 def test_a_log_of_version_2_replays_to_its_counts_by_the_rules_of_its_time(second_log):
     records = list(read_trace(second_log))
-    tallies = [record.tally for record in records if isinstance(record, Step)]
+    tallies = [record.stats for record in records if isinstance(record, Step)]
     replayed = total(records)
-    assert replayed.hits == sum(tally.hits for tally in tallies) > 0
-    assert replayed.cpu_misses == sum(tally.cpu_misses for tally in tallies) > 0
-    assert replayed.uploaded_bytes == sum(tally.decode_upload_bytes for tally in tallies) > 0
+    assert replayed.hits == sum(stats.hits for stats in tallies) > 0
+    assert replayed.cpu_misses == sum(stats.cpu_misses for stats in tallies) > 0
+    assert replayed.uploaded_bytes == sum(stats.decode_upload_bytes for stats in tallies) > 0
 
     # Today's rules give it more slots, and even in as few, they upload no miss for lack of a zero slot.
     today = replace(records[0], older_engine=False)

@@ -94,11 +94,11 @@ class Simulation:
             replayed = replay(start, chunk)
             self._state = replayed.end
             for step, outcomes in zip(chunk, replayed.outcomes.reshape(len(chunk), -1), strict=True):
-                seconds, tally = self._clock(step, outcomes)
+                seconds, stats = self._clock(step, outcomes)
                 stall = self._random.uniform(2, 10) if self._random.random() < self.machine.stalls else 1
                 timed = seconds * stall * self._jitter()
                 self.records.append(
-                    replace(step, seconds=timed, tally=tally, core_wait=self.machine.core_wait)
+                    replace(step, seconds=timed, stats=stats, core_wait=self.machine.core_wait)
                 )
                 total += seconds
         return total

@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from expertd.engine.client.recovery import Recovery
+from expertd.engine.protocol.cache_target import CacheOverrides, CacheTarget
 from expertd.engine.protocol.config import CacheSettings
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.engine.protocol.messages import CacheStatus, ChangeCache
-from expertd.engine.protocol.wanted import Wanted, Wish
 
 log = logging.getLogger(__name__)
 
-Edit = Callable[[Wanted], Wanted]
+Edit = Callable[[CacheTarget], CacheTarget]
 
 
 class CacheOwner:
@@ -23,10 +23,10 @@ class CacheOwner:
     largest_mib: int
 
     def __init__(
-        self, wanted: Wanted, send: Callable[[ChangeCache], None], ready: Callable[[], bool]
+        self, target: CacheTarget, send: Callable[[ChangeCache], None], ready: Callable[[], bool]
     ) -> None:
-        self.wanted = wanted
-        self.recovery = Recovery(wanted)  # it never hears of a trial, so none can become a fallback
+        self.target = target
+        self.recovery = Recovery(target)  # it never hears of a trial, so none can become a fallback
         self.automatic_mib: int | None = None  # in place of the size that a crowded card allowed at loading
         self.limit_mib: int | None = None  # what other models leave it when the context is full
         self._shortfall: str | None = None
@@ -34,7 +34,7 @@ class CacheOwner:
         self._send, self._ready = send, ready
         self._turn = asyncio.Lock()  # fair, so changes are made in the order asked
         self._changes: set[asyncio.Task[Exception | None]] = set()
-        self._asked: tuple[Wanted, asyncio.Future[CacheStatus | None]] | None = None
+        self._asked: tuple[CacheTarget, asyncio.Future[CacheStatus | None]] | None = None
 
     @property
     def changing(self) -> bool:
@@ -43,15 +43,15 @@ class CacheOwner:
     @property
     def settled(self) -> CacheSettings:
         """The settings in force, or those that were before the trial."""
-        return self.wanted.trial.before if self.wanted.trial else self.in_force
+        return self.target.trial.before if self.target.trial else self.in_force
 
     @property
-    def wish(self) -> Wish:
-        return self.wish_for(self.wanted)
+    def overrides(self) -> CacheOverrides:
+        return self.overrides_for(self.target)
 
-    def wish_for(self, wanted: Wanted) -> Wish:
-        wish = wanted.wish
-        return replace(wish, size_mib=self.automatic_mib) if wish.size_mib is None else wish
+    def overrides_for(self, target: CacheTarget) -> CacheOverrides:
+        overrides = target.overrides
+        return replace(overrides, size_mib=self.automatic_mib) if overrides.size_mib is None else overrides
 
     async def limit(self, mib: int | None) -> None:
         """Returns once the cache is within it. An engine that is down takes it as it starts.
@@ -62,8 +62,8 @@ class CacheOwner:
             return
         lower, self.limit_mib = min(each for each in (mib, self.limit_mib) if each is not None), mib
 
-        def edit(wanted: Wanted) -> Wanted:
-            return wanted if max(self.settled.size_mib, self.in_force.size_mib) < lower else wanted.settled()
+        def edit(target: CacheTarget) -> CacheTarget:
+            return target if max(self.settled.size_mib, self.in_force.size_mib) < lower else target.settled()
 
         with suppress(EngineUnavailable):
             await self.change(edit, exact=False)
@@ -71,7 +71,7 @@ class CacheOwner:
     async def refit(self) -> None:
         """Takes as much of the wanted size as there is room for now. That ends a trial."""
         with suppress(EngineUnavailable):
-            await self.change(Wanted.settled, exact=False)
+            await self.change(CacheTarget.settled, exact=False)
 
     async def change(self, edit: Edit, *, exact: bool) -> None:
         """Raises UserError or EngineUnavailable, and then nothing has changed.
@@ -86,7 +86,7 @@ class CacheOwner:
 
     def note(self, edit: Edit) -> None:
         """An edit that needs no word to the engine: it is not running, or the values stay the same."""
-        self._adopt(edit(self.wanted))
+        self._adopt(edit(self.target))
         if self._asked:
             self._asked = edit(self._asked[0]), self._asked[1]
 
@@ -114,31 +114,31 @@ class CacheOwner:
 
     def went_down(self) -> None:
         """A trial ends with its engine."""
-        if self.wanted.trial:
-            self.in_force, self.wanted = self.settled, self.wanted.settled()
+        if self.target.trial:
+            self.in_force, self.target = self.settled, self.target.settled()
         if self._asked:
             self._asked[1].set_result(None)
             self._asked = None
 
     def served(self) -> None:
-        self.recovery.served(proves=not self.wanted.trial)
+        self.recovery.served(proves=not self.target.trial)
 
     def died(self, uptime_seconds: float) -> None:
-        on_trial = bool(self.wanted.trial or (self._asked and self._asked[0].trial))
+        on_trial = bool(self.target.trial or (self._asked and self._asked[0].trial))
         self.went_down()
         self.recovery.died(uptime_seconds, blames=not on_trial)
-        if (fallback := self.recovery.settings) != self.wanted:
-            log.warning("The engine keeps dying with %s: going back to %s", self.wanted, fallback)
-            self.wanted = fallback
+        if (fallback := self.recovery.settings) != self.target:
+            log.warning("The engine keeps dying with %s: going back to %s", self.target, fallback)
+            self.target = fallback
 
     async def _change(self, edit: Edit, exact: bool) -> Exception | None:
         async with self._turn:
             if not self._ready():
                 return EngineUnavailable("The engine is not ready.")
-            proposed = edit(self.wanted)
+            proposed = edit(self.target)
             answer: asyncio.Future[CacheStatus | None] = asyncio.get_running_loop().create_future()
             self._asked = proposed, answer
-            self._send(ChangeCache(self.wish_for(proposed), exact, self.limit_mib))
+            self._send(ChangeCache(self.overrides_for(proposed), exact, self.limit_mib))
             if (state := await answer) is None:
                 return EngineUnavailable("The engine stopped before the change was made.")
             return UserError(state.refusal) if state.refusal else None
@@ -147,6 +147,6 @@ class CacheOwner:
         if self._shortfall:
             log.log(logging.WARNING if self.limit_mib is None else logging.INFO, "%s", self._shortfall)
 
-    def _adopt(self, wanted: Wanted) -> None:
-        self.wanted = wanted
-        self.recovery.in_force(wanted.settled())
+    def _adopt(self, target: CacheTarget) -> None:
+        self.target = target
+        self.recovery.in_force(target.settled())

@@ -19,6 +19,7 @@ from expertd.engine.client.watched_files import (
     WatchedFiles,
     model_paths,
 )
+from expertd.engine.protocol.cache_target import CacheTarget
 from expertd.engine.protocol.config import CacheSettings, EngineConfig
 from expertd.engine.protocol.counters import Counters
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
@@ -41,7 +42,6 @@ from expertd.engine.protocol.messages import (
 )
 from expertd.engine.protocol.placement import Placement
 from expertd.engine.protocol.routing import CacheCheckpoint, Layout, Step
-from expertd.engine.protocol.wanted import Wanted
 from expertd.engine.system.contention import CoreWait
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ class Engine:
         self.sleep = Sleep(config.sleep_idle_seconds)
         self.routing_listeners = [on_routing] if on_routing else []  # with none, the engine sends no routing
         self.load_listeners: list[Callable[[], None]] = []  # called after each load, before any routing
-        self.cache_owner = CacheOwner(Wanted.from_flags(config), self._send, lambda: self.ready)
+        self.cache_owner = CacheOwner(CacheTarget.from_flags(config), self._send, lambda: self.ready)
         self._recovery = self.cache_owner.recovery
         self._state = EngineState.STOPPED
         self._process = EngineProcess()
@@ -242,7 +242,7 @@ class Engine:
             await self._process.spawn(self.counters.fd)
             owner, limit_mib = self.cache_owner, self.cache_owner.limit_mib
             reply = await self._process.load(
-                Setup(config, self.counters.fd, bool(self.routing_listeners), owner.wish, limit_mib)
+                Setup(config, self.counters.fd, bool(self.routing_listeners), owner.overrides, limit_mib)
             )
         if not self.loaded or _outcome(reply.placement) != _outcome(self.placement):
             for reason in reply.placement.reasons:
@@ -300,8 +300,8 @@ class Engine:
                 continue  # each try adds a checkpoint to the routing log, which an idle server must not fill
             if self.placement.cache.size_mib < self._largest_placed_mib:
                 owner.automatic_mib = owner.automatic_mib or self._largest_placed_mib
-            is_short = owner.in_force.size_mib < (owner.wish.size_mib or 0)
-            if is_short and not (owner.wanted.trial or owner.changing):
+            is_short = owner.in_force.size_mib < (owner.overrides.size_mib or 0)
+            if is_short and not (owner.target.trial or owner.changing):
                 await owner.refit()
 
     async def _sleep_until_wanted(self) -> None:

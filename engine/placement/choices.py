@@ -36,7 +36,7 @@ DEFAULT_UBATCH = EngineConfig.min_ubatch_size
 LARGEST_CHUNK = 12_288
 LARGEST_DRAFTED_CHUNK = 4096  # for a head that keeps several layers' state for each token of a batch
 PINNABLE = 0.8  # of the RAM: the system cannot take pinned memory back when it runs short
-FIRST_ADMISSION_COST = 0.3  # of the CPU's time for an expert, until the engine has timed it
+FIRST_PREFETCH_COST = 0.3  # of the CPU's time for an expert, until the engine has timed it
 PINNED_OVERLAP = 0.9  # of the device's side with the CPU's; the tuner fits 0.90 to 0.95 on the emulated GPU
 SLOWEST_HELPER = 1 / 3  # of the link's speed: a CPU that works beside it then takes a quarter of the misses
 MIN_AUTO_SHARE = 0.05
@@ -189,11 +189,11 @@ def with_pinning(placement: Placement, pinned: float) -> Placement:
     return replace(placement, cache=cache, pinned=pinned == 1, pinned_part=float(pinned), reasons=reasons)
 
 
-def with_background_admission(placement: Placement, config: EngineConfig, device: Device) -> Placement:
+def with_prefetch(placement: Placement, config: EngineConfig, device: Device) -> Placement:
     """Only for pageable experts: a pinned upload already runs beside the CPU's work."""
     if placement.mostly_pinned or device.remote or "background-admission" in config.disable:
         return placement
-    terms = replace(placement.cache.terms, admission_cost=FIRST_ADMISSION_COST)
+    terms = replace(placement.cache.terms, admission_cost=FIRST_PREFETCH_COST)
     return replace(placement, cache=replace(placement.cache, terms=terms))
 
 

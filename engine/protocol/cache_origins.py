@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from expertd.engine.protocol.cache_target import CacheTarget, Origin
 from expertd.engine.protocol.config import MIB, VALUE, CacheSettings, EngineConfig
 from expertd.engine.protocol.placement import Placement
-from expertd.engine.protocol.wanted import Origin, Wanted
 
 _SETTINGS = {"size_mib": "moe_cache_mib", "cpu_share": "moe_cache_cpu_share", "policy": "moe_cache_policy"}
 
@@ -13,7 +13,7 @@ _SETTINGS = {"size_mib": "moe_cache_mib", "cpu_share": "moe_cache_cpu_share", "p
 class CacheOrigins:
     config: EngineConfig
     placement: Placement
-    wanted: Wanted
+    target: CacheTarget
     tuned_by: str  # the job whose result is saved, as it follows "comes from"
 
     def explain(self, used: CacheSettings) -> list[str]:
@@ -30,7 +30,7 @@ class CacheOrigins:
         return [size, self._policy(used), self._share(used)]
 
     def _size(self, used: CacheSettings) -> str:
-        source, asked = self._source("size_mib"), self.wanted.wish.size_mib
+        source, asked = self._source("size_mib"), self.target.overrides.size_mib
         if not source and self.config.moe_cache_mib is not None:  # --moe-cache-flexible
             source = f"{self._flag('size_mib')}, and tuning may change it"
             asked = self.config.moe_cache_mib
@@ -52,7 +52,7 @@ class CacheOrigins:
 
     def _policy(self, used: CacheSettings) -> str:
         said = f"The cache's policy is {used.policy}."
-        if self.wanted.origins["policy"] == Origin.FLAG and not self.config.moe_cache_policy:
+        if self.target.origins["policy"] == Origin.FLAG and not self.config.moe_cache_policy:
             return f"{said} It goes with the fixed share from {self._flag('cpu_share')}."
         return f"{said} {self._origin('policy')}"
 
@@ -61,7 +61,7 @@ class CacheOrigins:
             said = "The CPU share is not fixed, because the value policy decides who computes each miss."
             return said + self._speed_test()
         said = f"The CPU share is {used.cpu_share:g}."
-        if self.wanted.origins["cpu_share"] == Origin.AUTOMATIC and "cpu_share" in self.wanted.choices:
+        if self.target.origins["cpu_share"] == Origin.AUTOMATIC and "cpu_share" in self.target.choices:
             return f"{said} It stayed as it was when the policy was changed."
         if self._source("cpu_share") or not self.placement.speeds:
             return f"{said} {self._origin('cpu_share')}"
@@ -86,7 +86,7 @@ class CacheOrigins:
             Origin.SAVED: self.tuned_by,
             Origin.PATCH: "a change that was made while the server ran",
             Origin.TRIAL: "a tuning job that is trying it",
-        }.get(self.wanted.origins[name])
+        }.get(self.target.origins[name])
 
     def _flag(self, name: str) -> str:
         setting = _SETTINGS[name]

@@ -74,8 +74,8 @@ class Totals(NamedTuple):
     prompt_wait_ns: int = 0  # for which the device stood still in a large batch, until its experts came
     prompt_timed_bytes: int = 0  # of a prompt's uploads; over prompt_timed_ns, the link's speed
     prompt_timed_ns: int = 0
-    admitted_bytes: int = 0  # of decode_upload_bytes, those of CPU misses, uploaded in the background
-    admission_wait_ns: int = 0  # for which a lookup waited for such an upload
+    prefetched_bytes: int = 0  # of decode_upload_bytes, those of CPU misses, uploaded in the background
+    prefetch_wait_ns: int = 0  # for which a lookup waited for such an upload
     contended_bytes: int = 0  # of share_bytes, those computed while one was under way
     contended_ns: int = 0
 
@@ -110,10 +110,10 @@ _MOVING = struct.Struct(f"{len(Moving._fields)}Q")
 _PREFILLING = struct.Struct(f"{len(Prefilling._fields)}Q")
 _DECODING = struct.Struct(f"{len(Decoding._fields)}Q")
 _TOTALS = struct.Struct(f"{len(Totals._fields)}Q")
-_TALLY = struct.Struct(f"{len(CacheStats._fields)}Q")
+_STATS = struct.Struct(f"{len(CacheStats._fields)}Q")
 _FILLED = struct.Struct(f"{MAX_LAYERS}Q")
-_LAYERS_AT = _TOTALS.size + _TALLY.size
-_FILLED_AT = _LAYERS_AT + MAX_LAYERS * _TALLY.size
+_LAYERS_AT = _TOTALS.size + _STATS.size
+_FILLED_AT = _LAYERS_AT + MAX_LAYERS * _STATS.size
 
 
 def _anonymous_file() -> int:
@@ -149,15 +149,15 @@ class Counters:
     def totals(self) -> Totals:
         return Totals._make(_TOTALS.unpack_from(self._memory))
 
-    def tally(self) -> CacheStats:
-        return CacheStats._make(_TALLY.unpack_from(self._memory, _TOTALS.size))
+    def stats(self) -> CacheStats:
+        return CacheStats._make(_STATS.unpack_from(self._memory, _TOTALS.size))
 
     def decoding(self) -> Decoding:
         return Decoding._make(_DECODING.unpack_from(self._memory, self.size))
 
-    def add_decode_step(self, tokens: int, seconds: float, tally: CacheStats) -> None:
-        uploaded = tally.decode_upload_bytes + tally.prefill_upload_bytes  # many streams make a large batch
-        step = Decoding(tokens, int(seconds * 1e9), tally.cpu_ns, uploaded)
+    def add_decode_step(self, tokens: int, seconds: float, stats: CacheStats) -> None:
+        uploaded = stats.decode_upload_bytes + stats.prefill_upload_bytes  # many streams make a large batch
+        step = Decoding(tokens, int(seconds * 1e9), stats.cpu_ns, uploaded)
         # pack_into would show a reader zeros for a moment.
         self._memory[self.size : self._prefilling_at] = _DECODING.pack(
             *map(int.__add__, self.decoding(), step)
@@ -165,21 +165,21 @@ class Counters:
 
     def large_batches(self) -> CacheStats:
         """The share and the timed uploads of batches too large for the cache's lookups."""
-        tally, totals = self.tally(), self.totals()
+        stats, totals = self.stats(), self.totals()
         return CacheStats(
-            share_bytes=tally.prefill_share_bytes,
-            share_ns=tally.prefill_share_ns,
-            timed_bytes=tally.prefill_timed_bytes + totals.prompt_timed_bytes,
-            timed_ns=tally.prefill_timed_ns + totals.prompt_timed_ns,
+            share_bytes=stats.prefill_share_bytes,
+            share_ns=stats.prefill_share_ns,
+            timed_bytes=stats.prefill_timed_bytes + totals.prompt_timed_bytes,
+            timed_ns=stats.prefill_timed_ns + totals.prompt_timed_ns,
         )
 
     def prefilling(self) -> Prefilling:
         return Prefilling._make(_PREFILLING.unpack_from(self._memory, self._prefilling_at))
 
-    def add_prefill_step(self, tokens: int, seconds: float, tally: CacheStats) -> None:
+    def add_prefill_step(self, tokens: int, seconds: float, stats: CacheStats) -> None:
         # A short prompt goes through the cache, as decoding does.
-        uploaded = tally.decode_upload_bytes + tally.prefill_upload_bytes + tally.restored_bytes
-        on_cpu = tally.cpu_ns + tally.prefill_share_ns, tally.cpu_bytes + tally.prefill_share_bytes
+        uploaded = stats.decode_upload_bytes + stats.prefill_upload_bytes + stats.restored_bytes
+        on_cpu = stats.cpu_ns + stats.prefill_share_ns, stats.cpu_bytes + stats.prefill_share_bytes
         step = Prefilling(tokens, int(seconds * 1e9), *on_cpu, uploaded)
         self._memory[self._prefilling_at : self._moving_at] = _PREFILLING.pack(
             *map(int.__add__, self.prefilling(), step)
@@ -194,7 +194,7 @@ class Counters:
 
     def layers(self) -> dict[int, CacheStats]:
         """The layers whose experts have been read from the host."""
-        rows = _TALLY.iter_unpack(self._memory[_LAYERS_AT:_FILLED_AT])
+        rows = _STATS.iter_unpack(self._memory[_LAYERS_AT:_FILLED_AT])
         return {layer: CacheStats._make(row) for layer, row in enumerate(rows) if any(row)}
 
     def filled_by_layer(self) -> tuple[int, ...]:

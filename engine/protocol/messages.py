@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from expertd.engine.protocol.cache_target import CacheOverrides
 from expertd.engine.protocol.config import CacheSettings, EngineConfig
 from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.placement import Placement
 from expertd.engine.protocol.routing import CacheCheckpoint, Layout, Step
 from expertd.engine.protocol.text import PlacedImage
-from expertd.engine.protocol.wanted import Wish
 
 # In RAM, by CPython's sizes.
 TOKEN_BYTES = 48  # in a list, and in a copy of that list
@@ -156,7 +156,7 @@ class Setup(NamedTuple):
     config: EngineConfig
     counters_fd: int
     report_routing: bool
-    cache: Wish | CacheSettings | None  # to be fitted to the placement
+    cache: CacheOverrides | CacheSettings | None  # to be fitted to the placement
     limit_mib: int | None = None  # as in ChangeCache
 
 
@@ -171,7 +171,7 @@ class Cancel(NamedTuple):
 
 
 class ChangeCache(NamedTuple):
-    wish: Wish
+    overrides: CacheOverrides
     exact: bool  # a size that does not fit is refused; otherwise the largest that does is taken
     limit_mib: int | None = None  # what other models leave the cache when the context is full
 

@@ -73,7 +73,7 @@ class Step:
     n_sequences: int
     depth: int  # tokens of context under the batch, summed over its sequences
     seconds: float  # from the start of the batch until its logits were ready
-    tally: CacheStats
+    stats: CacheStats
     lookups: bytes
     background: bool = False  # only a tuning job's own traffic was in the batch
     rejected: int = 0  # of `n_tokens`: drafted, computed and thrown away

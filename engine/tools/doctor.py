@@ -7,9 +7,9 @@ from typing import Any
 
 from expertd.engine.placement.choices import choose_share, default_threads, with_share
 from expertd.engine.protocol.cache_origins import CacheOrigins
+from expertd.engine.protocol.cache_target import CacheTarget
 from expertd.engine.protocol.config import GIB, MIB, Emulation, EngineConfig
 from expertd.engine.protocol.placement import Device, Machine, Placement, Speeds, mixed_gibs
-from expertd.engine.protocol.wanted import Wanted
 from expertd.engine.system.paths import library_dir
 
 # The modules that load llama.cpp are imported where they are used: `verdict` needs none of them.
@@ -117,11 +117,11 @@ def _placement(
     if placement.pinned:
         yield "The experts in RAM would be pinned, if the driver allows it."
     saved, job = find_saved(placement)
-    wanted = Wanted.from_flags(config).with_saved(saved)
-    used = wanted.wish.over(placement.cache)
+    target = CacheTarget.from_flags(config).with_saved(saved)
+    used = target.overrides.over(placement.cache)
     room_mib = max(placement.cache_room_mib, placement.cache.size_mib)
     used = replace(used, size_mib=min(used.size_mib, room_mib))
-    yield from CacheOrigins(config, placement, wanted, job).explain(used)
+    yield from CacheOrigins(config, placement, target, job).explain(used)
 
 
 def _memory(pinned: bool) -> str:

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from expertd.engine.llama.bridge import clock
 from expertd.engine.llama.library import llama
+from expertd.engine.protocol.cache_target import CacheOverrides, fields_of
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.counters import Counters
 from expertd.engine.protocol.errors import UserError
@@ -19,7 +20,6 @@ from expertd.engine.protocol.messages import (
     Submit,
     Token,
 )
-from expertd.engine.protocol.wanted import Wish, fields_of
 from expertd.engine.system.child import Parent
 from expertd.engine.worker.batching.encoder import ImageEncoder
 from expertd.engine.worker.batching.pauses import PauseLimit
@@ -27,7 +27,7 @@ from expertd.engine.worker.batching.pool import Memory, Pool
 from expertd.engine.worker.batching.runner import BuffersRefused, Runner
 from expertd.engine.worker.batching.scheduler import Batch, Scheduler
 from expertd.engine.worker.batching.sequences import Sequences, is_recurrent
-from expertd.engine.worker.batching.space import Demand
+from expertd.engine.worker.batching.space import MemoryRequest
 from expertd.engine.worker.cache.hot_set_saver import HotSetSaver
 from expertd.engine.worker.cache.live import ExpertCache
 from expertd.engine.worker.drafts.drafter import Drafter
@@ -35,7 +35,7 @@ from expertd.engine.worker.embedding.worker import EmbeddingWorker
 from expertd.engine.worker.loading import loader
 from expertd.engine.worker.loading.failures import aborts_reported
 from expertd.engine.worker.loading.loader import Loaded
-from expertd.engine.worker.memory.mover import Mover
+from expertd.engine.worker.memory.manager import MemoryManager
 from expertd.engine.worker.outbox import Outbox
 from expertd.engine.worker.reporter import Reporter, StepCost
 from expertd.engine.worker.saving.archive import open_archive
@@ -59,9 +59,9 @@ class Worker:
         self._drafter = drafter = Drafter(placement.drafts, loaded) if placement.drafts else None
         memory = drafter.memory if drafter else Sequences(model, context)
         config = setup.config
-        self._mover = Mover(loaded.workspaces, placement, self._cache, config, self._counters)
+        self._memory = MemoryManager(loaded.workspaces, placement, self._cache, config, self._counters)
         self._reported_moves = 0
-        pool = _make_pool(loaded, memory, self._mover, config.disable)
+        pool = _make_pool(loaded, memory, self._memory, config.disable)
         self._archive = open_archive(config, placement, pool)
         self._pause = None if config.ubatch_size else PauseLimit(config.max_pause_seconds)
         propose = drafter.propose if drafter else None
@@ -88,10 +88,10 @@ class Worker:
             on_ended=runner.forget,
         )
         self._hot_set = HotSetSaver(self._cache, setup.config.hot_set)
-        wish = Wish(**fields_of(setup.cache)) if setup.cache else Wish()
-        self._mover.limit(setup.limit_mib)
-        shortfall = self._cache.fit(wish.over(placement.cache))
-        self._cache.finds_share = wish.cpu_share is None
+        overrides = CacheOverrides(**fields_of(setup.cache)) if setup.cache else CacheOverrides()
+        self._memory.limit(setup.limit_mib)
+        shortfall = self._cache.fit(overrides.over(placement.cache))
+        self._cache.finds_share = overrides.cpu_share is None
         self._hot_set.restore()
         parent.send(Ready(placement, self._cache.layout, self._cache_status(shortfall=shortfall)))
 
@@ -102,7 +102,7 @@ class Worker:
                 if idle:
                     self._hot_set.save()
                     if not self._parent.has_message():
-                        self._mover.provide(Demand(0, self._loaded.placement.n_ctx))
+                        self._memory.provide(MemoryRequest(0, self._loaded.placement.n_ctx))
                         self._report_moves()
                     if self._archive:
                         self._archive.while_idle(self._parent.has_message)
@@ -125,10 +125,10 @@ class Worker:
                 self._scheduler.cancel(id)
             case Peek():
                 self._parent.send(Snapshot(self._cache.checkpoint().snapshot))
-            case ChangeCache(wish, exact, limit_mib):
+            case ChangeCache(overrides, exact, limit_mib):
                 self._reporter.flush()  # its checkpoint must follow the steps before it
-                self._mover.limit(limit_mib)
-                self._parent.send(self._change(wish, exact))
+                self._memory.limit(limit_mib)
+                self._parent.send(self._change(overrides, exact))
 
     def _step(self) -> None:
         began = clock()
@@ -139,12 +139,12 @@ class Worker:
             try:
                 results, cost = self._run(batch)
             except BuffersRefused:
-                self._mover.release()
+                self._memory.release()
                 self._scheduler.abandon(batch)
                 self._reporter.scheduled(None)
                 return
             self._scheduler.deliver_scores(batch, self._runner.score(batch))
-            self._scheduler.deliver(batch, results, cost.tally)
+            self._scheduler.deliver(batch, results, cost.stats)
             self._hot_set.stepped()
             self._reporter.delivered(batch, cost._replace(other_seconds=clock() - began - cost.seconds))
         elif self._images and self._images.is_decoding:
@@ -161,19 +161,19 @@ class Worker:
         return True
 
     def _report_moves(self) -> None:
-        if self._reported_moves < self._mover.moves:
-            self._reported_moves = self._mover.moves
-            self._reporter.moved(self._mover.use(), resized=self._cache.take_resized())
+        if self._reported_moves < self._memory.moves:
+            self._reported_moves = self._memory.moves
+            self._reporter.moved(self._memory.use(), resized=self._cache.take_resized())
 
     def _run(self, batch: Batch) -> tuple[list[list[Token | Failed]], StepCost]:
-        before, piped = self._counters.tally(), self._counters.totals().pipelined_bytes
+        before, piped = self._counters.stats(), self._counters.totals().pipelined_bytes
         results, seconds = self._runner.run(batch)
-        tally = self._counters.tally().minus(before)
+        stats = self._counters.stats().minus(before)
         if batch.phase == "decode":
-            self._counters.add_decode_step(sum(map(len, results)), seconds, tally)
+            self._counters.add_decode_step(sum(map(len, results)), seconds, stats)
         else:
             tokens = sum(len(chunk.tokens) for chunk in batch.chunks)
-            self._counters.add_prefill_step(tokens, seconds, tally)
+            self._counters.add_prefill_step(tokens, seconds, stats)
             if self._pause:
                 self._pause.observe(tokens, seconds)
         if self._drafter:
@@ -182,11 +182,11 @@ class Worker:
         rejected = drafted - sum(len(sampled[1:]) for sampled in results)
         lookups, retimed = self._cache.take_lookups(), self._cache.follow_timers()
         pipelined = self._counters.totals().pipelined_bytes > piped
-        return results, StepCost(seconds, tally, lookups, retimed, rejected, pipelined=pipelined)
+        return results, StepCost(seconds, stats, lookups, retimed, rejected, pipelined=pipelined)
 
-    def _change(self, wish: Wish, exact: bool) -> CacheStatus:
-        settings, shortfall = wish.over(self._loaded.placement.cache), None
-        self._mover.before_change()
+    def _change(self, overrides: CacheOverrides, exact: bool) -> CacheStatus:
+        settings, shortfall = overrides.over(self._loaded.placement.cache), None
+        self._memory.before_change()
         try:
             if exact:
                 self._cache.change(settings)
@@ -194,17 +194,17 @@ class Worker:
                 shortfall = self._cache.fit(settings)
         except UserError as error:
             return self._cache_status(refusal=str(error))
-        self._cache.finds_share = wish.cpu_share is None
+        self._cache.finds_share = overrides.cpu_share is None
         return self._cache_status(shortfall=shortfall)
 
     def _cache_status(self, refusal: str | None = None, shortfall: str | None = None) -> CacheStatus:
         # After a refusal too: going back may have rebuilt the cache.
         checkpoint = self._reporter.checkpoint()
         settings, largest_mib = self._cache.settings, self._cache.largest_mib()
-        return CacheStatus(settings, largest_mib, checkpoint, refusal, shortfall, self._mover.use())
+        return CacheStatus(settings, largest_mib, checkpoint, refusal, shortfall, self._memory.use())
 
 
-def _make_pool(loaded: Loaded, memory: Memory, mover: Mover, disabled: tuple[str, ...]) -> Pool:
+def _make_pool(loaded: Loaded, memory: Memory, mover: MemoryManager, disabled: tuple[str, ...]) -> Pool:
     placement, (workspace, *drafts) = loaded.placement, loaded.workspaces
     rewinds = workspace.movable and not (
         drafts or is_recurrent(loaded.model) or "late-checkpoints" in disabled

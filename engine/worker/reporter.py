@@ -20,7 +20,7 @@ class StepCost(NamedTuple):
     """What running a batch took, and what the cache did for it."""
 
     seconds: float
-    tally: CacheStats
+    stats: CacheStats
     lookups: bytes
     retimed: bool  # the policy decides otherwise from now on
     rejected: int = 0  # drafted tokens
@@ -88,7 +88,7 @@ class Reporter:
             n_sequences=len(batch.chunks),
             depth=sum(chunk.start for chunk in batch.chunks),
             seconds=cost.seconds,
-            tally=cost.tally,
+            stats=cost.stats,
             lookups=cost.lookups,
             background=all(chunk.request.generate.background for chunk in batch.chunks),
             rejected=cost.rejected,

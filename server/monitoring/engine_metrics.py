@@ -24,10 +24,10 @@ class RecentBandwidth:
     def __init__(self) -> None:
         self._readings = deque([(0.0, CacheStats())])
 
-    def read(self, tally: CacheStats) -> float:
+    def read(self, stats: CacheStats) -> float:
         now = time.monotonic()
-        if tally.timed_ns > self._readings[-1][1].timed_ns:
-            self._readings.append((now, tally))
+        if stats.timed_ns > self._readings[-1][1].timed_ns:
+            self._readings.append((now, stats))
             while len(self._readings) > 2 and self._readings[1][0] < now - RECENT_SECONDS:
                 self._readings.popleft()
         recent = self._readings[-1][1].minus(self._readings[0][1])
@@ -54,7 +54,7 @@ class EngineCollector(Collector):
             yield from self._settings()
 
     def _lookups(self) -> Iterator[Metric]:
-        t, totals = self._engine.counters.tally(), self._engine.counters.totals()
+        t, totals = self._engine.counters.stats(), self._engine.counters.totals()
         misses = by("handled", upload=t.upload_misses, cpu=t.cpu_misses)
         uploads = by("phase", decode=t.decode_upload_bytes, prefill=t.prefill_upload_bytes)
         yield counter("cache_hits", "Experts found in the cache.", t.hits)
@@ -109,7 +109,7 @@ class EngineCollector(Collector):
     def _phases(self) -> Iterator[Metric]:
         """As in upload_bytes: decode is the cache's lookups, and prefill the larger batches."""
         counters = self._engine.counters
-        decode, prefill, totals = counters.tally(), counters.large_batches(), counters.totals()
+        decode, prefill, totals = counters.stats(), counters.large_batches(), counters.totals()
         for name, meaning, field, unit in (
             ("cpu_share_seconds", "The CPU's time on its share", "share_ns", 1e-9),
             ("cpu_share_bytes", "Weights that the CPU read for its share", "share_bytes", 1),
@@ -127,9 +127,9 @@ class EngineCollector(Collector):
         )
         yield counter("upload_pipelined_bytes", "Experts sent ahead of their layer.", totals.pipelined_bytes)
         yield counter("cache_restored_bytes", "Experts put back into borrowed slots.", decode.restored_bytes)
-        yield counter("cache_admitted_bytes", "Misses uploaded in the background.", totals.admitted_bytes)
+        yield counter("cache_admitted_bytes", "Misses uploaded in the background.", totals.prefetched_bytes)
         meaning = "Time for which steps awaited those uploads."
-        yield counter("cache_admission_wait_seconds", meaning, totals.admission_wait_ns / 1e9)
+        yield counter("cache_admission_wait_seconds", meaning, totals.prefetch_wait_ns / 1e9)
 
     def _memory(self) -> Iterator[Metric]:
         vram, moving = self._engine.vram, self._engine.counters.moving()

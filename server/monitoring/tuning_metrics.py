@@ -47,7 +47,7 @@ class TuningCollector(Collector):
         if not (job and job.recommendation and self._tuner.started) or job.contended:
             return False
         tried = job.change is not None and job.change.outcome != "unchanged"
-        return not tried and job.recommendation.settings != self._tuner.control.settled
+        return not tried and job.recommendation.settings != self._tuner.controller.settled
 
 
 def _speeds(jobs: list[Job]) -> Metric:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry
 
 from expertd.engine.models.files import resolve
+from expertd.engine.protocol.cache_target import CacheTarget
 from expertd.engine.protocol.placement import Footprint
-from expertd.engine.protocol.wanted import Wanted
 from expertd.server import state
 from expertd.server.monitoring.request_metrics import RequestMetrics
 from expertd.server.router.catalog import Listing
@@ -35,7 +35,7 @@ class Entry:
         self.metrics = RequestMetrics(self.registry)
         self.model: ServedModel | None = None
         self.footprint: Footprint | None = None
-        self.wanted: Wanted | None = None  # the cache's settings at the last unload, for the next load
+        self.wanted: CacheTarget | None = None  # the cache's settings at the last unload, for the next load
         self.failure: Failure | None = None
         self.loading: asyncio.Task[None] | None = None  # from the first request's arrival
         self.starting: asyncio.Task[None] | None = None  # the part of that which can be cancelled
@@ -50,7 +50,7 @@ class Entry:
         self._folders: dict[str, Path] = {}
         self._locks = ExitStack()
         self._measured: object = None  # what `footprint` holds for
-        self._flagged: Wanted | None = None  # the preset's cache settings, which `wanted` grew from
+        self._flagged: CacheTarget | None = None  # the preset's cache settings, which `wanted` grew from
 
     @property
     def name(self) -> str:
@@ -124,8 +124,8 @@ class Entry:
         if self._measured != (listing, model.digests):
             self._measured, self.footprint = (listing, model.digests), None
         owner = model.engine.cache_owner
-        if self._flagged != owner.wanted:  # an edit of the preset is the operator's later word
-            self._flagged, self.wanted = owner.wanted, None
+        if self._flagged != owner.target:  # an edit of the preset is the operator's later word
+            self._flagged, self.wanted = owner.target, None
         if wanted := self.wanted:
             owner.note(lambda _: wanted)
         return model
@@ -133,7 +133,7 @@ class Entry:
     def forget_model(self) -> None:
         """Once it has stopped."""
         if self.model and self._was_open:
-            self.wanted = self.model.engine.cache_owner.wanted.settled()
+            self.wanted = self.model.engine.cache_owner.target.settled()
         self.model, self._was_open = None, False
         self.gone.set()
 

@@ -104,7 +104,7 @@ class SharedMemory:
 def _with_patch(claim: Footprint, entry: Entry) -> Footprint:
     """A size that the operator has set is kept, as a flag's is, at the model's next load too."""
     engine = entry.model.engine if entry.model else None
-    wanted = engine.cache_owner.wanted if engine else entry.wanted
+    wanted = engine.cache_owner.target if engine else entry.wanted
     if not wanted or "size_mib" not in wanted.patched:
         return claim
     mib = wanted.choices["size_mib"].value

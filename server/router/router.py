@@ -47,7 +47,7 @@ class ModelRouter:
         self.unrouted = CollectorRegistry()  # for requests that are refused before their model is known
         self.metrics = RequestMetrics(self.unrouted)
         # It only bounds the bodies that are being read: each model has its own queue.
-        self.intake = Admission(settings.pick(Limits), settings.parallel)
+        self.admission = Admission(settings.pick(Limits), settings.parallel)
         self._memory = SharedMemory(settings.models_max)
         self._turn = asyncio.Lock()  # for a load or an unload. It is fair, so no model starves.
         self._tasks: set[asyncio.Task[None]] = set()

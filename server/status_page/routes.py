@@ -70,7 +70,7 @@ def _serving(model: ServedModel) -> Json:
             "upload_gibs": placement.speeds and placement.speeds.upload_gibs,
             "reasons": [*placement.reasons, *model.tuner.explain_cache()],
         },
-        "totals": engine.counters.tally()._asdict() | engine.counters.decoding()._asdict(),
+        "totals": engine.counters.stats()._asdict() | engine.counters.decoding()._asdict(),
         "prefill": _prefill(engine),
         "vram": {use: getattr(engine.vram, use) for use in ("weights", "kv", "buffers", "cache")},
     }
@@ -91,8 +91,9 @@ def _cache(model: ServedModel) -> Json:
     return {
         "policies": POLICIES,
         "cache": CacheState.of(engine, model.tuner).model_dump() if layout else None,
-        "share_given": engine.cache_owner.wish.cpu_share is not None,  # otherwise classlru's follows the CPU
-        "settled": asdict(model.tuner.control.settled) if layout else None,
+        # With none given, classlru's share follows the CPU.
+        "share_given": engine.cache_owner.overrides.cpu_share is not None,
+        "settled": asdict(model.tuner.controller.settled) if layout else None,
         "experts": _experts(engine.peek(), layout) if layout else [],
     }
 

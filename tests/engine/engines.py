@@ -7,9 +7,9 @@ from typing import NamedTuple
 from unittest import mock
 
 from expertd.engine.client.supervisor import Engine
+from expertd.engine.protocol.cache_target import Origin, fields_of
 from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.messages import Failed, Finished, Generate, PromptScores, Started, Token
-from expertd.engine.protocol.wanted import Origin, fields_of
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 TOLERANCE = 0.001  # nats; ten tokens missing from the context move them by a hundred times that
@@ -46,7 +46,7 @@ async def in_step(model, on_routing=None, **settings):
 
 async def set_cache(engine, settings):
     changes = fields_of(settings)
-    await engine.cache_owner.change(lambda wanted: wanted.changed(changes, Origin.SAVED), exact=True)
+    await engine.cache_owner.change(lambda target: target.changed(changes, Origin.SAVED), exact=True)
 
 
 def text(seed, length):

@@ -68,7 +68,7 @@ class Work:
     cpu_gib: Floats
     extra_rows: Floats  # tokens for each expert, less one
     cpu_extra_rows: Floats  # in a split batch the CPU has experts that few tokens chose
-    admitted_gib: Floats
+    prefetched_gib: Floats
     split_tokens: Floats
 
     def by_step(self, by_kind: NDArray[Any]) -> Floats:
@@ -109,7 +109,7 @@ def describe(layout: Layout, steps: Sequence[Step], outcomes: NDArray[Any], step
         cpu_gib=kinds["cpu"] * gib,
         extra_rows=extra_rows,
         cpu_extra_rows=np.where(split, cpu_extra_rows, extra_rows),
-        admitted_gib=kinds["later"] * gib,
+        prefetched_gib=kinds["later"] * gib,
         split_tokens=kinds["n_tokens"] * split.astype(float),
         pipelined=np.array([s.pipelined for s in steps], bool),
     )
@@ -135,7 +135,7 @@ def lookup_seconds(costs: Costs, work: Work) -> Floats:
     cpu_side = cpu_seconds(costs, work)
     sharing = costs.cpu_part + costs.split_part * work.split_tokens
     switching = np.where(work.route == Route.ON_CPU, costs.handoff, sharing * (work.cpu_gib > 0))
-    switching += costs.admission * work.admitted_gib
+    switching += costs.admission * work.prefetched_gib
     seconds: Floats = switching + device_side + cpu_side - costs.overlap * np.minimum(device_side, cpu_side)
     return seconds
 

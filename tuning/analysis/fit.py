@@ -78,17 +78,17 @@ class TimerSamples:
 
     def __init__(self, recording: Recording, indices: Indices) -> None:
         self.work = work = recording.work(indices)
-        tallies = [step.tally for step in recording.select(indices)]
+        tallies = [step.stats for step in recording.select(indices)]
         self.seconds = recording.seconds[indices]
-        self.timed_gib = np.array([tally.timed_bytes / GIB for tally in tallies])
-        self.upload = np.array([tally.timed_ns / 1e9 for tally in tallies]) * (self.timed_gib > 0)
-        self.bulk_gib = np.array([tally.prefill_timed_bytes / GIB for tally in tallies])
-        self.bulk = np.array([tally.prefill_timed_ns / 1e9 for tally in tallies]) * (self.bulk_gib > 0)
+        self.timed_gib = np.array([stats.timed_bytes / GIB for stats in tallies])
+        self.upload = np.array([stats.timed_ns / 1e9 for stats in tallies]) * (self.timed_gib > 0)
+        self.bulk_gib = np.array([stats.prefill_timed_bytes / GIB for stats in tallies])
+        self.bulk = np.array([stats.prefill_timed_ns / 1e9 for stats in tallies]) * (self.bulk_gib > 0)
         self.cpu_gib = work.by_step(work.cpu_gib)
 
         # Layers that live on the CPU share the uncached timer. Where they do, it says nothing of ours.
         uncached_gib = work.by_step(work.cpu_gib * (work.route == Route.ON_CPU))
-        ours = np.isclose(uncached_gib, [tally.uncached_bytes / GIB for tally in tallies], rtol=0.01)
+        ours = np.isclose(uncached_gib, [stats.uncached_bytes / GIB for stats in tallies], rtol=0.01)
         cpu_ns = np.array([t.share_ns + t.prefill_share_ns for t in tallies]) + ours * [
             t.uncached_ns for t in tallies
         ]

@@ -61,7 +61,7 @@ class Recording:
         self.looping = find_loops(self.layout, self.steps)
         # A cache with room for more experts than are in use never fills, and is warm once it stops missing.
         self.filling = np.array(
-            [bool(s.tally.filling_lookups and s.tally.upload_misses) for s in self.steps], bool
+            [bool(s.stats.filling_lookups and s.stats.upload_misses) for s in self.steps], bool
         )
         self.warm = ~self.filling & (self.seconds > 0)
         for index, span in enumerate(spans):

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from expertd.engine.client.supervisor import Engine, EngineState
+from expertd.engine.protocol.cache_target import CacheTarget, Origin, complete, fields_of
 from expertd.engine.protocol.config import CLASSLRU, VALUE, CacheSettings, EngineConfig
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
-from expertd.engine.protocol.wanted import Origin, Wanted, complete, fields_of
 from expertd.tuning.jobs.job import AUTO, SavedResult
 from expertd.tuning.jobs.saved import changes_of
 
@@ -26,7 +26,7 @@ class CacheController:
     """It keeps no settings of its own: the engine's `CacheOwner` has them."""
 
     def __init__(self, engine: Engine, config: EngineConfig, trial_seconds: float = TRIAL_SECONDS) -> None:
-        self._flags = Wanted.from_flags(config)
+        self._flags = CacheTarget.from_flags(config)
         self.flagged = self._flags.flagged
         self.trial_seconds = trial_seconds
         self._engine, self._owner = engine, engine.cache_owner
@@ -35,7 +35,7 @@ class CacheController:
     @property
     def patched(self) -> set[str]:
         """By the operator, since the start or their last applied job."""
-        return self._owner.wanted.patched
+        return self._owner.target.patched
 
     @property
     def held(self) -> frozenset[str]:
@@ -49,7 +49,7 @@ class CacheController:
 
     @property
     def in_trial(self) -> bool:
-        return self._owner.wanted.trial is not None
+        return self._owner.target.trial is not None
 
     @property
     def settled(self) -> CacheSettings:
@@ -71,10 +71,10 @@ class CacheController:
     async def start_from(self, saved: SavedResult) -> None:
         """Takes the result that was saved for this placement, in place of any other."""
         changes = changes_of(saved, self._engine.placement)
-        if self._owner.wanted.with_saved(changes) == self._owner.wanted:
+        if self._owner.target.with_saved(changes) == self._owner.target:
             return
         try:
-            await self._owner.change(lambda wanted: wanted.with_saved(changes), exact=False)
+            await self._owner.change(lambda target: target.with_saved(changes), exact=False)
         except (UserError, EngineUnavailable) as error:
             logger.warning("The saved tuning result is not used. %s", error)
 
@@ -82,10 +82,10 @@ class CacheController:
         """The operator's change. Once it is made, `interrupt` stops the jobs that would undo it."""
         owner, engine = self._owner, self._engine
         # A size that the operator did not name must not get the change refused.
-        wished = owner.wish_for(owner.wanted.settled()).over(engine.placement.cache)
+        wished = owner.overrides_for(owner.target.settled()).over(engine.placement.cache)
         resized = wished.size_mib != engine.cache.size_mib
         exact = "size_mib" in changes or not (resized and engine.layout)
-        await owner.change(lambda wanted: wanted.patch(changes, owner.in_force), exact=exact)
+        await owner.change(lambda target: target.patch(changes, owner.in_force), exact=exact)
         interrupt()
 
     def confirm(self, settings: CacheSettings, held: frozenset[str], *, fills: bool) -> SavedResult:
@@ -99,17 +99,17 @@ class CacheController:
         automatic = at_start if placement.automatic_cache_mib is None else placement.automatic_cache_mib
         if fills or settings.size_mib == automatic:
             values["size_mib"] = AUTO
-        elif owner.wanted.origins["size_mib"] == Origin.AUTOMATIC:
+        elif owner.target.origins["size_mib"] == Origin.AUTOMATIC:
             values["size_mib"] = None
         if values["size_mib"] == AUTO and settings.size_mib == at_start and "size_mib" not in self.held:
-            owner.note(Wanted.automatic_size)
-        if not settings.size_mib or settings.policy == VALUE or "cpu_share" not in owner.wanted.choices:
+            owner.note(CacheTarget.automatic_size)
+        if not settings.size_mib or settings.policy == VALUE or "cpu_share" not in owner.target.choices:
             values["cpu_share"] = None  # it is a measurement, or has no effect
         return SavedResult(**{name: value for name, value in values.items() if name not in held})
 
     def release(self) -> None:
         """Autotune may change what the operator set by hand."""
-        self._owner.note(Wanted.unpatched)
+        self._owner.note(CacheTarget.unpatched)
 
     @asynccontextmanager
     async def trial(self) -> AsyncIterator[None]:
@@ -136,7 +136,7 @@ class CacheController:
     async def try_out(self, settings: CacheSettings) -> None:
         if self._deadline:
             self._deadline.reschedule(asyncio.get_running_loop().time() + self.trial_seconds)
-        await self._owner.change(lambda wanted: wanted.trying(settings, self._owner.in_force), exact=True)
+        await self._owner.change(lambda target: target.trying(settings, self._owner.in_force), exact=True)
 
     async def keep(self) -> None:
         while self._owner.changing:  # noqa: ASYNC110
@@ -146,7 +146,7 @@ class CacheController:
                 "The trial was cut short by a restart, by sleep, by a change of the cache or by another "
                 "model's need for its memory: tune again."
             )
-        self._owner.note(Wanted.kept)
+        self._owner.note(CacheTarget.kept)
         if self._deadline:
             self._deadline.reschedule(None)
 
@@ -157,4 +157,4 @@ class CacheController:
         """A change that is still on its way may be the trial's."""
         if self.in_trial or self._owner.changing:
             with suppress(EngineUnavailable):
-                await self._owner.change(Wanted.settled, exact=False)
+                await self._owner.change(CacheTarget.settled, exact=False)

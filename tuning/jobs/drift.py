@@ -22,9 +22,9 @@ class Window(NamedTuple):
     cpu_speed: float | None
 
     @classmethod
-    def of(cls, tally: CacheStats) -> "Window":
+    def of(cls, stats: CacheStats) -> "Window":
         return cls(
-            tally.hit_rate, ratio(tally.timed_bytes, tally.timed_ns), ratio(tally.cpu_bytes, tally.cpu_ns)
+            stats.hit_rate, ratio(stats.timed_bytes, stats.timed_ns), ratio(stats.cpu_bytes, stats.cpu_ns)
         )
 
     def differs(self, other: "Window") -> bool:
@@ -42,7 +42,7 @@ class DriftMonitor:
         self._settings: CacheSettings | None = None
         self._reference: Window | None = None
         self._recent: deque[Window] = deque(maxlen=DRIFT_WINDOWS)
-        self._tally, self._tokens = CacheStats(), 0
+        self._stats, self._tokens = CacheStats(), 0
 
     @property
     def usual_streams(self) -> int:
@@ -55,7 +55,7 @@ class DriftMonitor:
         return reference is not None and sum(map(reference.differs, self._recent)) == DRIFT_WINDOWS
 
     def rebase(self) -> None:
-        self._reference, self._tally, self._tokens = None, CacheStats(), 0
+        self._reference, self._stats, self._tokens = None, CacheStats(), 0
         self._recent.clear()
 
     def observe(self, record: CacheCheckpoint | Step) -> None:
@@ -64,9 +64,9 @@ class DriftMonitor:
                 self._settings = record.settings
                 self.rebase()
         elif record.phase == "decode":
-            full = not record.tally.filling_lookups
+            full = not record.stats.filling_lookups
             self.steps += 1
-            self.warm_steps += full or not record.tally.upload_misses  # a roomy cache may never fill
+            self.warm_steps += full or not record.stats.upload_misses  # a roomy cache may never fill
             if not record.background:
                 self.real_tokens += record.kept
                 self._streams.append(record.n_sequences)
@@ -74,8 +74,8 @@ class DriftMonitor:
                     self._measure(record)
 
     def _measure(self, step: Step) -> None:
-        self._tally, self._tokens = self._tally.plus(step.tally), self._tokens + step.kept
+        self._stats, self._tokens = self._stats.plus(step.stats), self._tokens + step.kept
         if self._tokens >= WINDOW_TOKENS:
-            self._recent.append(Window.of(self._tally))
+            self._recent.append(Window.of(self._stats))
             self._reference = self._reference or self._recent[-1]
-            self._tally, self._tokens = CacheStats(), 0
+            self._stats, self._tokens = CacheStats(), 0

@@ -36,7 +36,7 @@ class Run:
     job: Job
     history: History
     engine: Engine
-    control: CacheController
+    controller: CacheController
     traffic: Traffic
     analyst: Analyst
     log: RoutingLog
@@ -47,7 +47,7 @@ class Run:
 
     @property
     def _held(self) -> frozenset[str]:
-        return self.control.held if self.job.automatic else frozenset()
+        return self.controller.held if self.job.automatic else frozenset()
 
     async def execute(self) -> None:
         job = self.job
@@ -69,7 +69,7 @@ class Run:
         if self._probed or self.job.automatic or not looks_busy(report):
             return report
         self._fresh_from = self.traffic.steps
-        await self._measure(TRIAL_STEPS, f"measuring {self.control.settled} again")
+        await self._measure(TRIAL_STEPS, f"measuring {self.controller.settled} again")
         return await self._search()
 
     async def _search(self) -> Report:
@@ -89,7 +89,7 @@ class Run:
         if (
             isinstance(answer, NeedsProbes)
             and not all(map(self._may_try, answer.probes))
-            and self.control.has_free
+            and self.controller.has_free
         ):
             return await self._ask(self._held)
         return answer
@@ -99,7 +99,7 @@ class Run:
         question = AnalysisRequest(
             self.log.folder,
             self.fingerprint,
-            self.control.settled,
+            self.controller.settled,
             max_size_mib=room if limit is None else min(limit, room),
             fixed_size="size_mib" in fixed,
             fixed_share="cpu_share" in fixed,
@@ -124,14 +124,14 @@ class Run:
         self._probed = True
         async with self._trial("probe"):
             for settings in probes:
-                await self.control.try_out(settings)
+                await self.controller.try_out(settings)
                 await self._measure(missing.tokens, f"probing {settings}")
 
     def _may_try(self, settings: CacheSettings) -> bool:
-        return all(getattr(settings, name) == getattr(self.control.settled, name) for name in self._held)
+        return all(getattr(settings, name) == getattr(self.controller.settled, name) for name in self._held)
 
     async def _apply(self, report: Report) -> None:
-        old, new = self.control.settled, report.recommendation.settings
+        old, new = self.controller.settled, report.recommendation.settings
         if reason := self._reason_to_stay(report):
             distrusted = new == old and looks_busy(report)
             await self._decide(
@@ -140,24 +140,24 @@ class Run:
             return
         await self._measure(TRIAL_STEPS, f"measuring {old}")
         async with self._trial("trial"):
-            await self.control.try_out(new)
+            await self.controller.try_out(new)
             change = self._judge(old, new, await self._compare(old, new))
             if change.outcome == "kept":
-                await self.control.keep()
+                await self.controller.keep()
             await self._decide(change)
 
     @asynccontextmanager
     async def _trial(self, kind: Literal["probe", "trial"]) -> AsyncIterator[None]:
         self.job.trying = kind
         try:
-            async with self.control.trial():
+            async with self.controller.trial():
                 yield
         finally:
             self.job.trying = None
 
     async def _decide(self, change: Change) -> None:
         if change.confirms:
-            change.overridden_by = self.control.flags_against(change.new)
+            change.overridden_by = self.controller.flags_against(change.new)
         self.job.change = change
         self.job.summarize()
         if change.confirms:
@@ -166,14 +166,14 @@ class Run:
     async def _confirm(self, settings: CacheSettings) -> None:
         """Saves what was tuned, for the next start."""
         if not self.job.automatic:
-            self.control.release()
-        result = self.control.confirm(settings, self._held, fills=self.job.chose_all_the_room)
+            self.controller.release()
+        result = self.controller.confirm(settings, self._held, fills=self.job.chose_all_the_room)
         await self.history.confirm(result)
 
     def _reason_to_stay(self, report: Report) -> str | None:
         if report.contended:
             return explain_contention(report.speeds.core_wait)
-        if report.recommendation.settings == self.control.settled:
+        if report.recommendation.settings == self.controller.settled:
             return (
                 "These settings are already in force."
                 if self.job.source_job
@@ -231,7 +231,7 @@ class Run:
         if self.job.automatic:
             await self.traffic.wait(steps, progress, max(self.interval_seconds, LEAST_WAIT_SECONDS))
         else:  # a trial's own deadline comes first
-            await self.traffic.make(steps, progress, self.control.trial_seconds + LEAST_WAIT_SECONDS)
+            await self.traffic.make(steps, progress, self.controller.trial_seconds + LEAST_WAIT_SECONDS)
         if self.log.failed:
             raise UserError(
                 f"The routing log cannot be written, so nothing can be measured: free some space in "

@@ -46,15 +46,15 @@ PROMPTS = (
 
 
 class Traffic:
-    def __init__(self, engine: Engine, text: TextHelper, pulse: DriftMonitor) -> None:
-        self._engine, self._text, self._pulse = engine, text, pulse
+    def __init__(self, engine: Engine, text: TextHelper, drift: DriftMonitor) -> None:
+        self._engine, self._text, self._drift = engine, text, drift
         # A prompt that came again soon would find its experts cached, and flatter the cache.
         self._turns = enumerate(itertools.cycle(PROMPTS))
 
     @property
     def steps(self) -> int:
         """Of decode, since the start."""
-        return self._pulse.steps
+        return self._drift.steps
 
     async def make(self, steps: int, progress: Callable[[float], None], seconds: float | None = None) -> None:
         """Fills the gaps between real requests until `steps` warm steps have run."""
@@ -68,9 +68,9 @@ class Traffic:
             waiting.cancel()
 
     async def wait(self, steps: int, progress: Callable[[float], None], seconds: float | None = None) -> None:
-        pulse, restarts, began = self._pulse, self._engine.restarts, time.monotonic()
-        first_warm, last = pulse.warm_steps, pulse.steps + steps + FILLING_STEPS
-        while (warm := pulse.warm_steps - first_warm) < steps and pulse.steps < last:
+        drift, restarts, began = self._drift, self._engine.restarts, time.monotonic()
+        first_warm, last = drift.warm_steps, drift.steps + steps + FILLING_STEPS
+        while (warm := drift.warm_steps - first_warm) < steps and drift.steps < last:
             progress(warm / steps)
             await asyncio.sleep(POLL_SECONDS)
             if self._engine.sleep.asleep:
@@ -89,7 +89,7 @@ class Traffic:
                 await asyncio.sleep(POLL_SECONDS)
             else:
                 # As many at once as clients send: one stream's steps say little about a batch of four.
-                requests = [await self._next_request() for _ in range(self._pulse.usual_streams)]
+                requests = [await self._next_request() for _ in range(self._drift.usual_streams)]
                 await asyncio.gather(*map(self._run, requests))
 
     async def _next_request(self) -> Generate:

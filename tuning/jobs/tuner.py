@@ -53,14 +53,14 @@ class Tuner:
         trial_seconds: float = TRIAL_SECONDS,
     ) -> None:
         self.log, self.started = log, False
-        self.control = CacheController(engine, config, trial_seconds)
+        self.controller = CacheController(engine, config, trial_seconds)
         self.history = History(Store(folder / FILE_NAME))
         self.ended: Counter[Status] = Counter()  # since the start
         self.outcomes: Counter[Outcome] = Counter()
         self._engine, self._fingerprint = engine, fingerprint
         self._autotune, self._interval = autotune, interval_seconds
-        self._pulse = DriftMonitor()
-        self._traffic = Traffic(engine, text, self._pulse)
+        self._drift = DriftMonitor()
+        self._traffic = Traffic(engine, text, self._drift)
         self._turn = asyncio.Lock()  # fair, so jobs run in order
         self._work: dict[str, asyncio.Task[None]] = {}  # by job id: what a cancel stops
         self._endings: dict[str, asyncio.Task[None]] = {}  # by job id: done once the job's end is stored
@@ -73,11 +73,11 @@ class Tuner:
     async def start(self) -> None:
         """Call it once the engine has loaded."""
         await self.history.load(self._key())
-        await self.control.start_from(self.history.result or SavedResult())
+        await self.controller.start_from(self.history.result or SavedResult())
         self._announce()
         self._engine.load_listeners.append(self._reloaded)
         if self.log:  # even with nothing to cache: a later load may find less VRAM
-            self._engine.routing_listeners.append(self._pulse.observe)
+            self._engine.routing_listeners.append(self._drift.observe)
             if self._autotune != "off":
                 self._watching = asyncio.create_task(self._watch())
         self.started, self._last_job_at = True, time.monotonic()
@@ -95,7 +95,7 @@ class Tuner:
         """The size, the policy and the share that are in force, and where each came from."""
         engine, history = self._engine, self.history
         job = name_job(history.result, history.jobs.values(), self._key())
-        origins = CacheOrigins(engine.config, engine.placement, engine.cache_owner.wanted, job)
+        origins = CacheOrigins(engine.config, engine.placement, engine.cache_owner.target, job)
         return origins.explain(engine.cache)
 
     async def change(self, changes: dict[str, Any]) -> None:
@@ -107,7 +107,7 @@ class Tuner:
                     self._interrupt(job, "The cache was changed by hand.")
 
         async with self._engine.sleep.keep_awake():
-            await self.control.override(changes, interrupt)
+            await self.controller.override(changes, interrupt)
 
     async def submit(self, job: Job) -> None:
         """Queues a job. One that autotune started gives way to it."""
@@ -154,7 +154,7 @@ class Tuner:
     def _announce(self) -> None:
         """After a load, unless the log has said the same."""
         owner = self._engine.cache_owner
-        if self._announced != (now := (owner.in_force, owner.wanted.origins)):
+        if self._announced != (now := (owner.in_force, owner.target.origins)):
             self._announced = now
             for line in self.explain_cache():
                 logger.info("%s", line)
@@ -170,7 +170,7 @@ class Tuner:
     async def _follow_placement(self) -> None:
         """A saved result holds for one device and load mode."""
         await self.history.switch(self._key())
-        await self.control.start_from(self.history.result or SavedResult())
+        await self.controller.start_from(self.history.result or SavedResult())
         self._announce()
 
     def _unfinished(self) -> list[Job]:
@@ -196,7 +196,7 @@ class Tuner:
                     job,
                     self.history,
                     self._engine,
-                    self.control,
+                    self.controller,
                     self._traffic,
                     analyst,
                     log,
@@ -214,8 +214,8 @@ class Tuner:
         if job.change:
             self.outcomes[job.change.outcome] += 1
         logger.info("Tuning job %s (%s) %s. %s", job.id, job.trigger, status, _summary(job))
-        self._last_job_at, self._tokens_seen = time.monotonic(), self._pulse.real_tokens
-        self._pulse.rebase()
+        self._last_job_at, self._tokens_seen = time.monotonic(), self._drift.real_tokens
+        self._drift.rebase()
         del self._work[job.id], self._endings[job.id]
 
     async def _watch(self) -> None:
@@ -223,13 +223,13 @@ class Tuner:
             await asyncio.sleep(min(TICK_SECONDS, self._interval))
             waited, new_tokens = (
                 time.monotonic() - self._last_job_at,
-                self._pulse.real_tokens - self._tokens_seen,
+                self._drift.real_tokens - self._tokens_seen,
             )
-            trigger = autotune.due(waited, self._interval, new_tokens, self._pulse.drifted)
+            trigger = autotune.due(waited, self._interval, new_tokens, self._drift.drifted)
             engine = self._engine
             if trigger and engine.ready and engine.layout and not self._work and not engine.contended:
                 await self.submit(
-                    Job(trigger=trigger, apply=self._autotune == "apply" and self.control.has_free)
+                    Job(trigger=trigger, apply=self._autotune == "apply" and self.controller.has_free)
                 )
 
 

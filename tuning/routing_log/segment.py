@@ -26,7 +26,7 @@ _START = struct.Struct("<4sI")  # magic, version
 _FRAME = struct.Struct("<III")  # the payload's length, the CRC-32 of that length, and of the payload
 # By version: kind, decode, background, tokens, sequences, depth and seconds, then the last fields of `Step`.
 _STEPS = {1: struct.Struct("<c??IIQd"), 2: struct.Struct("<c??IIQdId?"), 3: struct.Struct("<c??IIQdId?d")}
-_TALLY = struct.Struct(f"<{len(CacheStats._fields)}Q")
+_STATS = struct.Struct(f"<{len(CacheStats._fields)}Q")
 
 
 class ForeignFile(UserError):
@@ -66,7 +66,7 @@ def encode(record: CacheCheckpoint | Step) -> bytes:
     batch = (record.n_tokens, record.n_sequences, record.depth, record.seconds)
     added = (record.rejected, record.other_seconds, record.pipelined, record.core_wait)
     head = _STEPS[VERSION].pack(b"S", record.phase == "decode", record.background, *batch, *added)
-    return _frame(head + _TALLY.pack(*record.tally) + record.lookups)
+    return _frame(head + _STATS.pack(*record.stats) + record.lookups)
 
 
 def read_header(path: Path) -> SegmentHeader | None:
@@ -81,13 +81,13 @@ def read_segment(path: Path) -> Iterator[CacheCheckpoint | Step]:
         if not (header := _read_header(file)):
             return
         _, version = _START.unpack(os.pread(file.fileno(), _START.size, 0))
-        tally = struct.Struct(f"<{len(header.tally)}Q")
+        stats = struct.Struct(f"<{len(header.tally)}Q")
         for index, payload in enumerate(_payloads(file)):
             try:
                 if payload.startswith(b"C") or index == 0:
                     yield _decode_checkpoint(payload, version)
                 else:
-                    yield _decode_step(payload, _STEPS[version], tally, header.tally)
+                    yield _decode_step(payload, _STEPS[version], stats, header.tally)
             except (ValueError, struct.error):
                 raise _damaged(file) from None
 
@@ -158,9 +158,9 @@ def _decode_step(payload: bytes, head: struct.Struct, counts: struct.Struct, nam
         by_name = dict(zip(names, values, strict=True))
         values = tuple(by_name.get(name, 0) for name in CacheStats._fields)
     lookups = payload[head.size + counts.size :]
-    tally = CacheStats._make(values)
+    stats = CacheStats._make(values)
     phase: Literal["prefill", "decode"] = "decode" if decode else "prefill"
-    step = Step(phase, n_tokens, n_sequences, depth, seconds, tally, lookups, background, *added)
+    step = Step(phase, n_tokens, n_sequences, depth, seconds, stats, lookups, background, *added)
     if (
         kind != b"S"
         or step.kept < 0

@@ -11,7 +11,7 @@ from expertd.engine.worker.batching.conversations import Conversation, Parked, S
 from expertd.engine.worker.batching.host_ram import HostRam
 from expertd.engine.worker.batching.prefix_index import PrefixIndex
 from expertd.engine.worker.batching.segments import NO_SEGMENTS, Segments
-from expertd.engine.worker.batching.space import Demand, Space
+from expertd.engine.worker.batching.space import MemoryRequest, Space
 
 TAIL = 8  # tokens at the end of a prompt that a chat template may write differently in the next turn
 MIN_GAP = 32  # tokens that a checkpoint within a prompt must save, since it costs a batch
@@ -277,8 +277,8 @@ class Pool:
         if isinstance(source, Parked):
             self.reserve(slot, len(source.tokens))
             if self.space:
-                demand = Demand(len(source.tokens), self.limit, stages=(1,))  # a prompt follows
-                self.keep_within(self.space.provide(demand).limit)
+                needs = MemoryRequest(len(source.tokens), self.limit, stages=(1,))  # a prompt follows
+                self.keep_within(self.space.provide(needs).limit)
             if self.room < 0 or not memory.restore(slot.id, source.state, partial=False):
                 return False
         elif isinstance(source, Slot) and source is not slot:

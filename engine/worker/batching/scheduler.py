@@ -26,7 +26,7 @@ from expertd.engine.worker.batching.conversations import Parked, Slot, shared_le
 from expertd.engine.worker.batching.pauses import PauseLimit
 from expertd.engine.worker.batching.pool import TAIL, Pool
 from expertd.engine.worker.batching.segments import NO_SEGMENTS, Segment, Segments
-from expertd.engine.worker.batching.space import Demand
+from expertd.engine.worker.batching.space import MemoryRequest
 
 HEADROOM = 32  # tokens of reply that must fit for a request to join others; the rest is reserved as it comes
 NO_BUFFERS = "The model cannot run just now, since another program has taken its memory: close that one."
@@ -49,7 +49,7 @@ class Request:
     prefilled: int = 0
     drafted: int = 0
     accepted: int = 0
-    tally: CacheStats = field(default_factory=CacheStats)
+    stats: CacheStats = field(default_factory=CacheStats)
     last_turn: int = 0
     scored: int = 0  # positions of the prompt whose logits have been read
     segments: Segments = NO_SEGMENTS
@@ -83,7 +83,7 @@ class Request:
             queue_seconds=started - self.submitted_at,
             prefill_seconds=first_token - started,
             decode_seconds=now - first_token,
-            cache=self.tally,
+            cache=self.stats,
         )
 
 
@@ -240,7 +240,7 @@ class Scheduler:
                 chunk.request.scored += len(tokens)
                 self._events.append((chunk.request.id, PromptScores(tokens)))
 
-    def deliver(self, batch: Batch, results: list[list[Token | Failed]], tally: CacheStats) -> None:
+    def deliver(self, batch: Batch, results: list[list[Token | Failed]], stats: CacheStats) -> None:
         """Takes each chunk's samples, if it wanted any: the accepted part of its draft, then one more."""
         for (request, _, _, tokens, draft), sampled in zip(batch.chunks, results, strict=True):
             slot, accepted = self.running[request], draft[: len(sampled) - 1]
@@ -249,7 +249,7 @@ class Scheduler:
                 self._pool.take_back(slot)
             request.drafted += len(draft)
             request.accepted += len(accepted)
-            request.tally = request.tally.plus(tally)
+            request.stats = request.stats.plus(stats)
             if batch.phase == "prefill":
                 request.prefilled += len(tokens)
                 self._report_progress(request)
@@ -283,9 +283,11 @@ class Scheduler:
         largest = self._largest_chunk(streams)
         if prompts and all(request.unscored for request in prompts):
             largest = min(largest, self._logit_rows)
-        grant = self._pool.space.provide(Demand(cells, self._pool.limit, sequences, stages, largest))
-        self._pool.keep_within(grant.limit)
-        return grant.chunk
+        allocation = self._pool.space.provide(
+            MemoryRequest(cells, self._pool.limit, sequences, stages, largest)
+        )
+        self._pool.keep_within(allocation.limit)
+        return allocation.chunk
 
     def _largest_chunk(self, streams: list[Request]) -> int:
         return min(self._chunk_tokens, self._pause.tokens) if streams and self._pause else self._chunk_tokens

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Protocol
 
 
-class Demand(NamedTuple):
+class MemoryRequest(NamedTuple):
     cells: int  # that are about to be added to the KV cache
     limit: int  # the most that it need hold in all
     sequences: tuple[int, ...] = ()  # that are running
@@ -11,10 +11,10 @@ class Demand(NamedTuple):
     largest: int = 0  # of the batches that prompts may go in
 
 
-class Grant(NamedTuple):
-    limit: int  # the demand's, or less where the KV cache could not grow
+class Allocation(NamedTuple):
+    limit: int  # the request's, or less where the KV cache could not grow
     chunk: int  # tokens in the largest batch; 0 where there is no memory to run one
 
 
 class Space(Protocol):
-    def provide(self, demand: Demand) -> Grant: ...
+    def provide(self, needs: MemoryRequest) -> Allocation: ...

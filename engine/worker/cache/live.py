@@ -13,7 +13,7 @@ from expertd.engine.protocol.counters import Counters
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import Placement
 from expertd.engine.protocol.routing import CacheCheckpoint, Layout
-from expertd.engine.worker.cache.timers import AdmissionTimer, Timers
+from expertd.engine.worker.cache.timers import PrefetchTimer, Timers
 
 BACK_OFF = 0.9  # of a size that the device says is free, and then cannot allocate
 COST_DRIFT = 1.1  # `value` gets a new cost once the measured one is off by this factor
@@ -37,9 +37,9 @@ class ExpertCache:
         self.limit_mib: int | None = None  # what other models leave it, if there are any
         self.finds_share = False  # under classlru too, where nobody has chosen one
         self._resized = False
-        self._timers = Timers(counters.tally(), placement.speeds, bridge.clock)
-        self._admissions = AdmissionTimer(
-            counters.tally(), counters.totals(), placement.cache.terms.admission_cost, placement.speeds
+        self._timers = Timers(counters.stats(), placement.speeds, bridge.clock)
+        self._prefetches = PrefetchTimer(
+            counters.stats(), counters.totals(), placement.cache.terms.admission_cost, placement.speeds
         )
         self._placement = placement
         self._counters = counters  # the engine writes to its memory from now on
@@ -104,7 +104,7 @@ class ExpertCache:
             self._apply(self._in_room(replace(settings, terms=self.settings.terms)))
         except bridge.NativeError as error:
             raise UserError(f"The cache stays at {self.settings.size_mib} MiB: {error}.") from None
-        self._timers.start_window(self._counters.tally())
+        self._timers.start_window(self._counters.stats())
 
     def follow_room(self, *, grow: bool) -> None:
         """Shrinks to `room_mib`, or grows to it. Raises NativeError, and then the size stays."""
@@ -131,11 +131,11 @@ class ExpertCache:
 
     def follow_timers(self) -> bool:
         """Call it after a step. True if the policy will now decide otherwise, which a log must note."""
-        tally, by_value = self._counters.tally(), self.settings.policy == VALUE
+        stats, by_value = self._counters.stats(), self.settings.policy == VALUE
         adapts = by_value or (self.finds_share and self.settings.has_cpu_part)
-        period_ended = self._timers.read_cpu(tally, self._test_cpu if adapts else lambda: 0)
-        if window_ended := self._timers.read_link(tally):
-            self._admissions.read(tally, self._counters.totals())
+        period_ended = self._timers.read_cpu(stats, self._test_cpu if adapts else lambda: 0)
+        if window_ended := self._timers.read_link(stats):
+            self._prefetches.read(stats, self._counters.totals())
         if not (period_ended or window_ended):
             return False
         if by_value and self._timers.cpu_share is not None:
@@ -158,7 +158,7 @@ class ExpertCache:
 
     def _as_timed(self, drift: float, with_share: bool) -> CacheSettings:
         """The very settings in force, unless the timers have moved away from them."""
-        settings, speeds, admission_cost = self.settings, self._timers.speeds, self._admissions.cost
+        settings, speeds, admission_cost = self.settings, self._timers.speeds, self._prefetches.cost
         if _drifted(settings.terms.admission_cost, admission_cost, drift):
             settings = replace(settings, terms=replace(settings.terms, admission_cost=admission_cost))
         if speeds and _drifted(settings.terms.upload_cost, speeds.cpu_gibs / speeds.upload_gibs, drift):

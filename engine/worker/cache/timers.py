@@ -35,25 +35,25 @@ class Timers:
             return None
         return replace(self._probed or Speeds(0, 0), upload_gibs=self._upload_gibs, cpu_gibs=self._cpu_gibs)
 
-    def start_window(self, tally: CacheStats) -> None:
+    def start_window(self, stats: CacheStats) -> None:
         """After a change, so that the share of the old setting is not taken for the new one's."""
-        self._window, self.cpu_share = tally, None
+        self._window, self.cpu_share = stats, None
 
-    def read_link(self, tally: CacheStats) -> bool:
+    def read_link(self, stats: CacheStats) -> bool:
         """True when a window has ended."""
-        if tally.lookups - self._window.lookups < WINDOW_LOOKUPS:
+        if stats.lookups - self._window.lookups < WINDOW_LOOKUPS:
             return False
-        window, self._window = tally.minus(self._window), tally
+        window, self._window = stats.minus(self._window), stats
         self._upload_gibs = _follow(self._upload_gibs, _gibs(window.timed_bytes, window.timed_ns))
         if window.misses:
             self.cpu_share = window.cpu_misses / window.misses
         return True
 
-    def read_cpu(self, tally: CacheStats, test: Callable[[], float]) -> bool:
+    def read_cpu(self, stats: CacheStats, test: Callable[[], float]) -> bool:
         """True when a period has ended. A CPU that seems too slow for any miss is tested, or it stays so."""
         if (now := self._clock()) < self._period_ends:
             return False
-        period, self._period, self._period_ends = tally.minus(self._period), tally, now + CPU_PERIOD
+        period, self._period, self._period_ends = stats.minus(self._period), stats, now + CPU_PERIOD
         measured = _gibs(period.share_bytes, period.share_ns)
         if not measured and period.misses and now >= self._next_test:
             measured = test()
@@ -62,28 +62,28 @@ class Timers:
         return True
 
 
-class AdmissionTimer:
+class PrefetchTimer:
     """What an upload in the background adds to a step, over the CPU's time to compute that expert."""
 
-    def __init__(self, tally: CacheStats, totals: Totals, cost: float, probed: Speeds | None) -> None:
+    def __init__(self, stats: CacheStats, totals: Totals, cost: float, probed: Speeds | None) -> None:
         self.cost = cost  # 0 where there are none, and so it stays
-        self._tally, self._totals = tally, totals
+        self._stats, self._totals = stats, totals
         self._quiet_gibs = probed.cpu_gibs if probed else None
 
-    def read(self, tally: CacheStats, totals: Totals) -> None:
+    def read(self, stats: CacheStats, totals: Totals) -> None:
         """Call it at the end of each window."""
-        share, window = tally.minus(self._tally), Totals._make(map(int.__sub__, totals, self._totals))
-        self._tally, self._totals = tally, totals
+        share, window = stats.minus(self._stats), Totals._make(map(int.__sub__, totals, self._totals))
+        self._stats, self._totals = stats, totals
         quiet = _gibs(share.share_bytes - window.contended_bytes, share.share_ns - window.contended_ns)
         self._quiet_gibs = _follow(self._quiet_gibs, quiet)
         if not self.cost or not self._quiet_gibs:
             return
-        if not window.admitted_bytes:
+        if not window.prefetched_bytes:
             self.cost = max(UNTIMED_COST, self.cost * RETRY)
             return
         ns_a_byte = 1e9 / GIB / self._quiet_gibs
-        lost_ns = window.admission_wait_ns + max(0, window.contended_ns - window.contended_bytes * ns_a_byte)
-        self.cost += NEW_WEIGHT * (UNTIMED_COST + lost_ns / (window.admitted_bytes * ns_a_byte) - self.cost)
+        lost_ns = window.prefetch_wait_ns + max(0, window.contended_ns - window.contended_bytes * ns_a_byte)
+        self.cost += NEW_WEIGHT * (UNTIMED_COST + lost_ns / (window.prefetched_bytes * ns_a_byte) - self.cost)
 
 
 def _gibs(size: int, ns: int) -> float:

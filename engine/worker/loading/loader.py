@@ -15,8 +15,8 @@ from expertd.engine.llama.library import llama, quiet, recent_errors
 from expertd.engine.placement.choices import (
     place,
     uploads_prompts,
-    with_background_admission,
     with_pinning,
+    with_prefetch,
     with_share,
 )
 from expertd.engine.placement.prefill import enlarge_chunk
@@ -230,7 +230,7 @@ def _settle(config: EngineConfig, machine: Machine, placement: Placement, model:
     pinned = sum(size for size, layer in zip(sizes, layers, strict=True) if layer["pinned"])
     placement = with_pinning(placement, pinned / sum(sizes))
     device, weight_type = machine.devices[layers[0]["device"]], layers[0]["type"]
-    placement = with_background_admission(placement, config, device)
+    placement = with_prefetch(placement, config, device)
     if not placement.cache.size_mib or config.moe_cache_cpu_share is not None:
         return placement
     room = placement.cache.size_mib * MIB // len(machine.devices)  # the cache has yet to take it

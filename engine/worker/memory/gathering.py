@@ -1,7 +1,7 @@
 """Keeps idle conversations out of the attention of running ones, on backends that take no list of cells."""
 
 from expertd.engine.protocol.placement import GRAIN
-from expertd.engine.worker.batching.space import Demand
+from expertd.engine.worker.batching.space import MemoryRequest
 from expertd.engine.worker.memory.workspace import Workspace
 
 SPARE_CELLS = 1024  # left free behind the running sequences, for their replies
@@ -16,13 +16,13 @@ class Gathering:
         for workspace in self._workspaces:
             workspace.narrow_attention()
 
-    def follow(self, demand: Demand) -> None:
+    def follow(self, needs: MemoryRequest) -> None:
         """Looks when something other than a few more tokens has changed."""
         self._steps += 1
-        if not demand.stages and demand.sequences == self._sequences and self._steps < GRAIN:
+        if not needs.stages and needs.sequences == self._sequences and self._steps < GRAIN:
             return
-        self._sequences, self._steps = demand.sequences, 0
-        for workspace in self._workspaces if demand.sequences else ():
-            own, attended = workspace.extent(demand.sequences, demand.cells)
+        self._sequences, self._steps = needs.sequences, 0
+        for workspace in self._workspaces if needs.sequences else ():
+            own, attended = workspace.extent(needs.sequences, needs.cells)
             if attended - own > max(GRAIN, own * TOLERATED):
-                workspace.gather(demand.sequences, demand.cells + SPARE_CELLS)
+                workspace.gather(needs.sequences, needs.cells + SPARE_CELLS)

@@ -53,7 +53,7 @@ class Inference:
         self.metrics = metrics
         self.limits = limits
         self.attachments = attachments or Attachments(limits)
-        self.intake = Admission(limits, engine.config.parallel, lambda: engine.abandoned_bytes)
+        self.admission = Admission(limits, engine.config.parallel, lambda: engine.abandoned_bytes)
         self._log_prompts = log_prompts
         self.created = int(time.time())
 
@@ -127,11 +127,11 @@ class Inference:
                 is_apart = options.cache_salt is not None or (options.owner and meter.several_keys)
                 choices[-1].shows_expert_cache = not is_apart
             fix = "lower n" if n > 1 else "shorten it"  # each choice has a copy, beside the one that is here
-            self.intake.reserve((n + 1) * generate.size, fix, "n" if n > 1 else prompt_field(request))
+            self.admission.reserve((n + 1) * generate.size, fix, "n" if n > 1 else prompt_field(request))
         for choice in choices[::n]:
             await self.text.check_images(choice.prompt)
         load = self.engine.load  # counts choices, each of which keeps a copy of its prompt
-        self.intake.check_backlog(load.running + load.waiting)
+        self.admission.check_backlog(load.running + load.waiting)
         return InferenceRun(self.engine, self.model_name, meter, choices, n)
 
     async def count(self, meter: Meter, request: Chat) -> int:
@@ -148,7 +148,7 @@ class Inference:
     async def tokenize(self, request: Tokenize) -> list[list[int]]:
         self._check_text(sum(map(text_chars, request.inputs)), request.param)
         tokens = await self.text.tokenize(request)
-        self.intake.reserve(sum(map(len, tokens)) * TOKEN_BYTES, param=request.param)
+        self.admission.reserve(sum(map(len, tokens)) * TOKEN_BYTES, param=request.param)
         return tokens
 
     async def pieces(self, tokens: Sequence[int]) -> dict[int, bytes]:
@@ -172,7 +172,7 @@ class Inference:
 
     async def _accept(self, meter: Meter, requests: Sequence[Chat | Raw], n_ctx: int) -> list[Chat | Raw]:
         # A stored conversation and its attachments are in no body.
-        self.intake.reserve(await asyncio.to_thread(lambda: sum(map(prompt_chars, requests))))
+        self.admission.reserve(await asyncio.to_thread(lambda: sum(map(prompt_chars, requests))))
         read = [await self.attachments.read(each, meter.id) for each in requests]
         await asyncio.to_thread(self._screen, meter, read, n_ctx)
         return [await self._owned(meter, each) for each in read]

@@ -24,7 +24,7 @@ Envelope = Callable[[Exception, str | None], Json]  # from an error and the requ
 class Models(Protocol):
     """A server's several models, at `app.state.models`. It reads a body before the model is known."""
 
-    intake: Admission
+    admission: Admission
     metrics: RequestMetrics
 
     async def hold(self, name: str | None, autoload: bool | None, meter: Meter | None = None) -> Any: ...
@@ -52,15 +52,15 @@ class MeteredRoute(APIRoute):
             meter.api_key, meter.several_keys = request.state.api_key, request.state.several_keys
             try:
                 if not models:
-                    door.intake.admit()
-                with door.intake.room() as hold:
-                    body, size = await door.intake.read(request, self._shape, hold)
+                    door.admission.admit()
+                with door.admission.room() as hold:
+                    body, size = await door.admission.read(request, self._shape, hold)
                     request.state.body = body
                     if models:
                         name = getattr(body, "model", None) or request.query_params.get("model")
                         request.state.model = await models.hold(name, _autoload(request), meter)
-                        request.state.model.inference.intake.admit()
-                    (inference := await _inference(request)).intake.reserve(size)
+                        request.state.model.inference.admission.admit()
+                    (inference := await _inference(request)).admission.reserve(size)
                     await inference.engine.check_files()
                     return await handle(request)
             except Exception as error:

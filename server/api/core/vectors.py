@@ -91,7 +91,7 @@ class VectorRun:
         return slices
 
     def _reserve(self, count: int, param: str) -> None:
-        self._inference.intake.reserve(count, "split it", param)
+        self._inference.admission.reserve(count, "split it", param)
 
     def _extend(self, more: list[list[int]], param: str, reserved: int = 0) -> None:
         """That many tokens of each input are `reserved` already."""
@@ -106,7 +106,7 @@ class VectorRun:
 
     async def _run(self, dimensions: int | None, normalize: int) -> Embedded:
         engine, prompt = self._inference.engine, self._tokens
-        self._inference.intake.check_backlog(engine.load.running + engine.load.waiting)
+        self._inference.admission.check_backlog(engine.load.running + engine.load.waiting)
         embed = Embed(tuple(self._lengths), dimensions, normalize)
         generation = engine.submit(Generate(prompt, 0, embed=embed))
         reading = asyncio.create_task(_vectors(generation))

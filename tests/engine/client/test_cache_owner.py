@@ -12,9 +12,9 @@ import pytest
 
 from bench.synthetic import Shape, write_model
 from expertd.engine.client import recovery, supervisor
+from expertd.engine.protocol.cache_target import Origin
 from expertd.engine.protocol.config import CLASSLRU, VALUE, CacheSettings
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
-from expertd.engine.protocol.wanted import Origin
 from expertd.tuning.jobs.controller import CacheController
 from expertd.tuning.jobs.job import SavedResult
 from tests.engine.cards import ON_CARD, SCRATCH_MIB, eventually, fall_asleep
@@ -39,11 +39,11 @@ async def crash(engine):
 async def test_the_way_back_from_no_cache_is_open_after_the_driver_has_spent_some_margin(card):
     await card.leave_room(5)
     async with running(card.model, **ON_CARD) as engine:
-        control, automatic = CacheController(engine, engine.config), engine.cache
+        controller, automatic = CacheController(engine, engine.config), engine.cache
         assert automatic.size_mib == 5
         await ask(engine, text(1, 8))
-        async with control.trial():
-            await control.try_out(NO_CACHE)
+        async with controller.trial():
+            await controller.try_out(NO_CACHE)
             assert engine.largest_cache_mib == 5
         assert engine.cache == automatic
 
@@ -51,27 +51,27 @@ async def test_the_way_back_from_no_cache_is_open_after_the_driver_has_spent_som
 async def test_another_model_ends_a_trial_only_if_it_needs_its_memory(card):
     await card.leave_room(7)
     async with running(card.model, **ON_CARD | FLAGS) as engine:
-        control, old, tried = CacheController(engine, engine.config), engine.cache, CacheSettings(5, 0.9)
-        async with control.trial():
-            await control.try_out(tried)
+        controller, old, tried = CacheController(engine, engine.config), engine.cache, CacheSettings(5, 0.9)
+        async with controller.trial():
+            await controller.try_out(tried)
             for limit_mib in (6, None):
                 await engine.cache_owner.limit(limit_mib)
-                assert (engine.cache, control.in_trial) == (tried, True)
+                assert (engine.cache, controller.in_trial) == (tried, True)
             await engine.cache_owner.limit(4)
-            assert (engine.cache, control.in_trial) == (old, False)
+            assert (engine.cache, controller.in_trial) == (old, False)
 
 
 async def test_where_the_old_size_is_gone_the_largest_that_fits_comes_back(card, caplog):
     await card.leave_room(7)
     async with running(card.model, **ON_CARD) as engine:
-        control = CacheController(engine, engine.config)
-        async with control.trial():
-            await control.try_out(NO_CACHE)
+        controller = CacheController(engine, engine.config)
+        async with controller.trial():
+            await controller.try_out(NO_CACHE)
             await card.leave_room(-1)  # less than none, since what is promised to the buffers is still free
-        assert (engine.cache.size_mib, control.in_trial) == (0, False)
+        assert (engine.cache.size_mib, controller.in_trial) == (0, False)
         assert "The cache has 0 MiB instead of 7" in caplog.text
         await card.leave_room(7)
-        await control.override({"cpu_share": 0.5}, lambda: None)
+        await controller.override({"cpu_share": 0.5}, lambda: None)
         assert engine.cache == CacheSettings(7, 0.5)
 
 
@@ -86,9 +86,9 @@ async def test_memory_that_another_program_frees_can_be_used(card):
 
 async def test_a_trials_setting_is_never_a_fallback(card):
     async with running(card.model, **ON_CARD | FLAGS) as engine:
-        control = CacheController(engine, engine.config)
-        async with control.trial():
-            await control.try_out(NO_CACHE)
+        controller = CacheController(engine, engine.config)
+        async with controller.trial():
+            await controller.try_out(NO_CACHE)
             await ask(engine, text(1, 8))
         for _ in range(recovery.STRIKES):
             await crash(engine)
@@ -97,14 +97,14 @@ async def test_a_trials_setting_is_never_a_fallback(card):
 
 async def test_a_deadly_trial_is_not_blamed_on_the_operators_setting(card):
     async with running(card.model, **ON_CARD | FLAGS) as engine:
-        control = CacheController(engine, engine.config)
-        await control.override({"size_mib": 3}, lambda: None)
+        controller = CacheController(engine, engine.config)
+        await controller.override({"size_mib": 3}, lambda: None)
         for _ in range(recovery.STRIKES):
-            async with control.trial():
-                await control.try_out(NO_CACHE)
+            async with controller.trial():
+                await controller.try_out(NO_CACHE)
                 await crash(engine)
                 with pytest.raises(UserError, match="cut short"):
-                    await control.keep()
+                    await controller.keep()
             assert engine.cache == CacheSettings(3, 0.5)
 
 
@@ -115,7 +115,7 @@ async def test_a_flags_size_shrinks_for_a_wake_and_comes_back(card, caplog):
             await card.leave_room(room)
             assert (await ask(engine, text(1, 8))).timings.cache.lookups
             assert engine.cache == CacheSettings(min(room, 6), 0.5)
-        assert engine.cache_owner.wanted.origins["size_mib"] == Origin.FLAG
+        assert engine.cache_owner.target.origins["size_mib"] == Origin.FLAG
     assert "The cache has 3 MiB instead of 6" in caplog.text
 
 
@@ -155,12 +155,12 @@ async def test_a_saved_size_yields_to_a_flag_unless_that_is_flexible(card, flexi
 
 async def test_a_trial_that_nothing_ends_has_a_deadline(card):
     async with running(card.model, **ON_CARD | FLAGS) as engine:
-        control = CacheController(engine, engine.config, trial_seconds=0.2)
+        controller = CacheController(engine, engine.config, trial_seconds=0.2)
         with pytest.raises(UserError, match=r"on trial for 0\.2 seconds"):
-            async with control.trial():
-                await control.try_out(NO_CACHE)
+            async with controller.trial():
+                await controller.try_out(NO_CACHE)
                 await asyncio.Event().wait()
-        assert (engine.cache, control.in_trial) == (CacheSettings(4, 0.5), False)
+        assert (engine.cache, controller.in_trial) == (CacheSettings(4, 0.5), False)
 
 
 @pytest.mark.parametrize(("shape", "size_mib", "groups"), [("tiny", 7, 4), ("tiny-swa", 7, 4)])
@@ -193,7 +193,7 @@ class Walk:
 
     def __init__(self, seed, engine, card, wanted):
         self.random, self.engine, self.card, self.wanted = random.Random(seed), engine, card, wanted
-        self.control, self.room, self.deaths = CacheController(engine, engine.config), card.room, 0
+        self.controller, self.room, self.deaths = CacheController(engine, engine.config), card.room, 0
         self.job, self.verdict = None, None
 
     def settings(self):
@@ -204,20 +204,20 @@ class Walk:
         change = self.random.choice([{"size_mib": self.settings().size_mib}, {"cpu_share": 0.25}])
         with suppress(UserError):
             async with self.engine.sleep.keep_awake():
-                await self.control.override(change, lambda: self.job and self.job.cancel())
+                await self.controller.override(change, lambda: self.job and self.job.cancel())
             self.wanted |= change | ({"policy": CLASSLRU} if "cpu_share" in change else {})
 
     async def begin_trial(self):
         async def job(settings, begun):
             with suppress(UserError, EngineUnavailable):
-                async with self.control.trial():
+                async with self.controller.trial():
                     try:
-                        await self.control.try_out(settings)
+                        await self.controller.try_out(settings)
                     finally:
                         begun.set()
                     if await self.verdict:
-                        resized = settings.size_mib != self.control.settled.size_mib
-                        await self.control.keep()
+                        resized = settings.size_mib != self.controller.settled.size_mib
+                        await self.controller.keep()
                         self.wanted |= {"cpu_share": settings.cpu_share, "policy": settings.policy}
                         self.wanted |= {"size_mib": settings.size_mib} if resized else {}
 
@@ -234,7 +234,7 @@ class Walk:
                 self.verdict.set_result(keep)
             await asyncio.wait([self.job])
         assert not self.job or self.job.cancelled() or not self.job.exception()
-        assert not self.control.in_trial
+        assert not self.controller.in_trial
 
     async def crash(self):
         """Too seldom for the setting to be blamed, which has a test of its own."""
@@ -264,11 +264,11 @@ class Walk:
     def check_load(self):
         wanted = self.expected()
         assert self.engine.cache == replace(wanted, size_mib=min(wanted.size_mib, self.room))
-        assert not self.control.in_trial
+        assert not self.controller.in_trial
 
     def check(self):
         wanted, engine = self.expected(), self.engine
-        if engine.ready and not self.control.in_trial:
+        if engine.ready and not self.controller.in_trial:
             assert engine.cache == replace(wanted, size_mib=engine.cache.size_mib)
             assert engine.cache.size_mib <= wanted.size_mib
 
@@ -285,8 +285,8 @@ async def test_any_order_of_events_ends_on_the_wanted_setting_or_the_largest_tha
             walk.check()
         await walk.end_trial()
         await walk.request()
-        async with walk.control.trial():  # a last probe, for the way back
-            await walk.control.try_out(NO_CACHE)
+        async with walk.controller.trial():  # a last probe, for the way back
+            await walk.controller.try_out(NO_CACHE)
         size_mib = walk.wanted.get("size_mib", engine.placement.cache.size_mib)
         fits = engine.largest_cache_mib if engine.largest_cache_mib > 1 else 0
         assert engine.cache == replace(walk.expected(), size_mib=min(size_mib, fits))

@@ -39,7 +39,7 @@ async def test_a_crash_fails_the_running_and_keeps_the_queue_the_settings_and_th
         await until(active, Token)
         assert engine.load[:2] == (1, 2)
         await kill(engine)
-        counted, logged = engine.counters.tally(), len(routing)
+        counted, logged = engine.counters.stats(), len(routing)
         assert isinstance((await finish(active)).end, Failed)
         with pytest.raises(EngineUnavailable):
             await set_cache(engine, wanted)
@@ -50,7 +50,7 @@ async def test_a_crash_fails_the_running_and_keeps_the_queue_the_settings_and_th
         assert [len((await finish(each)).tokens) for each in (queued, late)] == [8, 8]
         assert (engine.ready, engine.restarts, engine.load) == (True, 1, Load(0, 0, 0.0))
         assert engine.cache == routing[logged].settings == wanted
-        assert engine.counters.tally().lookups > counted.lookups > 0
+        assert engine.counters.stats().lookups > counted.lookups > 0
 
 
 async def test_a_hang_is_a_crash_and_idleness_is_not(synthetic, monkeypatch, tmp_path):

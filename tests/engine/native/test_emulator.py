@@ -113,4 +113,4 @@ async def test_a_full_size_model_follows_the_trace_in_little_ram(monkeypatch, lo
 
     assert most < 2048 * MIB < engine.layout.host_bytes / 20
     assert routed(records, shape)[-8:].tolist() == routed(read_trace(trace), shape)[8:].tolist()
-    assert engine.counters.tally().hits > 0 and clock.read().device > 0
+    assert engine.counters.stats().hits > 0 and clock.read().device > 0

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from expertd.engine.placement.choices import (
     choose_share,
     place,
-    with_background_admission,
     with_pinning,
+    with_prefetch,
     with_share,
 )
 from expertd.engine.protocol.config import GIB, MIB, UNLIMITED_MIB, EngineConfig
@@ -310,7 +310,7 @@ def test_pinning_that_failed_is_reported(pinned):
 )
 def test_pageable_experts_are_admitted_in_the_background(pinned, remote, admits):
     placement, (device,) = with_pinning(placed(QWEN, machine(8)), pinned), machine(8, remote=remote).devices
-    placement = with_background_admission(placement, EngineConfig(()), device)
+    placement = with_prefetch(placement, EngineConfig(()), device)
     assert (placement.cache.terms.admission_cost > 0) == admits
 
 

@@ -147,7 +147,7 @@ async def test_our_log_replays_to_our_counters(synthetic, tmp_path, shape):
         await engine.stop()
         log.close()
 
-    records, counted = list(read_trace(tmp_path)), engine.counters.tally()
+    records, counted = list(read_trace(tmp_path)), engine.counters.stats()
     assert len({record.settings for record in records if isinstance(record, CacheCheckpoint)}) > 8
     assert max(record.n_sequences for record in records if isinstance(record, Step)) > 1
     assert min(counted.hits, counted.upload_misses, counted.cpu_misses, counted.uncached_bytes) > 0
@@ -207,8 +207,8 @@ def test_replay_follows_the_log_or_the_flags(cli, log):
     def totals(*flags):
         return json.loads(cli("replay", log, "--json", *flags)) | {"replay_seconds": 0}
 
-    tallies = [record.tally for record in read_trace(log) if isinstance(record, Step)]
-    assert totals()["cpu_bytes"] == sum(tally.share_bytes + tally.uncached_bytes for tally in tallies)
+    tallies = [record.stats for record in read_trace(log) if isinstance(record, Step)]
+    assert totals()["cpu_bytes"] == sum(stats.share_bytes + stats.uncached_bytes for stats in tallies)
     assert totals("--skip-tokens", 110)["tokens"] == 3 * 164 - 110
     machine = ("--moe-cache-policy", "classlru", "--upload-gibs", 5, "--cpu-gibs", 20)
     auto = totals("--moe-cache-mib", 900, "--moe-cache-cpu-share", "AUTO", *machine)

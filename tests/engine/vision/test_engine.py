@@ -90,7 +90,7 @@ async def test_the_first_probabilities_are_those_of_llama_cpps_own_helper(served
     theirs = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL))  # noqa: ASYNC221
     assert len(prompt.tokens) == theirs["tokens"]
     assert max(abs(logprob - theirs["logprobs"][token]) for token, logprob in first.top) < TOLERANCE
-    assert served.engine.counters.tally().hits > 0
+    assert served.engine.counters.stats().hits > 0
 
 
 async def test_a_later_turn_reuses_the_image_from_the_pool_and_from_host_ram(served):

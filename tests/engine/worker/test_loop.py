@@ -43,18 +43,18 @@ async def test_streams_stay_on_the_cache_while_a_long_prompt_is_prefilled(engine
     assert reply.timings.cache.prefill_upload_bytes > 0
     for index in chunks[:-1]:
         step = steps[index + 1]
-        assert (step.phase, step.n_tokens, step.tally.lookups) == ("decode", 2, engine.layout.n_layer)
-        assert step.tally.hits + step.tally.upload_misses + step.tally.cpu_misses > 0
+        assert (step.phase, step.n_tokens, step.stats.lookups) == ("decode", 2, engine.layout.n_layer)
+        assert step.stats.hits + step.stats.upload_misses + step.stats.cpu_misses > 0
 
 
 async def test_the_steps_add_up_to_the_counters_and_to_a_lone_request(engine, routing):
-    start, before = len(routing), engine.counters.tally()
+    start, before = len(routing), engine.counters.stats()
     reply = await ask(engine, text(4, 20), 5, background=True)
     steps = routing[start:]
     assert [(step.n_tokens, step.depth) for step in steps] == [(20, 0), (1, 20), (1, 21), (1, 22), (1, 23)]
     assert all(step.background and step.lookups and step.seconds > 0 for step in steps)
-    total = reduce(CacheStats.plus, (step.tally for step in steps))
-    assert total == engine.counters.tally().minus(before) == reply.timings.cache
+    total = reduce(CacheStats.plus, (step.stats for step in steps))
+    assert total == engine.counters.stats().minus(before) == reply.timings.cache
     assert isinstance(routing[0], CacheCheckpoint)
     assert engine.load == Load(0, 0, 0.0)
 

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from expertd.engine.client import process
+from expertd.engine.protocol.cache_target import fields_of
 from expertd.engine.protocol.text import BadInput
-from expertd.engine.protocol.wanted import fields_of
 from expertd.server.router.router import ModelRouter
 from expertd.server.settings.schema import Settings
 from tests.engine.cards import eventually
@@ -78,7 +78,7 @@ async def test_a_live_change_outlasts_an_unload_until_the_preset_sets_the_cache(
         await router.load(chat)  # as a request that comes while it is falling asleep
         after = chat.model.engine.cache_owner
         assert after is not before
-        assert (after.wanted, fields_of(after.in_force)) == (before.wanted, fields_of(before.in_force))
+        assert (after.target, fields_of(after.in_force)) == (before.target, fields_of(before.in_force))
 
         await router.unload(chat)
         with router.settings.models_preset.open("a") as file:

@@ -67,20 +67,20 @@ def test_advice_that_keeps_swinging_changes_the_settings_ever_more_rarely():
 
 
 def pulse_after(*windows, background=False):
-    pulse = DriftMonitor()
-    pulse.observe(CacheCheckpoint(None, A, b""))
-    for tally in windows:
+    drift = DriftMonitor()
+    drift.observe(CacheCheckpoint(None, A, b""))
+    for stats in windows:
         for _ in range(WINDOW_TOKENS):
-            pulse.observe(Step("decode", 1, 1, 0, 0.01, tally, b"", background))
-    return pulse
+            drift.observe(Step("decode", 1, 1, 0, 0.01, stats, b"", background))
+    return drift
 
 
 def test_a_jobs_own_traffic_has_as_many_streams_as_clients_usually_send():
-    pulse = DriftMonitor()
-    assert pulse.usual_streams == 1
+    drift = DriftMonitor()
+    assert drift.usual_streams == 1
     for streams, background in [(4, False)] * 5 + [(2, False)] * 3 + [(1, True)] * 20:
-        pulse.observe(Step("decode", streams, streams, 0, 0.01, USUAL, b"", background))
-    assert pulse.usual_streams == 4
+        drift.observe(Step("decode", streams, streams, 0, 0.01, USUAL, b"", background))
+    assert drift.usual_streams == 4
 
 
 @pytest.mark.parametrize("change", [{"hits": 40}, {"timed_ns": 150}, {"share_ns": 60}])
@@ -95,13 +95,13 @@ def test_noise_a_filling_cache_and_new_settings_are_no_drift():
     near, odd = USUAL._replace(hits=70, timed_ns=110), USUAL._replace(hits=0)
     assert not pulse_after(USUAL, near, near).drifted
     assert not pulse_after(odd._replace(filling_lookups=1), USUAL, USUAL).drifted
-    pulse = pulse_after(USUAL, odd, odd)
-    pulse.observe(CacheCheckpoint(None, A, b""))
-    assert pulse.drifted
-    pulse.observe(CacheCheckpoint(None, B, b""))
-    assert not pulse.drifted
+    drift = pulse_after(USUAL, odd, odd)
+    drift.observe(CacheCheckpoint(None, A, b""))
+    assert drift.drifted
+    drift.observe(CacheCheckpoint(None, B, b""))
+    assert not drift.drifted
 
 
 def test_a_jobs_own_traffic_starts_no_job():
-    pulse = pulse_after(USUAL, CacheStats(hits=1), CacheStats(hits=1), background=True)
-    assert (pulse.warm_steps, pulse.real_tokens, pulse.drifted) == (3 * WINDOW_TOKENS, 0, False)
+    drift = pulse_after(USUAL, CacheStats(hits=1), CacheStats(hits=1), background=True)
+    assert (drift.warm_steps, drift.real_tokens, drift.drifted) == (3 * WINDOW_TOKENS, 0, False)

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from expertd.engine.protocol.cache_origins import CacheOrigins
+from expertd.engine.protocol.cache_target import CacheTarget
 from expertd.engine.protocol.config import MIB, CacheSettings, EngineConfig
 from expertd.engine.protocol.placement import Speeds
-from expertd.engine.protocol.wanted import Wanted
 from expertd.tuning.jobs.job import SavedResult
 from expertd.tuning.jobs.saved import key_of, peek_saved
 from expertd.tuning.jobs.store import FILE_NAME, Store
@@ -50,8 +50,8 @@ SPEED_TEST = "At start, the CPU computed experts at 30.0 GiB/s"
 )
 def test_each_origin_is_named(given, saved, expected):
     config = EngineConfig((), sources=SOURCES, **given)
-    wanted = Wanted.from_flags(config).with_saved(saved)
-    used = wanted.wish.over(PLACEMENT.cache)
+    wanted = CacheTarget.from_flags(config).with_saved(saved)
+    used = wanted.overrides.over(PLACEMENT.cache)
     used = replace(used, size_mib=min(used.size_mib, 50))
     lines = CacheOrigins(config, PLACEMENT, wanted, "job 1").explain(used)
     assert [line for line, words in zip(lines, expected, strict=True) if words not in line] == []

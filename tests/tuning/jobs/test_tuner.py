@@ -103,7 +103,7 @@ async def test_exactly_what_was_offered_is_tried_once_and_rolled_back_if_harmful
         await eventually(lambda: queued.finished)
         assert (queued.status, "another device" in queued.error) == ("failed", True)
 
-        against = rig.tuner.control.flags_against
+        against = rig.tuner.controller.flags_against
         assert against(GOOD) == ()
         assert against(BAD) == ("--moe-cache-mib 4", "--moe-cache-cpu-share 0.9")
         assert against(replace(GOOD, policy="value")) == ("--moe-cache-cpu-share 0.9",)
@@ -129,7 +129,7 @@ async def test_however_a_probe_ends_the_old_settings_come_back_unless_the_operat
 
         job = await probing()
         os.kill(rig.engine.pid, signal.SIGKILL)
-        await eventually(lambda: job.finished and not rig.tuner.control.in_trial)
+        await eventually(lambda: job.finished and not rig.tuner.controller.in_trial)
         assert (job.status, rig.engine.cache, rig.engine.restarts) == ("failed", GOOD, 1)
 
         job, behind = await probing(), await submit(rig, apply=True)
@@ -258,7 +258,7 @@ async def test_a_size_that_took_all_the_room_grows_with_the_card(tuning, card, m
         best = CacheSettings(rig.engine.largest_cache_mib, 0.9)
         await try_offer(rig, monkeypatch, made_up_report(rig.engine.cache, best), FASTER)
         assert rig.engine.cache == best
-        assert rig.engine.cache_owner.wanted.origins["size_mib"] == ("saved" if start else "automatic")
+        assert rig.engine.cache_owner.target.origins["size_mib"] == ("saved" if start else "automatic")
     await card.leave_room(9)
     async with tuning(**ON_CARD | start) as rig:
         assert rig.engine.cache == CacheSettings(9, 0.9)
@@ -310,7 +310,7 @@ async def test_a_stopped_analyst_leaves_no_setting_on_trial(tuning, monkeypatch)
         if isinstance(answer := await honest(*arguments), Report):
             assert the_analyst().nice() == psutil.Process(rig.engine.pid).nice()  # or busy cores starve it
             the_analyst().suspend()
-            rig.tuner.control.trial_seconds = 1
+            rig.tuner.controller.trial_seconds = 1
             return replace(
                 answer, recommendation=replace(answer.recommendation, settings=CacheSettings(5, 0.9))
             )
@@ -320,7 +320,7 @@ async def test_a_stopped_analyst_leaves_no_setting_on_trial(tuning, monkeypatch)
     monkeypatch.setattr(Analyst, "analyse", analyse)
     async with tuning(**FLAGS) as rig:
         job = await complete(rig, apply=True, max_size_mib=4)
-        assert (job.status, rig.engine.cache, rig.tuner.control.in_trial) == ("failed", GOOD, False)
+        assert (job.status, rig.engine.cache, rig.tuner.controller.in_trial) == ("failed", GOOD, False)
         assert "on trial for 1 seconds" in job.error
 
 

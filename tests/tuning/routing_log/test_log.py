@@ -149,11 +149,11 @@ def test_reads_a_tally_with_other_fields(tmp_path, records):
         + segment.encode(records[0])
         + segment.encode(step)
     )
-    assert list(read_trace(path))[1] == replace(step, tally=CacheStats(hits=2))
+    assert list(read_trace(path))[1] == replace(step, stats=CacheStats(hits=2))
 
     fewer = segment.encode_header(segment.SegmentHeader("model", tally=("cpu_misses",)))
     path.write_bytes(fewer + segment.encode(records[0]) + segment.encode(step))
-    assert list(read_trace(path))[1].tally == CacheStats(cpu_misses=1)
+    assert list(read_trace(path))[1].stats == CacheStats(cpu_misses=1)
 
 
 @pytest.mark.parametrize(

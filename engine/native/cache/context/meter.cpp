@@ -72,11 +72,11 @@ const std::vector<uint16_t> & meter::take_lookups() {
 
 void meter::planned(const lookup & asked, const decision & decided, const cache_settings & settings) {
     const stopwatch clocked{ counts_->meter_ns };
-    add(asked.layer, &tally::lookups, 1);
-    add(asked.layer, &tally::filling_lookups, decided.filling);
-    add(asked.layer, &tally::hits, decided.hits);
-    add(asked.layer, &tally::upload_misses, decided.uploads.size());
-    add(asked.layer, &tally::cpu_misses, decided.cpu.size());
+    add(asked.layer, &cache_stats::lookups, 1);
+    add(asked.layer, &cache_stats::filling_lookups, decided.filling);
+    add(asked.layer, &cache_stats::hits, decided.hits);
+    add(asked.layer, &cache_stats::upload_misses, decided.uploads.size());
+    add(asked.layer, &cache_stats::cpu_misses, decided.cpu.size());
     const uint16_t flags = (settings.has_cpu_part() && !asked.cpu_part ? lookup_header::no_cpu_part : 0) |
                            (asked.more_passes ? lookup_header::more_passes : 0);
     record(asked.layer, asked.n_tokens, asked.ids, asked.n_tokens * asked.n_used, flags);
@@ -88,11 +88,11 @@ void meter::planned(const lookup & asked, const decision & decided, const cache_
 }
 
 void meter::uploaded(int32_t layer, size_t bytes, ggml_backend_t backend) {
-    add(layer, &tally::decode_upload_bytes, bytes);
+    add(layer, &cache_stats::decode_upload_bytes, bytes);
     if (sample_start_) {
         ggml_backend_synchronize(backend); // without it, a pinned upload is only queued
-        add(layer, &tally::timed_ns, now_ns() - sample_start_);
-        add(layer, &tally::timed_bytes, bytes);
+        add(layer, &cache_stats::timed_ns, now_ns() - sample_start_);
+        add(layer, &cache_stats::timed_bytes, bytes);
     }
 }
 
@@ -103,7 +103,7 @@ void meter::copying(const ggml_tensor * weights, const ggml_tensor * ids, const 
 
 void meter::copied(const ggml_tensor * weights, size_t uploaded_bytes) {
     if (const int32_t layer = layer_of(weights); layer >= 0) {
-        add(layer, &tally::prefill_upload_bytes, uploaded_bytes);
+        add(layer, &cache_stats::prefill_upload_bytes, uploaded_bytes);
     }
 }
 
@@ -150,7 +150,7 @@ ggml_status meter::compute(ggml_backend_t backend, ggml_cgraph * split) {
     const int64_t     start  = now_ns();
     const ggml_status status = compute_on_cpu(backend, split, pool_, n_threads_);
     if (layer >= 0) {
-        add(layer, &tally::uncached_ns, now_ns() - start);
+        add(layer, &cache_stats::uncached_ns, now_ns() - start);
     }
     return status;
 }
@@ -169,7 +169,7 @@ int32_t meter::inspect(ggml_cgraph * split) {
         // Where the whole layer is on the CPU, it has not routed yet. That count is exact for one token, else an upper bound.
         const size_t n_experts = ids->op == GGML_OP_NONE ? read_ids(weights, ids, ids->data) : std::min(ggml_nelements(ids), weights->ne[2]);
         layer                  = layer_of(weights);
-        add(layer, &tally::uncached_bytes, n_experts * weights->nb[2]);
+        add(layer, &cache_stats::uncached_bytes, n_experts * weights->nb[2]);
     }
     return layer;
 }
@@ -203,7 +203,7 @@ void meter::record(int32_t layer, int32_t n_tokens, const int32_t * ids, size_t 
     }
 }
 
-void meter::add(int32_t layer, uint64_t tally::*field, uint64_t amount) {
+void meter::add(int32_t layer, uint64_t cache_stats::*field, uint64_t amount) {
     counts_->total.*field += amount;
     counts_->layers[layer].*field += amount;
 }

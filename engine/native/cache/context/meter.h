@@ -59,7 +59,7 @@ class meter {
     void copied(const ggml_tensor * weights, size_t uploaded_bytes);
 
     void record(int32_t layer, int32_t n_tokens, const int32_t * ids, size_t n_ids, uint16_t flags);
-    void add(int32_t layer, uint64_t tally::*field, uint64_t amount);
+    void add(int32_t layer, uint64_t cache_stats::*field, uint64_t amount);
 
     split_timers & splits() { return splits_; } // here, because they outlive a change of the cache
 

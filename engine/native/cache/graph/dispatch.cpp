@@ -86,8 +86,8 @@ void dispatcher::plan_decode(const lookup_site & site, const lookup & asked, ggm
     is_staged_               = false;
     later_                   = decided.later;
     slots_                   = policy_.slots(site.layer);
-    for (const placed & admitted : later_) {
-        slots_[admitted.expert] = policy_.n_slots(policy_.group_of(site.layer));
+    for (const placed & fill : later_) {
+        slots_[fill.expert] = policy_.n_slots(policy_.group_of(site.layer));
     }
     for (const int32_t expert : ids_) {
         banks.await(slots_[expert], meter.uploads());
@@ -100,7 +100,7 @@ void dispatcher::plan_decode(const lookup_site & site, const lookup & asked, ggm
 
 void dispatcher::plan_prompt(const lookup_site & site, const lookup & asked, ggml_tensor * routes, meter & meter) {
     group_banks & banks = banks_of(site.layer);
-    meter.uploads().finish_admissions();
+    meter.uploads().finish_prefetches();
     const uint16_t flags = (site.ffn ? meter.splits().terms(site.n_tokens, policy_.settings().terms.upload_cost) : uploads_only).to_flags();
     split_               = plan_split(policy_, asked, split_terms::from_flags(flags));
     cpu_bytes_           = split_.cpu.size() * banks.expert_bytes();
@@ -156,7 +156,7 @@ ggml_status dispatcher::compute(const lookup_site & site, ggml_cgraph * split, m
 
     // Only now, since the CPU's part wants all of the RAM's bandwidth and the next layer's attention none.
     if (site.ffn) {
-        banks_of(site.layer).admit(site.layer, std::exchange(later_, {}), meter);
+        banks_of(site.layer).prefetch(site.layer, std::exchange(later_, {}), meter);
     }
     if (site.is_split) {
         const int64_t cpu_done = now_ns();
@@ -170,15 +170,15 @@ ggml_status dispatcher::compute(const lookup_site & site, ggml_cgraph * split, m
 }
 
 int64_t dispatcher::run_job(const lookup_site & site, meter & meter) {
-    const bool    contended = meter.uploads().is_admitting();
+    const bool    contended = meter.uploads().is_prefetching();
     const int64_t start     = now_ns();
     meter.run_job(*site.ffn, job_rows_, is_staged_ ? copier::n_workers : contended);
     const int64_t cpu_ns = now_ns() - start;
     meter.counts().contended_bytes += contended ? cpu_bytes_ : 0;
     meter.counts().contended_ns += contended ? cpu_ns : 0;
-    meter.add(site.layer, site.is_split ? &tally::prefill_share_ns : &tally::share_ns, cpu_ns);
-    meter.add(site.layer, site.is_split ? &tally::prefill_share_bytes : &tally::share_bytes, cpu_bytes_);
-    meter.add(site.layer, &tally::share_splits, !site.is_split);
+    meter.add(site.layer, site.is_split ? &cache_stats::prefill_share_ns : &cache_stats::share_ns, cpu_ns);
+    meter.add(site.layer, site.is_split ? &cache_stats::prefill_share_bytes : &cache_stats::share_bytes, cpu_bytes_);
+    meter.add(site.layer, &cache_stats::share_splits, !site.is_split);
     return cpu_ns;
 }
 

@@ -87,7 +87,7 @@ class dispatcher {
     // Of the lookup that is running.
     std::vector<int32_t> ids_;
     std::vector<int32_t> slots_;    // by expert
-    std::vector<placed>  later_;    // to admit once the CPU has computed them
+    std::vector<placed>  later_;    // to prefetch once the CPU has computed them
     std::vector<int32_t> cpu_rows_; // among all rows
     std::vector<job_row> job_rows_; // the same, with their outputs one after another
     size_t               cpu_bytes_ = 0;

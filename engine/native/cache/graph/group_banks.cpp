@@ -44,7 +44,7 @@ group_banks::group_banks(const cache_policy & policy, size_t group, ggml_backend
     backend_(backend),
     banks_(std::move(banks)),
     experts_(std::move(experts)),
-    admissions_(n_slots_) {}
+    prefetches_(n_slots_) {}
 
 size_t group_banks::expert_bytes() const {
     return std::accumulate(layout_.tensor_bytes.begin(), layout_.tensor_bytes.end(), size_t{ 0 });
@@ -64,20 +64,20 @@ bool group_banks::stage(int32_t layer, const std::vector<placed> & fills, meter 
     return meter.counts().staged_bytes > staged;
 }
 
-void group_banks::admit(int32_t layer, const std::vector<placed> & fills, meter & meter) {
+void group_banks::prefetch(int32_t layer, const std::vector<placed> & fills, meter & meter) {
     for (const placed & fill : fills) {
         for_each_run(banks_, experts_[layer], { fill }, [&](ggml_tensor * bank, size_t to, const ggml_tensor * host, size_t from, size_t size) {
-            admissions_[fill.slot] = meter.uploads().admit(backend_, { bank, to, host, from, size });
+            prefetches_[fill.slot] = meter.uploads().prefetch(backend_, { bank, to, host, from, size });
         });
-        meter.add(layer, &tally::decode_upload_bytes, expert_bytes());
-        meter.counts().admitted_bytes += expert_bytes();
+        meter.add(layer, &cache_stats::decode_upload_bytes, expert_bytes());
+        meter.counts().prefetched_bytes += expert_bytes();
     }
-    meter.uploads().advance_admissions();
+    meter.uploads().advance_prefetches();
 }
 
 void group_banks::await(int32_t slot, uploader & uploads) {
-    if (slot < n_slots_ && admissions_[slot] != 0) {
-        uploads.await_admission(std::exchange(admissions_[slot], 0));
+    if (slot < n_slots_ && prefetches_[slot] != 0) {
+        uploads.await_prefetch(std::exchange(prefetches_[slot], 0));
     }
 }
 
@@ -97,8 +97,8 @@ group_banks::loan group_banks::borrow(int32_t layer, const std::vector<int32_t> 
         slots[expert] = n_slots_ - n_borrowed_ + fills.size();
         fills.push_back({ expert, slots[expert] });
     }
-    meter.add(layer, &tally::prefill_upload_bytes, misses.size() * expert_bytes());
-    meter.add(layer, &tally::restored_bytes, (wanted.size() - misses.size()) * expert_bytes());
+    meter.add(layer, &cache_stats::prefill_upload_bytes, misses.size() * expert_bytes());
+    meter.add(layer, &cache_stats::restored_bytes, (wanted.size() - misses.size()) * expert_bytes());
     return { slots, fills };
 }
 
@@ -118,15 +118,15 @@ void group_banks::restore(meter & meter) {
             }
         }
         stage(layer, fills, meter);
-        meter.add(layer, &tally::restored_bytes, fills.size() * expert_bytes());
+        meter.add(layer, &cache_stats::restored_bytes, fills.size() * expert_bytes());
         total += fills.size() * expert_bytes();
     }
     meter.uploads().finish();
     ggml_backend_synchronize(backend_);
     n_borrowed_ = 0;
     if (total > 0) {
-        meter.add(layout_.layers[0], &tally::prefill_timed_bytes, total);
-        meter.add(layout_.layers[0], &tally::prefill_timed_ns, now_ns() - start);
+        meter.add(layout_.layers[0], &cache_stats::prefill_timed_bytes, total);
+        meter.add(layout_.layers[0], &cache_stats::prefill_timed_ns, now_ns() - start);
     }
 }
 

@@ -31,7 +31,7 @@ class group_banks {
     bool stage(int32_t layer, const std::vector<placed> &, meter &) const;
 
     // Uploads in the background. Before a slot is read or written in any other way, `await` it.
-    void admit(int32_t layer, const std::vector<placed> &, meter &);
+    void prefetch(int32_t layer, const std::vector<placed> &, meter &);
     void await(int32_t slot, uploader &);
 
     struct loan {
@@ -53,7 +53,7 @@ class group_banks {
     layer_experts              experts_;
     int32_t                    n_borrowed_ = 0;
 
-    std::vector<admissions::mark> admissions_; // by slot; 0 once awaited
+    std::vector<prefetches::mark> prefetches_; // by slot; 0 once awaited
 };
 
 } // namespace expertd

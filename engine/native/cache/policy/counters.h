@@ -8,7 +8,7 @@ namespace expertd {
 
 constexpr int max_layers = 512;
 
-struct tally {
+struct cache_stats {
     uint64_t lookups;
     uint64_t filling_lookups;
     uint64_t hits;
@@ -41,12 +41,12 @@ struct counters {
     uint64_t prompt_wait_ns;
     uint64_t prompt_timed_bytes;
     uint64_t prompt_timed_ns;
-    uint64_t admitted_bytes;
-    uint64_t admission_wait_ns;
+    uint64_t prefetched_bytes;
+    uint64_t prefetch_wait_ns;
     uint64_t contended_bytes;
     uint64_t contended_ns;
-    tally    total;
-    tally    layers[max_layers];
+    cache_stats    total;
+    cache_stats    layers[max_layers];
     uint64_t filled[max_layers];
 };
 

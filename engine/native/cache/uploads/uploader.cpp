@@ -65,7 +65,7 @@ std::map<ggml_backend_buffer_type_t, size_t> uploader::lookahead_bytes(const lla
 }
 
 void uploader::release() {
-    finish_admissions();
+    finish_prefetches();
     pipeline_.reset();
 }
 
@@ -95,7 +95,7 @@ void uploader::end() {
 }
 
 bool uploader::arrived(const ggml_tensor * copy, const std::vector<bool> & used) {
-    finish_admissions(); // the batch copies from the cache
+    finish_prefetches(); // the batch copies from the cache
     if (pipeline_ && pipeline_->is_next(copy)) {
         gate_.saw(double(std::count(used.begin(), used.end(), true)) / used.size());
     }
@@ -133,32 +133,32 @@ void uploader::finish() {
     }
 }
 
-admissions::mark uploader::admit(ggml_backend_t backend, const transfer & wanted) {
+prefetches::mark uploader::prefetch(ggml_backend_t backend, const transfer & wanted) {
     link & to = link_to(backend);
     if (!to.workers) {
         upload_directly(backend, wanted);
         return 0;
     }
-    admitting_ = true;
+    prefetching_ = true;
     meter_.counts().staged_bytes += to.workers->stages(wanted.source) ? wanted.size : 0;
-    return admissions_.add(*to.workers, wanted);
+    return prefetches_.add(*to.workers, wanted);
 }
 
-void uploader::await_admission(admissions::mark wanted) {
+void uploader::await_prefetch(prefetches::mark wanted) {
     const int64_t start = now_ns();
-    admissions_.wait(wanted);
-    meter_.counts().admission_wait_ns += now_ns() - start;
+    prefetches_.wait(wanted);
+    meter_.counts().prefetch_wait_ns += now_ns() - start;
 }
 
-void uploader::finish_admissions() {
-    if (std::exchange(admitting_, false)) {
-        admissions_.finish();
+void uploader::finish_prefetches() {
+    if (std::exchange(prefetching_, false)) {
+        prefetches_.finish();
         take_busy_ns(); // they say nothing of the link's speed
     }
 }
 
-bool uploader::is_admitting() {
-    return admitting_ && std::any_of(links_.begin(), links_.end(), [](auto & each) { return each.second.workers && each.second.workers->is_busy(); });
+bool uploader::is_prefetching() {
+    return prefetching_ && std::any_of(links_.begin(), links_.end(), [](auto & each) { return each.second.workers && each.second.workers->is_busy(); });
 }
 
 bool uploader::upload_whole(ggml_backend_t backend, const ggml_tensor * weights, ggml_tensor * copy) {
@@ -199,7 +199,7 @@ bool uploader::stages(ggml_backend_t backend, const ggml_tensor * source, size_t
 }
 
 copier::ticket uploader::start(ggml_backend_t backend, const transfer & wanted) {
-    finish_admissions();
+    finish_prefetches();
     link & to = link_to(backend);
     workers_bytes_ += wanted.size;
     meter_.counts().staged_bytes += to.workers->stages(wanted.source) ? wanted.size : 0;
@@ -228,7 +228,7 @@ copier::ticket uploader::fill(const ggml_tensor * weights, ggml_tensor * copy) {
 }
 
 void uploader::fill_ahead() {
-    finish_admissions();
+    finish_prefetches();
     ggml_backend_synchronize(pipeline_->backend()); // frees the slot of the split before
     if (gate_.is_open()) {
         pipeline_->fill_ahead([this](const ggml_tensor * weights, ggml_tensor * copy) { return fill(weights, copy); });

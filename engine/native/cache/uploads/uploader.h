@@ -1,6 +1,6 @@
 #pragma once
 
-#include "admissions.h"
+#include "prefetches.h"
 #include "gate.h"
 #include "pipeline.h"
 
@@ -14,7 +14,7 @@ namespace expertd {
 class meter;
 
 // How one context's host experts reach its devices, other than on the compute stream as llama.cpp has it.
-// Between two graphs only admissions can be in flight.
+// Between two graphs only prefetches can be in flight.
 class uploader {
   public:
     uploader(std::vector<ggml_backend_t> backends, meter &);
@@ -48,11 +48,11 @@ class uploader {
     void finish();
 
     // Uploads an expert for the cache's later use, in the background. Returns what to wait for before its slot is read.
-    admissions::mark admit(ggml_backend_t, const transfer &);
-    void             advance_admissions() { admissions_.advance(); } // after each layer
-    void             await_admission(admissions::mark);
-    void             finish_admissions();
-    bool             is_admitting(); // no result may depend on it
+    prefetches::mark prefetch(ggml_backend_t, const transfer &);
+    void             advance_prefetches() { prefetches_.advance(); } // after each layer
+    void             await_prefetch(prefetches::mark);
+    void             finish_prefetches();
+    bool             is_prefetching(); // no result may depend on it
 
     // Uploads all of a host weight, and waits for the workers. False if the scheduler's own copy does as well.
     bool upload_whole(ggml_backend_t, const ggml_tensor * weights, ggml_tensor * copy);
@@ -86,9 +86,9 @@ class uploader {
     int64_t waiting_since_ = 0; // when the device began to wait for the current split's experts
     size_t  direct_bytes_  = 0; // uploaded for that split on the compute stream
     size_t  workers_bytes_ = 0; // given to the workers in this graph
-    bool    admitting_     = false;
+    bool    prefetching_     = false;
 
-    admissions admissions_;
+    prefetches prefetches_;
 
     std::map<ggml_backend_t, link> links_; // last, so that its workers end before the slots go
 };

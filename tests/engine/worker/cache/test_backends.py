@@ -64,4 +64,4 @@ async def test_uploads_with_a_queue_of_their_own_overwrite_nothing_in_use(
     async with running(synthetic(shape), device="emulated", moe_cache_mib=5, **flags) as engine:
         for prompt, reply in zip(prompts, expected, strict=True):
             assert_same(await ask(engine, prompt, 12), reply)
-        assert min(engine.counters.tally().cpu_misses, engine.counters.tally().upload_misses) > 0
+        assert min(engine.counters.stats().cpu_misses, engine.counters.stats().upload_misses) > 0

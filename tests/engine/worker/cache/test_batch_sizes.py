@@ -41,18 +41,18 @@ async def test_every_size_gives_the_cpus_logits_and_replays_exactly(synthetic, s
     async with running(synthetic(shape), records.append, **ROOMY, **CACHED, **flags) as engine:
         for prompt, reply in zip(prompts, expected, strict=True):
             assert_same(await ask(engine, prompt, 4), reply)
-        counted = engine.counters.tally()
+        counted = engine.counters.stats()
 
     assert min(counted.prefill_share_bytes, counted.prefill_share_ns, counted.restored_bytes) > 0
     assert 0 < counted.prefill_timed_bytes <= counted.restored_bytes
     for step, outcomes, size in replay_each(records):
         split, served = outcomes["path"] == Route.SPLIT, outcomes["path"] <= Route.SHARED
-        assert step.tally.prefill_share_bytes == (outcomes["cpu"] * split) @ size
-        assert step.tally.hits == outcomes["hits"] @ served
-        assert step.tally.share_splits == np.count_nonzero(outcomes["cpu"] * served)
+        assert step.stats.prefill_share_bytes == (outcomes["cpu"] * split) @ size
+        assert step.stats.hits == outcomes["hits"] @ served
+        assert step.stats.share_splits == np.count_nonzero(outcomes["cpu"] * served)
         assert split.any() == (32 + (flags.get("moe_cache_cpu_share") == 0) <= step.n_tokens < 512)
         if split.any():
-            assert step.tally.prefill_upload_bytes == (outcomes["uploads"] * split) @ size
+            assert step.stats.prefill_upload_bytes == (outcomes["uploads"] * split) @ size
 
 
 async def test_a_split_batch_leaves_the_cache_as_it_was(synthetic):
@@ -77,5 +77,5 @@ async def test_a_switch_gives_a_prompt_back_to_the_link(synthetic):
         synthetic("tiny-swa"), **CACHED, moe_cache_cpu_share=0.3, disable=("split-batches",)
     ) as engine:
         assert_same(await ask(engine, text(1, 100), 30), expected)
-        counted = engine.counters.tally()
+        counted = engine.counters.stats()
     assert counted.prefill_share_bytes == 0 < min(counted.prefill_upload_bytes, counted.cpu_misses)

@@ -69,4 +69,4 @@ async def test_both_copies_give_the_cpus_logits(synthetic, shape, rules):
     async with running(synthetic(shape), **cached) as engine:
         for prompt, reply in zip(prompts, expected, strict=True):
             assert_same(await ask(engine, prompt, 16), reply)
-        assert engine.counters.tally().cpu_misses > 0
+        assert engine.counters.stats().cpu_misses > 0

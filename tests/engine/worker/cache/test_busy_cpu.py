@@ -27,11 +27,11 @@ async def busy_at_start(monkeypatch, tmp_path, **settings):
         busy.write_text(str(slowdown))
         first = len(records)
         await ask(engine, text(slowdown, 2), 120, top_logprobs=0)
-        seconds, tally = 0, CacheStats()
+        seconds, stats = 0, CacheStats()
         for step in (each for each in records[first:] if isinstance(each, Step)):
-            tally = tally.plus(step.tally) if seconds >= 1 else tally
+            stats = stats.plus(step.stats) if seconds >= 1 else stats
             seconds += step.seconds + step.other_seconds
-        return tally.cpu_misses / tally.misses
+        return stats.cpu_misses / stats.misses
 
     with simulate({**MACHINES["h100-12gb"], "busy_file": busy}, generated_trace(SHAPE, 256)) as (env, _):
         for name, value in env.items():
@@ -40,7 +40,7 @@ async def busy_at_start(monkeypatch, tmp_path, **settings):
         async with running(hollow_model(SHAPE), records.append, **settings) as engine:
             assert engine.placement.speeds.cpu_gibs < 1
             yield share_after
-            counted = engine.counters.tally()
+            counted = engine.counters.stats()
     assert total(records).cpu_misses == counted.cpu_misses
 
 

@@ -17,8 +17,8 @@ def file(tmp_path):
 
 
 async def hit_rate(engine, seed):
-    tally = (await finish(submit(engine, text(seed, 4), 6))).timings.cache
-    return tally.hits / (tally.hits + tally.upload_misses + tally.cpu_misses)
+    stats = (await finish(submit(engine, text(seed, 4), 6))).timings.cache
+    return stats.hits / (stats.hits + stats.upload_misses + stats.cpu_misses)
 
 
 @pytest.mark.anyio

@@ -24,10 +24,10 @@ async def test_a_stream_changed_twenty_times_ends_as_an_undisturbed_one(syntheti
             seen = len(routing)
             while sum(isinstance(record, Step) for record in routing[seen:]) < 4:
                 events += await stream.receive()
-            tallies.append(engine.counters.tally())
+            tallies.append(engine.counters.stats())
         stream.cancel()
         events += (reply := await finish(stream)).events
-        total = engine.counters.tally()
+        total = engine.counters.stats()
     disturbed = [event for event in events if isinstance(event, Token)]
     async with running(synthetic("tiny"), **CACHED) as engine:
         calm = [
@@ -43,7 +43,7 @@ async def test_a_stream_changed_twenty_times_ends_as_an_undisturbed_one(syntheti
         )
 
     assert all(min(later.minus(earlier)) >= 0 for earlier, later in itertools.pairwise(tallies))
-    assert total.hits == sum(record.tally.hits for record in routing if isinstance(record, Step)) > 0
+    assert total.hits == sum(record.stats.hits for record in routing if isinstance(record, Step)) > 0
     assert min(total.cpu_misses, total.upload_misses, total.uncached_bytes) > 0
 
 

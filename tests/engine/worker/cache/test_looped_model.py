@@ -23,7 +23,7 @@ async def test_its_passes_share_their_slots(synthetic):
             for prompt, reply in zip(PROMPTS, expected, strict=True):
                 assert_same(await ask(engine, prompt, 40), reply)
                 await set_cache(engine, CacheSettings(7, 0, VALUE))
-            counted, (group,) = engine.counters.tally(), engine.layout.groups
+            counted, (group,) = engine.counters.stats(), engine.layout.groups
         replayed = total(records)
         assert (replayed.hits, replayed.cpu_misses) == (counted.hits, counted.cpu_misses)
         assert replayed.uploaded_bytes == counted.decode_upload_bytes

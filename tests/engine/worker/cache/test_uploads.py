@@ -44,12 +44,12 @@ async def agrees(engine, model, *lengths):
 async def test_staged_prompts_agree_with_the_cpu(synthetic):
     async with running(synthetic("tiny"), **CARD | PAGEABLE, disable=("pipeline",)) as engine:
         await agrees(engine, synthetic("tiny"), 100, 600)
-        totals, uploaded = engine.counters.totals(), engine.counters.tally().prefill_upload_bytes
+        totals, uploaded = engine.counters.totals(), engine.counters.stats().prefill_upload_bytes
     assert totals.staged_bytes >= uploaded > 0
 
 
-async def test_admissions_keep_the_logits_and_replay_exactly(synthetic, monkeypatch):
-    """The link is so slow that admissions are still under way at a hit, a change, a prompt and the end."""
+async def test_prefetches_keep_the_logits_and_replay_exactly(synthetic, monkeypatch):
+    """The link is so slow that prefetches are still under way at a hit, a change, a prompt and the end."""
     monkeypatch.setenv("EXPERTD_EMULATED_LINK_GIBS", "0.03")
     model, records, events = synthetic("tiny"), [], []
     async with running(model) as cpu:
@@ -62,11 +62,11 @@ async def test_admissions_keep_the_logits_and_replay_exactly(synthetic, monkeypa
             await set_cache(engine, CacheSettings(size_mib, 0, VALUE))
         assert_same(Reply(events + (await finish(stream)).events), expected)
         await agrees(engine, model, 100)
-        counted, totals = engine.counters.tally(), engine.counters.totals()
+        counted, totals = engine.counters.stats(), engine.counters.totals()
 
     replayed = total(records)
     assert (replayed.hits, replayed.cpu_misses) == (counted.hits, counted.cpu_misses)
-    assert replayed.uploaded_bytes == counted.decode_upload_bytes > totals.admitted_bytes > 0
+    assert replayed.uploaded_bytes == counted.decode_upload_bytes > totals.prefetched_bytes > 0
 
 
 async def test_each_part_has_a_switch(synthetic):
@@ -75,4 +75,4 @@ async def test_each_part_has_a_switch(synthetic):
         await agrees(engine, synthetic("tiny"), 600)
         await ask(engine, text(1, 8), 50)
         totals = engine.counters.totals()
-    assert totals.pipelined_bytes == totals.staged_bytes == totals.admitted_bytes == 0
+    assert totals.pipelined_bytes == totals.staged_bytes == totals.prefetched_bytes == 0

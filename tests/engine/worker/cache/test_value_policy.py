@@ -14,7 +14,7 @@ from expertd.engine.protocol.counters import CacheStats, Totals
 from expertd.engine.protocol.placement import Speeds
 from expertd.engine.protocol.routing import LOOKUP, CacheCheckpoint, Group, Layout, Step
 from expertd.engine.tools.replay import replay, total
-from expertd.engine.worker.cache.timers import TEST_PART, UNTIMED_COST, WINDOW_LOOKUPS, AdmissionTimer, Timers
+from expertd.engine.worker.cache.timers import TEST_PART, UNTIMED_COST, WINDOW_LOOKUPS, PrefetchTimer, Timers
 from tests.engine.engines import TOLERANCE, finish, running, set_cache, submit, text
 
 
@@ -89,45 +89,45 @@ def test_a_snapshot_carries_on_exactly_where_it_was_taken(steps, data, policy):
 
 
 def test_the_speeds_follow_the_timers():
-    seconds, tally = itertools.count(), CacheStats()
-    timers = Timers(tally, Speeds(upload_gibs=10, cpu_gibs=10, device_gibs=400), seconds.__next__)
+    seconds, stats = itertools.count(), CacheStats()
+    timers = Timers(stats, Speeds(upload_gibs=10, cpu_gibs=10, device_gibs=400), seconds.__next__)
     window = CacheStats(
         lookups=WINDOW_LOOKUPS, timed_bytes=GIB, timed_ns=10**9, share_bytes=5 * GIB, share_ns=10**9
     )
     for _ in range(20):
-        tally = tally.plus(window)
-        assert timers.read_link(tally)
-        assert timers.read_cpu(tally, pytest.fail)
+        stats = stats.plus(window)
+        assert timers.read_link(stats)
+        assert timers.read_cpu(stats, pytest.fail)
     assert astuple(timers.speeds) == pytest.approx((1, 5, False, 400), rel=0.01)
 
 
 def test_a_cpu_that_gets_no_misses_is_tested_for_a_small_part_of_the_time():
-    now, tests, tally = [0.0], [], CacheStats()
+    now, tests, stats = [0.0], [], CacheStats()
 
     def slow_test():
         tests.append(now[0])
         now[0] += 0.1
         return 20
 
-    timers = Timers(tally, Speeds(upload_gibs=10, cpu_gibs=0.2), lambda: now[0])
+    timers = Timers(stats, Speeds(upload_gibs=10, cpu_gibs=0.2), lambda: now[0])
     while now[0] < 60:
         now[0] += 0.01
-        timers.read_cpu(tally := tally.plus(CacheStats(upload_misses=1)), slow_test)
+        timers.read_cpu(stats := stats.plus(CacheStats(upload_misses=1)), slow_test)
     assert timers.speeds.cpu_gibs == pytest.approx(20, rel=0.01)
     assert 0.1 * len(tests) / 60 == pytest.approx(TEST_PART, rel=0.1)
 
 
 def test_an_admission_costs_what_it_delays_and_is_tried_again_later():
     """Each of them takes the CPU a second. Lookups wait one for it, and the CPU beside it loses another."""
-    tally, totals = CacheStats(), Totals()
-    timer = AdmissionTimer(tally, totals, 0.3, None)
+    stats, totals = CacheStats(), Totals()
+    timer = PrefetchTimer(stats, totals, 0.3, None)
     for n in range(1, 21):
-        tally = CacheStats(share_bytes=2 * n * GIB, share_ns=3 * n * 10**9)
-        totals = Totals(admitted_bytes=n * GIB, admission_wait_ns=n * 10**9)
-        timer.read(tally, totals := totals._replace(contended_bytes=n * GIB, contended_ns=2 * n * 10**9))
+        stats = CacheStats(share_bytes=2 * n * GIB, share_ns=3 * n * 10**9)
+        totals = Totals(prefetched_bytes=n * GIB, prefetch_wait_ns=n * 10**9)
+        timer.read(stats, totals := totals._replace(contended_bytes=n * GIB, contended_ns=2 * n * 10**9))
     assert timer.cost == pytest.approx(2 + UNTIMED_COST, rel=0.01)
     for _ in range(50):
-        timer.read(tally, totals)
+        timer.read(stats, totals)
     assert UNTIMED_COST < timer.cost < 1
 
 
@@ -143,7 +143,7 @@ async def test_live_changes_of_policy_keep_the_logits_and_replay_exactly(synthet
     ) as engine:
         assert engine.cache.policy == VALUE
         await finish(submit(engine, text(9, 4), 600))  # long enough for the timers to be read
-        counted = engine.counters.tally()
+        counted = engine.counters.stats()
         measured = counted.cpu_misses / (counted.cpu_misses + counted.upload_misses)
         assert engine.cache.cpu_share == pytest.approx(measured, abs=0.1)
 
@@ -153,7 +153,7 @@ async def test_live_changes_of_policy_keep_the_logits_and_replay_exactly(synthet
         for found, reply in zip(await replies, expected, strict=True):
             assert found.tokens == reply.tokens
             assert found.events[-2].logprob == pytest.approx(reply.events[-2].logprob, abs=TOLERANCE)
-        counted = engine.counters.tally()
+        counted = engine.counters.stats()
 
     replayed = total(records)
     assert (replayed.hits, replayed.cpu_misses) == (counted.hits, counted.cpu_misses)

@@ -169,7 +169,7 @@ async def test_drafts_stay_in_batches_that_the_cache_serves(synthetic):
     drafted = sum(reply.timings.drafted_tokens for reply in replies)
     assert sum(step.n_tokens - step.n_sequences for step in decodes) == drafted > 0
     assert sum(step.kept for step in decodes) == 2 * 29 < sum(step.n_tokens for step in decodes)
-    assert all(step.tally.lookups == SHAPES["tiny"].layers for step in decodes)
+    assert all(step.stats.lookups == SHAPES["tiny"].layers for step in decodes)
 
 
 async def test_a_draft_model_or_head_takes_its_memory_from_the_cache(synthetic):

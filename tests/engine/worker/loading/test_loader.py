@@ -44,7 +44,7 @@ async def test_the_cache_serves_the_layers_that_the_flags_leave_in_ram(synthetic
         assert cached_layers(engine) == [layers]
         assert engine.counters.totals().slots == 32 * len(layers)
         assert_same(await ask(engine, PROMPT), expected)
-        assert engine.counters.tally().hits > 0
+        assert engine.counters.stats().hits > 0
 
 
 async def test_two_devices_follow_the_tensor_split(synthetic, expected, monkeypatch):
@@ -101,7 +101,7 @@ async def test_the_smallest_cache_that_is_offered_gives_every_layer_its_slots(st
         assert len(engine.layout.groups) == 2  # Q4_K_M stores some layers with more bits
         assert engine.counters.totals().slots >= 2 * engine.layout.n_used
         await ask(engine, text(1, 1), 2)
-        assert engine.counters.tally().lookups == 2 * engine.layout.n_layer
+        assert engine.counters.stats().lookups == 2 * engine.layout.n_layer
 
 
 async def test_experts_in_ram_can_be_cached_later(synthetic, expected):
@@ -109,7 +109,7 @@ async def test_experts_in_ram_can_be_cached_later(synthetic, expected):
         assert (cached_layers(engine), engine.counters.totals().slots) == ([[0, 1, 2, 3]], 0)
         await set_cache(engine, CacheSettings(4, 0.0))
         assert_same(await ask(engine, PROMPT), expected)
-        assert engine.counters.tally().hits > 0
+        assert engine.counters.stats().hits > 0
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ async def test_the_cache_follows_an_overridden_count_of_experts(synthetic, expec
     async with running(synthetic("tiny"), override_kv=override_kv, **CACHED) as engine:
         reply = await ask(engine, PROMPT)
         assert engine.layout.n_used == 2
-        assert engine.counters.tally().hits > 0
+        assert engine.counters.stats().hits > 0
     assert differ(reply, expected)
     assert_same(reply, await reply_with(synthetic("tiny"), override_kv=override_kv))
 
@@ -153,7 +153,7 @@ def test_no_op_offload_takes_no_room_on_the_device_for_a_prompts_experts(synthet
 async def test_the_cache_works_without_offloading(synthetic, expected, flag):
     async with running(synthetic("tiny"), **CACHED, **{flag: True}) as engine:
         assert_same(await ask(engine, PROMPT), expected)
-        assert engine.counters.tally().hits > 0
+        assert engine.counters.stats().hits > 0
 
 
 async def test_swa_full_keeps_every_prefix_of_a_prompt(synthetic):

@@ -35,7 +35,7 @@ async def test_the_cache_runs_on_the_gpus_that_the_mode_leaves(synthetic, flags,
         assert [device.split()[0] for device in engine.placement.devices] == used
         assert len(engine.layout.groups) == len(used)
         await ask(engine, text(1, 40))
-        assert engine.counters.tally().hits > 0
+        assert engine.counters.stats().hits > 0
 
 
 async def test_a_negative_main_gpu_is_the_cpu(synthetic):

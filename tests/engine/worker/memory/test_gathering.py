@@ -16,7 +16,7 @@ def logits_beside_poison(path):
     from expertd.engine.worker.batching.runner import Runner
     from expertd.engine.worker.batching.scheduler import Batch, Chunk, Request
     from expertd.engine.worker.batching.sequences import Sequences
-    from expertd.engine.worker.batching.space import Demand
+    from expertd.engine.worker.batching.space import MemoryRequest
     from expertd.engine.worker.loading.loader import load
     from expertd.engine.worker.memory.gathering import Gathering
 
@@ -38,7 +38,7 @@ def logits_beside_poison(path):
     poisoned = run(1, text(1, 20))
 
     memory.clear(1)
-    Gathering(loaded.workspaces).follow(Demand(20, 1024, sequences=(1,), stages=(20,)))
+    Gathering(loaded.workspaces).follow(MemoryRequest(20, 1024, sequences=(1,), stages=(20,)))
     run(2, text(3, 400))  # over what the move left behind
     memory.clear(2)
     moved = memory.save(0, partial=False)

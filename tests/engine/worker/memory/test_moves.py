@@ -57,7 +57,7 @@ class Served:
                 yield record, held
 
     def assert_replays(self):
-        replayed, counted = total(self.routing), self.engine.counters.tally()
+        replayed, counted = total(self.routing), self.engine.counters.stats()
         assert (replayed.hits, replayed.misses, replayed.cpu_misses) == (
             counted.hits,
             counted.misses,

@@ -8,9 +8,9 @@ namespace expertd {
 
 // Experts on their way into the cache, in the background. They go a little after each layer, since the RAM is idle only
 // while the device attends: a whole expert would last into the CPU's next part, and slow it.
-class admissions {
+class prefetches {
   public:
-    using mark = uint64_t; // bytes added so far; stands for an admission and all before it
+    using mark = uint64_t; // bytes added so far; stands for a prefetch and all before it
 
     mark add(copier &, const transfer &);
 

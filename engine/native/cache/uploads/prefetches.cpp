@@ -1,4 +1,4 @@
-#include "admissions.h"
+#include "prefetches.h"
 
 #include <algorithm>
 
@@ -11,26 +11,26 @@ constexpr uint64_t most_pieces     = 4; // of one tensor, since each has a fixed
 
 } // namespace
 
-admissions::mark admissions::add(copier & by, const transfer & wanted) {
+prefetches::mark prefetches::add(copier & by, const transfer & wanted) {
     waiting_.push_back({ &by, wanted });
     least_part_ = GGML_PAD(wanted.size / most_pieces + 1, page);
     return added_ += wanted.size;
 }
 
-void admissions::advance() {
+void prefetches::advance() {
     const uint64_t part = std::max<uint64_t>(GGML_PAD((added_ - reached_) / layers_to_drain, page), least_part_);
     start_through(std::min(added_, reached_ + part));
 }
 
-void admissions::wait(mark wanted) {
+void prefetches::wait(mark wanted) {
     start_through(wanted);
     for (; !started_.empty() && started_.front().end <= wanted; started_.pop_front()) {
         started_.front().by->wait(started_.front().ticket);
     }
 }
 
-// No piece spans two admissions, so each mark that `add` returned is the end of one.
-void admissions::start_through(mark wanted) {
+// No piece spans two prefetches, so each mark that `add` returned is the end of one.
+void prefetches::start_through(mark wanted) {
     while (reached_ < wanted) {
         auto & [by, rest] = waiting_.front();
         transfer piece    = rest;

@@ -1,6 +1,6 @@
 """The one record of which cache settings are wanted, and on whose word. Pure.
 
-What is in force may be less: the engine fits a `Wish` to the device at each start, wake and restart.
+What is in force may be less: the engine fits the overrides to the device at each start, wake and restart.
 """
 
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ class Origin(StrEnum):
 
 
 @dataclass(frozen=True)
-class Wish:
+class CacheOverrides:
     """None is the placement's choice."""
 
     size_mib: int | None = None
@@ -44,7 +44,7 @@ class Trial(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Wanted:
+class CacheTarget:
     choices: Mapping[str, Decision] = field(
         default_factory=dict
     )  # by field; one that is left out is automatic
@@ -54,14 +54,16 @@ class Wanted:
     @classmethod
     def from_flags(cls, config: EngineConfig) -> Self:
         size_mib = None if config.moe_cache_flexible else config.moe_cache_mib
-        flags = complete(_given(asdict(Wish(size_mib, config.moe_cache_cpu_share, config.moe_cache_policy))))
+        flags = complete(
+            _given(asdict(CacheOverrides(size_mib, config.moe_cache_cpu_share, config.moe_cache_policy)))
+        )
         return cls({name: Decision(value, Origin.FLAG) for name, value in flags.items()}, frozenset(flags))
 
     @property
-    def wish(self) -> Wish:
+    def overrides(self) -> CacheOverrides:
         if self.trial:
-            return Wish(**fields_of(self.trial.settings))
-        return Wish(**{name: choice.value for name, choice in self.choices.items()})
+            return CacheOverrides(**fields_of(self.trial.settings))
+        return CacheOverrides(**{name: choice.value for name, choice in self.choices.items()})
 
     @property
     def origins(self) -> dict[str, Origin]:
@@ -121,7 +123,7 @@ class Wanted:
         return self.changed(changes, Origin.SAVED)
 
 
-def fields_of(settings: CacheSettings | Wish) -> dict[str, Any]:
+def fields_of(settings: CacheSettings | CacheOverrides) -> dict[str, Any]:
     return {name: getattr(settings, name) for name in FIELDS}
 
 

@@ -11,7 +11,7 @@ from expertd.engine.protocol.config import GIB, MIB, EngineConfig
 from expertd.engine.protocol.counters import Counters
 from expertd.engine.protocol.messages import VramUse
 from expertd.engine.protocol.placement import Placement, round_up
-from expertd.engine.worker.batching.space import Demand, Grant
+from expertd.engine.worker.batching.space import Allocation, MemoryRequest
 from expertd.engine.worker.cache.live import ExpertCache
 from expertd.engine.worker.memory.budget import Budget
 from expertd.engine.worker.memory.gathering import Gathering
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 MASK_ELEMENTS = 1 << 30  # of a chunk's attention mask, whose bytes some kernels count in 31 bits
 
 
-class Mover:
+class MemoryManager:
     def __init__(
         self,
         workspaces: tuple[Workspace, ...],
@@ -54,22 +54,18 @@ class Mover:
         by_use = used.weights + self._projector_bytes, used.kv, used.buffers + used.lookahead, used.cache
         return VramUse(*by_use, self._held.cells, self._held.chunk)
 
-    def provide(self, demand: Demand) -> Grant:
+    def provide(self, needs: MemoryRequest) -> Allocation:
         lending, cells = self._lending, 0
         if lending.least != lending.most:
-            cells = min(self._workspace.used_cells + demand.cells, demand.limit)
-            wanted = self._choose(cells, demand)
-            if (
-                wanted != self._held
-                or not self._workspace.has_buffers
-                or (demand.stages and self._is_tight())
-            ):
+            cells = min(self._workspace.used_cells + needs.cells, needs.limit)
+            wanted = self._choose(cells, needs)
+            if wanted != self._held or not self._workspace.has_buffers or (needs.stages and self._is_tight()):
                 self._move(wanted, cells)
         elif not self._workspace.has_buffers:
             self._reserve_again()
-        self._gathering.follow(demand)
-        chunk = self._held.chunk if self._can_run(demand) else 0
-        return Grant(demand.limit if cells <= self._held.cells else self._held.cells, chunk)
+        self._gathering.follow(needs)
+        chunk = self._held.chunk if self._can_run(needs) else 0
+        return Allocation(needs.limit if cells <= self._held.cells else self._held.cells, chunk)
 
     def release(self) -> None:
         """Frees the compute buffers. `provide` asks for them again."""
@@ -97,21 +93,21 @@ class Mover:
             self._count()
             self._allow(self._held, self._budget.room(self._held))
 
-    def _choose(self, cells: int, demand: Demand) -> Sizes:
+    def _choose(self, cells: int, needs: MemoryRequest) -> Sizes:
         lending, held = self._lending, self._held
-        if not demand.stages:
+        if not needs.stages:
             self._refused = False
-            self._steps += bool(demand.sequences)
+            self._steps += bool(needs.sequences)
             return lending.for_replies(held, cells, self._steps)
-        if lending.may_borrow(max(demand.stages)):
+        if lending.may_borrow(max(needs.stages)):
             self._steps = 0
             self._count()
         if self._refused and cells <= held.cells:
             return held
-        largest = min(demand.largest, MASK_ELEMENTS // cells)
+        largest = min(needs.largest, MASK_ELEMENTS // cells)
         size = self._cache.settings.size_mib * MIB
         keeps = min(size, max(CACHE_KEEPS * size, self._asked_mib * MIB))
-        return lending.for_prompts(held, cells, demand.stages, largest, keeps)
+        return lending.for_prompts(held, cells, needs.stages, largest, keeps)
 
     def _outlook(self, sizes: Sizes) -> Outlook:
         cache = min(self._cache.settings.size_mib * MIB, self._budget.room(sizes))
@@ -123,10 +119,10 @@ class Mover:
         room = budget.room(rest)
         return min(size, room) - min(size, room - budget.not_returned(sizes, rest))
 
-    def _can_run(self, demand: Demand) -> bool:
-        if not (demand.stages and self._workspace.movable and self._workspace.has_buffers):
+    def _can_run(self, needs: MemoryRequest) -> bool:
+        if not (needs.stages and self._workspace.movable and self._workspace.has_buffers):
             return self._workspace.has_buffers
-        return self._budget.scratch_fits(self._held, max(demand.stages))
+        return self._budget.scratch_fits(self._held, max(needs.stages))
 
     def _is_tight(self) -> bool:
         """Whether the scratch memory has no room to grow, and the cache or the chunk could make some."""
