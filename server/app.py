@@ -8,7 +8,7 @@ from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from expertd.server import admin, api
-from expertd.server.api.openai.responses_store import ResponseStore
+from expertd.server.api.openai.responses.store import ResponseStore
 from expertd.server.middleware.auth import ClosedRoutes, Guard, Keys
 from expertd.server.middleware.origins import Origins
 from expertd.server.router import routes as router_routes

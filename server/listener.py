@@ -18,7 +18,7 @@ from expertd.engine.models.files import resolve
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
 from expertd.server import state
-from expertd.server.api.openai.responses_store import ResponseStore
+from expertd.server.api.openai.responses.store import ResponseStore
 from expertd.server.app import create_app
 from expertd.server.middleware.auth import ClosedRoutes, Keys
 from expertd.server.middleware.connection import Connection

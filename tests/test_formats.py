@@ -21,8 +21,8 @@ from expertd.engine.tools.replay import count_slots, replay, total
 from expertd.engine.worker.saving.folder import SaveFolder
 from expertd.engine.worker.saving.identity import Identity
 from expertd.server.api.core.owners import Owners
-from expertd.server.api.openai.responses_session import StoreSession
-from expertd.server.api.openai.responses_store import ResponseStore
+from expertd.server.api.openai.responses.session import StoreSession
+from expertd.server.api.openai.responses.store import ResponseStore
 from expertd.server.cli.program import parse
 from expertd.server.engine_config import engine_config
 from expertd.server.limits import Limits

@@ -5,8 +5,9 @@ from fastapi import APIRouter
 from expertd.server.api.dialects import DIALECTS
 from expertd.server.api.envelopes import install_error_handlers
 from expertd.server.api.llama_server import slots
-from expertd.server.api.openai import models, responses
+from expertd.server.api.openai import models
 from expertd.server.api.openai.errors import ERROR_RESPONSES
+from expertd.server.api.openai.responses import routes as responses
 
 __all__ = ["install_error_handlers", "router"]
 

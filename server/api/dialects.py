@@ -2,7 +2,8 @@
 
 from expertd.server.api.anthropic import messages
 from expertd.server.api.llama_server import completion, retrieval, tokens
-from expertd.server.api.openai import chat, completions, embeddings, responses
+from expertd.server.api.openai import chat, completions, embeddings
+from expertd.server.api.openai.responses import routes as responses
 
 DIALECTS = (
     chat.router,

@@ -18,8 +18,8 @@ from expertd.server.served_model import ServedModel, current_model
 
 SHOWN_JOBS = 20
 
-# A URL has the name alone, whatever the folder.
-_FILES = {path.name: path for path in Path(__file__).with_name("static").rglob("*.*")}
+_STATIC = Path(__file__).with_name("static")
+_FILES = {path.relative_to(_STATIC).as_posix(): path for path in _STATIC.rglob("*.*")}
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -38,7 +38,7 @@ async def page() -> FileResponse:
     return await static("index.html")
 
 
-@router.get("/static/{name}")
+@router.get("/static/{name:path}")
 async def static(name: str) -> FileResponse:
     if name not in _FILES:
         raise HTTPException(404, "The status page has no such file.")

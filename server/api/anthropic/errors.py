@@ -6,8 +6,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from expertd.engine.protocol.text import Json
-from expertd.server.api.core.delivery import error_responses
 from expertd.server.api.core.exceptions import ContextExceeded, Fault, fault_of
+from expertd.server.api.core.replies.delivery import error_responses
 
 _TYPES = {
     401: "authentication_error",

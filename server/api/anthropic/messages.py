@@ -7,11 +7,11 @@ from fastapi import Response
 from expertd.engine.protocol.text import Content, Json, Reasoning, ToolCall
 from expertd.server.api.anthropic.errors import ANTHROPIC_ERROR_RESPONSES, anthropic_envelope, anthropic_error
 from expertd.server.api.anthropic.messages_request import MessagesRequest
-from expertd.server.api.core.delivery import REPLY_RESPONSES
 from expertd.server.api.core.exceptions import Fault
-from expertd.server.api.core.parts import Part, PartsReply, arguments_of
+from expertd.server.api.core.replies.delivery import REPLY_RESPONSES
+from expertd.server.api.core.replies.parts import Part, PartsReply, arguments_of
+from expertd.server.api.core.replies.run import InferenceRun
 from expertd.server.api.core.route import CurrentInference, CurrentMeter, DialectRouter
-from expertd.server.api.core.run import InferenceRun
 
 router = DialectRouter(
     anthropic_error, unserved=["/v1/messages{rest:path}"], responses=ANTHROPIC_ERROR_RESPONSES

@@ -14,11 +14,11 @@ from expertd.engine.protocol.messages import TOKEN_BYTES, Generate
 from expertd.engine.protocol.text import BadInput, Chat, Prompt, Raw
 from expertd.engine.protocol.tokens import Infill, InfillPrompt, Tokenize
 from expertd.server.api.core.admission import Admission
-from expertd.server.api.core.choice import Choice
 from expertd.server.api.core.defaults import Defaults
 from expertd.server.api.core.exceptions import ContextExceeded
 from expertd.server.api.core.owners import Owners
-from expertd.server.api.core.run import InferenceRun
+from expertd.server.api.core.replies.choice import Choice
+from expertd.server.api.core.replies.run import InferenceRun
 from expertd.server.limits import Limits, prompt_chars, prompt_field, text_chars
 from expertd.server.media.attachments import Attachments
 from expertd.server.monitoring.request_metrics import Meter, RequestMetrics

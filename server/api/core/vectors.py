@@ -13,9 +13,9 @@ from expertd.engine.protocol.config import Pooling
 from expertd.engine.protocol.messages import PACKED_TOKEN_BYTES, Embed, Failed, Finished, Generate, Vectors
 from expertd.engine.protocol.text import BadInput
 from expertd.engine.protocol.tokens import Mixed, Pairs, Tokenize
-from expertd.server.api.core.delivery import until_disconnect
 from expertd.server.api.core.exceptions import GenerationFailed, InputTooLong
 from expertd.server.api.core.inference import MOST_CHARS, USUAL_CHARS, Inference
+from expertd.server.api.core.replies.delivery import until_disconnect
 from expertd.server.limits import text_chars
 from expertd.server.monitoring.request_metrics import Meter
 

@@ -3,8 +3,8 @@
 from pydantic import BaseModel
 
 from expertd.engine.protocol.text import Json
-from expertd.server.api.core.delivery import error_responses
 from expertd.server.api.core.exceptions import ContextExceeded, Fault, fault_of
+from expertd.server.api.core.replies.delivery import error_responses
 from expertd.server.api.core.route import DialectRouter
 
 _TYPES = {

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from fastapi import Response
 
 from expertd.engine.protocol.text import Content, Delta, Json, Reasoning, ToolCall
-from expertd.server.api.core.choice import Update
-from expertd.server.api.core.delivery import REPLY_RESPONSES
-from expertd.server.api.core.logprobs import Logprob
+from expertd.server.api.core.replies.choice import Update
+from expertd.server.api.core.replies.delivery import REPLY_RESPONSES
+from expertd.server.api.core.replies.logprobs import Logprob
+from expertd.server.api.core.replies.run import Answer
 from expertd.server.api.core.route import CurrentInference, CurrentMeter, DialectRouter
-from expertd.server.api.core.run import Answer
 from expertd.server.api.openai.chat_request import ChatRequest
 from expertd.server.api.openai.errors import openai_error
 from expertd.server.api.openai.replies import Reply, token_count

@@ -3,9 +3,8 @@
 from pydantic import BaseModel
 
 from expertd.engine.protocol.text import Json
-from expertd.server.api.core.delivery import error_responses
 from expertd.server.api.core.exceptions import Fault, fault_of
-from expertd.server.api.openai.responses_session import NotStored
+from expertd.server.api.core.replies.delivery import error_responses
 
 _CODES = {
     "context_length": "context_length_exceeded",
@@ -14,12 +13,6 @@ _CODES = {
     "engine": "engine_failed",
 }
 _STATUS_CODES = {(401, None): "invalid_api_key", (404, "model"): "model_not_found"}
-# The internal request has chat's names.
-_RESPONSES_NAMES = {
-    "messages": "input",
-    "response_format": "text.format",
-    "reasoning_effort": "reasoning.effort",
-}
 
 
 class ErrorDetail(BaseModel):
@@ -48,10 +41,3 @@ def openai_envelope(fault: Fault) -> Json:
 
 def openai_error(error: Exception, request_id: str | None) -> Json:
     return openai_envelope(fault_of(error))
-
-
-def responses_error(error: Exception, request_id: str | None) -> Json:
-    envelope = openai_envelope(fault_of(error).renamed(_RESPONSES_NAMES))
-    if isinstance(error, NotStored) and error.param == "previous_response_id":
-        envelope["error"]["code"] = "previous_response_not_found"  # clients then send the whole conversation
-    return envelope

@@ -9,9 +9,9 @@ from fastapi.responses import JSONResponse
 
 from expertd.engine.protocol.counters import CacheStats, ratio
 from expertd.engine.protocol.text import Json
-from expertd.server.api.core.choice import Choice, Update
-from expertd.server.api.core.delivery import EventStream, WholeReply, event
-from expertd.server.api.core.run import Answer, InferenceRun
+from expertd.server.api.core.replies.choice import Choice, Update
+from expertd.server.api.core.replies.delivery import EventStream, WholeReply, event
+from expertd.server.api.core.replies.run import Answer, InferenceRun
 from expertd.server.api.openai.errors import openai_envelope
 from expertd.server.api.openai.sampling_request import SamplingRequest
 

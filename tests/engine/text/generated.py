@@ -6,7 +6,7 @@ import os
 
 from expertd.server.api.anthropic.messages_request import MessagesRequest
 from expertd.server.api.openai.chat_request import ChatRequest
-from expertd.server.api.openai.responses_request import ResponsesRequest
+from expertd.server.api.openai.responses.request import ResponsesRequest
 from tests.engine.dialects import template_names
 
 ROUNDS = int(os.environ.get("TEST_ROUNDS", "1"))  # more of them search further

@@ -13,7 +13,7 @@ from openai.types.responses import response_create_params
 from expertd.server.api.anthropic.messages_request import MessagesRequest
 from expertd.server.api.openai.chat_request import ChatRequest
 from expertd.server.api.openai.completions import CompletionRequest
-from expertd.server.api.openai.responses_request import ResponsesRequest
+from expertd.server.api.openai.responses.request import ResponsesRequest
 from tests.chats import both_ways, chat, function, refusal, user
 from tests.parrot import say
 

@@ -6,7 +6,7 @@ import pytest
 
 from bench.harness.servers import serve, wait_until
 from bench.synthetic import IM_END, IM_START, write_model
-from expertd.server.api.core.lines import LineLimits
+from expertd.server.api.core.replies.lines import LineLimits
 
 PRE, SUF, MID, REPO, SEP = FIM = tuple(
     f"<|{name}|>" for name in ("fim_prefix", "fim_suffix", "fim_middle", "repo_name", "file_sep")

@@ -12,9 +12,9 @@ import pytest
 from bench.harness.servers import serve, wait_until
 from expertd.engine.protocol.errors import EngineUnavailable
 from expertd.engine.protocol.text import BadInput
-from expertd.server.api.openai.responses_request import ResponsesRequest
-from expertd.server.api.openai.responses_session import StoreSession
-from expertd.server.api.openai.responses_store import ResponseStore
+from expertd.server.api.openai.responses.request import ResponsesRequest
+from expertd.server.api.openai.responses.session import StoreSession
+from expertd.server.api.openai.responses.store import ResponseStore
 from expertd.server.limits import Limits
 from tests.chats import both_ways, user
 from tests.dialects import named_events, refused_response, respond
@@ -119,7 +119,7 @@ def test_a_conversation_is_deleted_once_none_of_it_has_been_used_for_long(opened
         session.keep(id, [])
         assert store.get("", id)
 
-    monkeypatch.setattr("expertd.server.api.openai.responses_database.time", clock := SimpleNamespace())
+    monkeypatch.setattr("expertd.server.api.openai.responses.database.time", clock := SimpleNamespace())
     store = opened(seconds=100)
     for id, previous, at in [("resp_0", None, 0), ("resp_1", None, 0), ("resp_2", "resp_1", 90)]:
         turn(id, previous, at)

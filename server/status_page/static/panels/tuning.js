@@ -1,8 +1,8 @@
 // What tuning has found: the latest report's opening lines, its size-by-share map, and the history.
 
-import { $, element, listItem, onChange, setText } from "./dom.js";
-import { detailsOf, outcomeOf } from "./verdicts.js";
-import { VALUE, number, percent, sameSettings, sentence, settingsText, signedPercent, when } from "./words.js";
+import { $, element, listItem, onChange, setText } from "../dom.js";
+import { detailsOf, outcomeOf } from "../verdicts.js";
+import { VALUE, number, percent, sameSettings, sentence, settingsText, signedPercent, when } from "../words.js";
 
 const TRIGGERS = { request: "on request", schedule: "on schedule", drift: "after a drift" };
 const SUMMARY = { action: "What to do", gain: "The gain", confidence: "How sure" };

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from expertd.engine.protocol.errors import EngineUnavailable, set_aside
 from expertd.engine.system.paths import make_private_folder
-from expertd.server.api.openai.responses_database import ResponseDatabase
+from expertd.server.api.openai.responses.database import ResponseDatabase
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 // The live charts, in SVG. Idle time is left out, so a chart never empties between two requests.
 
-import { $, element, setText } from "./dom.js";
-import { number, percent } from "./words.js";
+import { $, element, setText } from "../dom.js";
+import { number, percent } from "../words.js";
 
 const LEAST_POINTS = 20; // across a chart
 

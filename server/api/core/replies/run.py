@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from expertd.engine.client.generations import Generation
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.text import Content, Reasoning, ToolCall
-from expertd.server.api.core.choice import Choice, Reason, Update
 from expertd.server.api.core.exceptions import fault_of
-from expertd.server.api.core.logprobs import Logprobs
+from expertd.server.api.core.replies.choice import Choice, Reason, Update
+from expertd.server.api.core.replies.logprobs import Logprobs
 from expertd.server.monitoring.request_metrics import ErrorKind, Meter
 
 

@@ -19,7 +19,7 @@ from starlette.types import Receive, Scope, Send
 
 from expertd.engine.protocol.text import Json
 from expertd.server.api.core.exceptions import Fault, fault_of
-from expertd.server.api.core.run import Answer, InferenceRun
+from expertd.server.api.core.replies.run import Answer, InferenceRun
 
 logger = logging.getLogger(__name__)
 

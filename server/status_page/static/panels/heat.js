@@ -1,7 +1,7 @@
 // The heat map: a row for each layer and a cell for each expert. A large model has too many for the DOM.
 
-import { $, setText } from "./dom.js";
-import { number, settingsText } from "./words.js";
+import { $, setText } from "../dom.js";
+import { number, settingsText } from "../words.js";
 
 const GUTTER = 24; // pixels left of the cells, for the layers' numbers
 const HEIGHT = 264; // that the rows share, within the limits below

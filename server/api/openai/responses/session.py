@@ -7,7 +7,7 @@ from pydantic_core import from_json, to_json
 
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.text import BadInput, Json
-from expertd.server.api.openai.responses_store import ResponseStore
+from expertd.server.api.openai.responses.store import ResponseStore
 from expertd.server.limits import Limits
 
 _SHOWN_CHARS = 80  # of an id that is not found

@@ -1,16 +1,16 @@
 // Shows each status that the server gives.
 
 import { keepTo } from "./api.js";
-import { drawCharts } from "./charts.js";
-import { forgetReply } from "./chat.js";
-import { showControls } from "./controls.js";
+import { drawCharts } from "./panels/charts.js";
+import { forgetReply } from "./panels/chat.js";
+import { showControls } from "./panels/controls.js";
 import { $, element, listItem, onChange, setText } from "./dom.js";
 import { Figures } from "./figures.js";
-import { showExperts } from "./heat.js";
+import { showExperts } from "./panels/heat.js";
 import { refresh, watch } from "./poll.js";
 import { Memory, Prompts } from "./prompts.js";
-import { discardEdits, showSettings } from "./settings.js";
-import { showSummary, showTuning } from "./tuning.js";
+import { discardEdits, showSettings } from "./panels/settings.js";
+import { showSummary, showTuning } from "./panels/tuning.js";
 import { caveatOn, effectOfContention, judgeShare, suggestChange } from "./verdicts.js";
 import { number, percent, sentence } from "./words.js";
 

@@ -1,8 +1,8 @@
 // The form for the cache's settings. Each field follows the server unless the operator has changed it.
 
-import { Action, admin } from "./actions.js";
-import { $, onChange, readShare, readSize, setText } from "./dom.js";
-import { VALUE, sameSettings, settingsText } from "./words.js";
+import { Action, admin } from "../actions.js";
+import { $, onChange, readShare, readSize, setText } from "../dom.js";
+import { VALUE, sameSettings, settingsText } from "../words.js";
 
 const FIELDS = {
   size_mib: { field: $("size"), read: readSize },

@@ -1,9 +1,9 @@
 // The prompt box. It is there to make traffic, so it keeps no conversation.
 
-import { Action } from "./actions.js";
-import { request } from "./api.js";
-import { $, element, setText } from "./dom.js";
-import { number } from "./words.js";
+import { Action } from "../actions.js";
+import { request } from "../api.js";
+import { $, element, setText } from "../dom.js";
+import { number } from "../words.js";
 
 const MAX_TOKENS = 256;
 const BROKEN = "The connection to the server was lost before the reply ended.";

@@ -1,9 +1,9 @@
 // The buttons that start and cancel tuning jobs.
 
-import { Action, admin } from "./actions.js";
-import { $, readSize, setText } from "./dom.js";
-import { detailsOf, outcomeOf, stillHolds } from "./verdicts.js";
-import { sentence } from "./words.js";
+import { Action, admin } from "../actions.js";
+import { $, readSize, setText } from "../dom.js";
+import { detailsOf, outcomeOf, stillHolds } from "../verdicts.js";
+import { sentence } from "../words.js";
 
 const STEP_NAMES = { tune: "Tune now", apply: "Apply" };
 

@@ -22,8 +22,8 @@ from expertd.engine.protocol.messages import (
 )
 from expertd.engine.protocol.text import Content, Delta, Prompt, ToolCall
 from expertd.server.api.core.exceptions import GenerationFailed
-from expertd.server.api.core.lines import LineLimits
-from expertd.server.api.core.logprobs import LOWEST_LOGPROB, Logprob
+from expertd.server.api.core.replies.lines import LineLimits
+from expertd.server.api.core.replies.logprobs import LOWEST_LOGPROB, Logprob
 from expertd.server.monitoring.request_metrics import Meter
 
 _SCORED_AT_ONCE = 128  # tokens: the other streams wait while their logprobs are written

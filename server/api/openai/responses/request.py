@@ -18,8 +18,8 @@ from expertd.server.api.core import turns
 from expertd.server.api.core.body import Fields, Items, Refusal
 from expertd.server.api.core.generation_request import INT64_MAX, ResponseFormat, TemplateRequest
 from expertd.server.api.core.turns import Text
-from expertd.server.api.openai.responses_session import StoreSession, is_reference
-from expertd.server.api.openai.responses_tools import (
+from expertd.server.api.openai.responses.session import StoreSession, is_reference
+from expertd.server.api.openai.responses.tools import (
     CUSTOM_ARGUMENT,
     AllowedToolChoice,
     CustomTool,

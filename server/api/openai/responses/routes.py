@@ -9,17 +9,17 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, HTTPException, Request, Response
 
 from expertd.engine.protocol.text import Content, Json, Reasoning, ToolCall
-from expertd.server.api.core.delivery import REPLY_RESPONSES
 from expertd.server.api.core.exceptions import Fault
-from expertd.server.api.core.parts import Part, PartsReply, arguments_of
+from expertd.server.api.core.replies.delivery import REPLY_RESPONSES
+from expertd.server.api.core.replies.parts import Part, PartsReply, arguments_of
+from expertd.server.api.core.replies.run import InferenceRun
 from expertd.server.api.core.route import CurrentInference, CurrentMeter, DialectRouter
-from expertd.server.api.core.run import InferenceRun
-from expertd.server.api.openai.errors import responses_error
 from expertd.server.api.openai.replies import token_count
-from expertd.server.api.openai.responses_request import ResponsesRequest
-from expertd.server.api.openai.responses_session import StoreSession
-from expertd.server.api.openai.responses_store import ResponseStore
-from expertd.server.api.openai.responses_tools import CUSTOM_ARGUMENT, CustomTool, HostedTool
+from expertd.server.api.openai.responses.errors import responses_error
+from expertd.server.api.openai.responses.request import ResponsesRequest
+from expertd.server.api.openai.responses.session import StoreSession
+from expertd.server.api.openai.responses.store import ResponseStore
+from expertd.server.api.openai.responses.tools import CUSTOM_ARGUMENT, CustomTool, HostedTool
 
 router = DialectRouter(responses_error)
 stored_router = APIRouter()  # it needs no body and no model
