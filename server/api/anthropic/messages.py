@@ -28,9 +28,9 @@ _DELTAS: dict[type, tuple[str, str]] = {
 
 @router.post("/v1/messages", responses=REPLY_RESPONSES)
 async def create_message(body: MessagesRequest, inference: CurrentInference, meter: CurrentMeter) -> Response:
-    job = await inference.prepare(meter, [body.chat()], max_tokens=body.max_tokens, stream=body.stream)
-    response = MessagesReply(job, body, inference.context_length()).response()
-    response.headers["Request-Id"] = job.id
+    run = await inference.prepare(meter, [body.chat()], max_tokens=body.max_tokens, stream=body.stream)
+    response = MessagesReply(run, body, inference.context_length()).response()
+    response.headers["Request-Id"] = run.id
     return response
 
 
@@ -40,20 +40,20 @@ async def count_tokens(body: MessagesRequest, inference: CurrentInference, meter
 
 
 class MessagesReply(PartsReply):
-    def __init__(self, job: InferenceRun, request: MessagesRequest, n_ctx: int) -> None:
-        super().__init__(job, request)
+    def __init__(self, run: InferenceRun, request: MessagesRequest, n_ctx: int) -> None:
+        super().__init__(run, request)
         self._stops = request.stop_sequences
         self._n_ctx = n_ctx
 
     def whole(self) -> Json:
         return {
-            "id": f"msg_{self.job.id}",
+            "id": f"msg_{self.run.id}",
             "type": "message",
             "role": "assistant",
-            "model": self.job.model_name,
+            "model": self.run.model_name,
             "content": [_block(part) for part in self.parts],
             **self._ending(),
-            "usage": _usage(self.job),
+            "usage": _usage(self.run),
         }
 
     def started(self) -> Iterator[Json]:
@@ -73,17 +73,17 @@ class MessagesReply(PartsReply):
         yield {"type": "content_block_stop", "index": part.index}
 
     def ended(self) -> Iterator[Json]:
-        yield {"type": "message_delta", "delta": self._ending(), "usage": _usage(self.job)}
+        yield {"type": "message_delta", "delta": self._ending(), "usage": _usage(self.run)}
         yield {"type": "message_stop"}
 
     def heartbeat(self) -> Json:
         return {"type": "ping"}
 
     def failed(self, fault: Fault) -> Json:
-        return anthropic_envelope(fault, self.job.id)
+        return anthropic_envelope(fault, self.run.id)
 
     def _ending(self) -> Json:
-        stop, usage = self.job.choices[0].stop, self.job.usage()
+        stop, usage = self.run.choices[0].stop, self.run.usage()
         if self.reason and stop in self._stops:  # the template has stop strings too
             return {"stop_reason": "stop_sequence", "stop_sequence": stop}
         full = usage.prompt_tokens + usage.generated_tokens >= self._n_ctx
@@ -106,9 +106,9 @@ def _block(part: Part) -> Json:
             return {"type": "tool_use", "id": call_id, "name": name, "input": arguments_of(part.text)}
 
 
-def _usage(job: InferenceRun) -> Json:
+def _usage(run: InferenceRun) -> Json:
     """Unlike OpenAI's, these counts do not overlap: the prompt is the sum of the first three."""
-    usage = job.usage()
+    usage = run.usage()
     return {
         "input_tokens": usage.prompt_tokens - usage.cached_tokens,
         "cache_read_input_tokens": usage.cached_tokens,

@@ -88,7 +88,7 @@ class Inference:
         stream: bool = True,
         reports_progress: bool = False,
     ) -> InferenceRun:
-        """A job of `n` choices for each request. Whatever a client got wrong is raised here."""
+        """A run of `n` choices for each request. Whatever a client got wrong is raised here."""
         n_ctx = self.context_length()
         self.check_generates()
         self.limits.check_choices(len(requests), n)

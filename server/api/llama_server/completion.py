@@ -124,7 +124,7 @@ async def _respond(
     truncated: bool = False,
 ) -> Response:
     options = await _options(body, inference)
-    job = await inference.prepare(
+    run = await inference.prepare(
         meter,
         [Raw(prompt, body.constraint(), options, body.is_strict()) for prompt in prompts],
         n=body.n,
@@ -134,17 +134,17 @@ async def _respond(
         reports_progress=body.return_progress,
     )
     seconds = body.t_max_predict_ms / 1e3 if body.t_max_predict_ms > 0 else None
-    for choice in job.choices if body.n_indent or seconds else ():
+    for choice in run.choices if body.n_indent or seconds else ():
         choice.line_limits = LineLimits(body.n_indent, seconds)
     texts = [each if isinstance(each, str) else await inference.detokenize(each) for each in prompts]
-    return NativeReply(job, body, texts, truncated).response()
+    return NativeReply(run, body, texts, truncated).response()
 
 
 class NativeReply:
     def __init__(
-        self, job: InferenceRun, request: NativeRequest, prompts: list[str], truncated: bool
+        self, run: InferenceRun, request: NativeRequest, prompts: list[str], truncated: bool
     ) -> None:
-        self._job, self._request, self._prompts, self._truncated = job, request, prompts, truncated
+        self._job, self._request, self._prompts, self._truncated = run, request, prompts, truncated
 
     def response(self) -> Response:
         if self._request.stream:
@@ -160,21 +160,21 @@ class NativeReply:
         return results if len(results) > 1 else results[0]
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
-        job = self._job
-        sent = dict.fromkeys(range(len(job.choices)), 0)  # tokens, of each choice that has yet to end
+        run = self._job
+        sent = dict.fromkeys(range(len(run.choices)), 0)  # tokens, of each choice that has yet to end
         with_line = set()
-        while not job.done:
-            if not (update := await job.receive(self._request.heartbeat_seconds())):
+        while not run.done:
+            if not (update := await run.receive(self._request.heartbeat_seconds())):
                 yield event(self._part(min(sent), "", [], ()))
                 continue
             index = update.choice
             text = "".join(delta.text for delta in update.deltas if isinstance(delta, Content))
-            tokens = job.choices[index].tokens[sent[index] :].tolist()
+            tokens = run.choices[index].tokens[sent[index] :].tolist()
             sent[index] += len(tokens)
             if "\n" in text:
                 with_line.add(index)
             if text or tokens or update.logprobs or update.progress:
-                yield event(self._part(index, text, tokens, update.logprobs) | progress_of(job, update))
+                yield event(self._part(index, text, tokens, update.logprobs) | progress_of(run, update))
             if update.reason:
                 del sent[index]
                 yield event(self._last(self._part(index, "", [], ()), update.reason, index in with_line))

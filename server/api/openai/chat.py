@@ -22,7 +22,7 @@ router = DialectRouter(openai_error)
 async def create_chat_completion(
     body: ChatRequest, inference: CurrentInference, meter: CurrentMeter
 ) -> Response:
-    job = await inference.prepare(
+    run = await inference.prepare(
         meter,
         [body.chat()],
         n=body.n,
@@ -31,7 +31,7 @@ async def create_chat_completion(
         stream=body.stream,
         reports_progress=body.return_progress,
     )
-    return ChatReply(job, body).response()
+    return ChatReply(run, body).response()
 
 
 @router.post("/v1/chat/completions/input_tokens")
@@ -52,12 +52,12 @@ class ChatReply(Reply):
         if answer.tool_calls:
             message["content"] = answer.content or None
             message["tool_calls"] = [_call(call) for call in answer.tool_calls.values()]
-        scored = self.job.choices[index].request.top_logprobs is not None
+        scored = self.run.choices[index].request.top_logprobs is not None
         logprobs = _logprobs(answer.logprobs) if scored else None
         return {"index": index, "message": message, "logprobs": logprobs, "finish_reason": answer.reason}
 
     def opening_choices(self) -> Iterable[Json]:
-        return (_chunk(choice.index, {"role": "assistant", "content": ""}) for choice in self.job.choices)
+        return (_chunk(choice.index, {"role": "assistant", "content": ""}) for choice in self.run.choices)
 
     def chunk_choices(self, update: Update) -> Iterable[Json]:
         chunks = [_chunk(update.choice, _delta(delta)) for delta in update.deltas]

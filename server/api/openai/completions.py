@@ -70,7 +70,7 @@ async def create_completion(
             raise BadInput("suffix cannot be used with echo.", "suffix")
         inference.limits.check_choices(len(prompts), body.n)
         prompts = [await _before(body.suffix, raw, inference) for raw in prompts]
-    job = await inference.prepare(
+    run = await inference.prepare(
         meter,
         prompts,
         n=body.n,
@@ -80,9 +80,9 @@ async def create_completion(
         stream=body.stream,
         reports_progress=body.return_progress,
     )
-    firsts = zip(prompts, job.choices[:: body.n], strict=True) if body.echo else ()
+    firsts = zip(prompts, run.choices[:: body.n], strict=True) if body.echo else ()
     echoes = [await _echo(inference.text, raw, choice.prompt.tokens) for raw, choice in firsts]
-    return CompletionReply(job, body, echoes).response()
+    return CompletionReply(run, body, echoes).response()
 
 
 async def _before(suffix: str, raw: Raw, inference: Inference) -> Raw:
@@ -105,14 +105,14 @@ class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, job: InferenceRun, request: CompletionRequest, echoes: Sequence[Echo] = ()) -> None:
+    def __init__(self, run: InferenceRun, request: CompletionRequest, echoes: Sequence[Echo] = ()) -> None:
         """`echoes` has one for each prompt, or none."""
-        super().__init__(job, request)
+        super().__init__(run, request)
         self._scored = request.logprobs is not None
-        self._echoes = [echoes[choice.index // request.n] if echoes else Echo() for choice in job.choices]
+        self._echoes = [echoes[choice.index // request.n] if echoes else Echo() for choice in run.choices]
         self._offsets = [echo.offset for echo in self._echoes]  # of each choice's next token, in its text
         # The choices whose next token is the first of their prompt, which nothing predicts.
-        self._opening = {choice.index for choice in job.choices if choice.request.scores_prompt}
+        self._opening = {choice.index for choice in run.choices if choice.request.scores_prompt}
 
     def whole_choice(self, index: int, answer: Answer) -> Json:
         return self._choice(index, self._echoes[index].text + answer.content, answer.logprobs, answer.reason)

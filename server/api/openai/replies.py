@@ -21,8 +21,8 @@ class Reply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, job: InferenceRun, request: SamplingRequest) -> None:
-        self.job = job
+    def __init__(self, run: InferenceRun, request: SamplingRequest) -> None:
+        self.run = run
         self._request = request
 
     @abstractmethod
@@ -37,33 +37,33 @@ class Reply(ABC):
 
     def response(self) -> Response:
         if self._request.stream:
-            return EventStream(self.job, self._events(), lambda fault: event(openai_envelope(fault)))
-        return WholeReply(self.job, self._whole)
+            return EventStream(self.run, self._events(), lambda fault: event(openai_envelope(fault)))
+        return WholeReply(self.run, self._whole)
 
     def _whole(self, answers: list[Answer]) -> Json:
         choices = [self.whole_choice(index, answer) for index, answer in enumerate(answers)]
         return self._frame(self.whole_object, choices) | {
-            "usage": _usage(self.job),
-            "timings": timings_of(self.job.choices[0]),
+            "usage": _usage(self.run),
+            "timings": timings_of(self.run.choices[0]),
         }
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
-        job, with_usage = self.job, self._request.stream_options.include_usage
-        unfinished = set(range(len(job.choices)))
+        run, with_usage = self.run, self._request.stream_options.include_usage
+        unfinished = set(range(len(run.choices)))
         for choice in self.opening_choices():
             yield event(self._chunk(choice))
-        while not job.done:
+        while not run.done:
             # A heartbeat is a chunk, since some clients do not count a comment as a sign of life.
-            update = await job.receive(self._request.heartbeat_seconds()) or Update(min(unfinished))
+            update = await run.receive(self._request.heartbeat_seconds()) or Update(min(unfinished))
             if update.reason:
                 unfinished.remove(update.choice)
             chunks = [self._chunk(choice) for choice in self.chunk_choices(update)]
-            chunks[-1] |= progress_of(job, update)
-            if job.done and not with_usage:
-                chunks[-1]["timings"] = timings_of(job.choices[0])
+            chunks[-1] |= progress_of(run, update)
+            if run.done and not with_usage:
+                chunks[-1]["timings"] = timings_of(run.choices[0])
             yield b"".join(map(event, chunks))
         if with_usage:
-            totals = {"usage": _usage(job), "timings": timings_of(job.choices[0])}
+            totals = {"usage": _usage(run), "timings": timings_of(run.choices[0])}
             yield event(self._frame(self.chunk_object, []) | totals)
         yield b"data: [DONE]\n\n"
 
@@ -73,10 +73,10 @@ class Reply(ABC):
 
     def _frame(self, kind: str, choices: list[Json]) -> Json:
         return {
-            "id": f"{self.id_prefix}-{self.job.id}",
+            "id": f"{self.id_prefix}-{self.run.id}",
             "object": kind,
-            "created": self.job.created,
-            "model": self.job.model_name,
+            "created": self.run.created,
+            "model": self.run.model_name,
             "choices": choices,
         }
 
@@ -86,8 +86,8 @@ def token_count(request_id: str, tokens: int) -> Response:
     return JSONResponse(reply, headers={"X-Request-Id": request_id})
 
 
-def _usage(job: InferenceRun) -> Json:
-    usage = job.usage()
+def _usage(run: InferenceRun) -> Json:
+    usage = run.usage()
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.generated_tokens,
@@ -96,13 +96,13 @@ def _usage(job: InferenceRun) -> Json:
     }
 
 
-def progress_of(job: InferenceRun, update: Update) -> Json:
+def progress_of(run: InferenceRun, update: Update) -> Json:
     """llama-server's field, if the update is about the prompt."""
     if not (progress := update.progress):
         return {}
     return {
         "prompt_progress": {
-            "total": len(job.choices[update.choice].prompt.tokens),
+            "total": len(run.choices[update.choice].prompt.tokens),
             "cache": progress.cached_tokens,
             "processed": progress.processed_tokens,
             "time_ms": round(progress.seconds * 1e3),

@@ -1,4 +1,4 @@
-"""Responses that run a job for as long as the client stays."""
+"""Responses that keep a request running for as long as the client stays."""
 
 import asyncio
 import json
@@ -100,13 +100,13 @@ def list_response(
 class _Delivery(Response, ABC):
     """Watches for a disconnect, since the next write that would reveal one can be minutes away."""
 
-    def __init__(self, job: InferenceRun) -> None:
-        super().__init__(headers={"X-Request-Id": job.id})
+    def __init__(self, run: InferenceRun) -> None:
+        super().__init__(headers={"X-Request-Id": run.id})
         del self.headers["content-length"]
-        if relaxed := job.choices[0].prompt.relaxed:
+        if relaxed := run.choices[0].prompt.relaxed:
             self.headers["X-Schema-Relaxed"] = names = _listed(relaxed)
-            logger.warning("request %s: these parts of a strict schema are not enforced: %s", job.id, names)
-        self.job = job
+            logger.warning("request %s: these parts of a strict schema are not enforced: %s", run.id, names)
+        self.run = run
 
     @abstractmethod
     async def deliver(self, scope: Scope, receive: Receive, send: Send) -> None: ...
@@ -130,15 +130,15 @@ async def until_disconnect(receive: Receive) -> None:
 
 
 class WholeReply(_Delivery):
-    """Sends nothing until the job has ended, so that a failure keeps its status code."""
+    """Sends nothing until the request has ended, so that a failure keeps its status code."""
 
-    def __init__(self, job: InferenceRun, compose: Callable[[list[Answer]], Json]) -> None:
-        super().__init__(job)
+    def __init__(self, run: InferenceRun, compose: Callable[[list[Answer]], Json]) -> None:
+        super().__init__(run)
         self._compose = compose
 
     async def deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self.job.running():
-            pieces = _in_pieces(self._compose(await self.job.answers()))
+        with self.run.running():
+            pieces = _in_pieces(self._compose(await self.run.answers()))
             start = list(islice(pieces, 2))
         if len(start) == 1:
             self.headers["Content-Length"] = str(len(start[0]))
@@ -154,9 +154,9 @@ class EventStream(_Delivery):
     """Server-sent events. Once the status has gone out, a failure is the last event."""
 
     def __init__(
-        self, job: InferenceRun, events: AsyncGenerator[bytes, None], failure: Callable[[Fault], bytes]
+        self, run: InferenceRun, events: AsyncGenerator[bytes, None], failure: Callable[[Fault], bytes]
     ) -> None:
-        super().__init__(job)
+        super().__init__(run)
         self._events = events
         self._failure = failure
         self.headers["Content-Type"] = "text/event-stream; charset=utf-8"
@@ -166,7 +166,7 @@ class EventStream(_Delivery):
     async def deliver(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, last = False, b""
         try:
-            with self.job.running():
+            with self.run.running():
                 await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
                 started = True
                 async with aclosing(self._events) as events:
@@ -177,6 +177,6 @@ class EventStream(_Delivery):
                 raise
             fault = fault_of(error)
             if fault.kind == "internal":
-                logger.exception("request %s failed", self.job.id)
+                logger.exception("request %s failed", self.run.id)
             last = self._failure(fault)
         await send({"type": "http.response.body", "body": last})

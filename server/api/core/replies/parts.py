@@ -41,8 +41,8 @@ def arguments_of(text: str, partial: Literal["on", "trailing-strings"] = "on") -
 class PartsReply(ABC):
     """A dialect says what the whole looks like, and which events mark each moment of a stream."""
 
-    def __init__(self, job: InferenceRun, request: GenerationRequest) -> None:
-        self.job = job
+    def __init__(self, run: InferenceRun, request: GenerationRequest) -> None:
+        self.run = run
         self.parts: list[Part] = []
         self.reason: Reason | None = None  # None until the end
         self._request = request
@@ -76,8 +76,8 @@ class PartsReply(ABC):
 
     def response(self) -> Response:
         if self._request.stream:
-            return EventStream(self.job, self._events(), lambda fault: self.encode(self.failed(fault)))
-        return WholeReply(self.job, self._whole)
+            return EventStream(self.run, self._events(), lambda fault: self.encode(self.failed(fault)))
+        return WholeReply(self.run, self._whole)
 
     def _whole(self, answers: list[Answer]) -> Json:
         (answer,) = answers
@@ -90,8 +90,8 @@ class PartsReply(ABC):
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
         yield b"".join(map(self.encode, self.started()))
-        while not self.job.done:
-            update = await self.job.receive(self._request.heartbeat_seconds())
+        while not self.run.done:
+            update = await self.run.receive(self._request.heartbeat_seconds())
             events = self._advance(update.deltas, update.reason) if update else [self.heartbeat()]
             yield b"".join(map(self.encode, events))
 

@@ -57,8 +57,8 @@ async def create_response(
 ) -> Response:
     if session:
         body = await asyncio.to_thread(body.with_past, session)
-    job = await inference.prepare(meter, [body.chat()], max_tokens=body.max_output_tokens, stream=body.stream)
-    return ResponsesReply(job, body, session).response()
+    run = await inference.prepare(meter, [body.chat()], max_tokens=body.max_output_tokens, stream=body.stream)
+    return ResponsesReply(run, body, session).response()
 
 
 @router.post("/v1/responses/input_tokens")
@@ -75,9 +75,9 @@ async def count_response_tokens(
 
 class ResponsesReply(PartsReply):
     def __init__(
-        self, job: InferenceRun, request: ResponsesRequest, session: StoreSession | None = None
+        self, run: InferenceRun, request: ResponsesRequest, session: StoreSession | None = None
     ) -> None:
-        super().__init__(job, request)
+        super().__init__(run, request)
         self._tools = request.offered
         self._settings = _settings(request) | {"store": bool(session and session.stores)}
         self._session = session
@@ -86,15 +86,15 @@ class ResponsesReply(PartsReply):
     def whole(self) -> Json:
         cut = self.reason == "length"
         return {
-            "id": f"resp_{self.job.id}",
+            "id": f"resp_{self.run.id}",
             "object": "response",
-            "created_at": self.job.created,
-            "model": self.job.model_name,
+            "created_at": self.run.created,
+            "model": self.run.model_name,
             "status": "incomplete" if cut else "completed" if self.reason else "in_progress",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "error": None,
             "output": [self._item(part) for part in self.parts],
-            "usage": _usage(self.job) if self.reason else None,
+            "usage": _usage(self.run) if self.reason else None,
             **self._settings,
         }
 
@@ -148,7 +148,7 @@ class ResponsesReply(PartsReply):
 
     def _keep(self) -> None:
         if self._session:
-            self._session.keep(f"resp_{self.job.id}", [self._item(part) for part in self.parts])
+            self._session.keep(f"resp_{self.run.id}", [self._item(part) for part in self.parts])
 
     def _kind(self, part: Part) -> str:
         if isinstance(part.first, ToolCall):
@@ -157,7 +157,7 @@ class ResponsesReply(PartsReply):
         return "reasoning" if isinstance(part.first, Reasoning) else "message"
 
     def _id(self, part: Part) -> str:
-        return f"{_ITEMS[self._kind(part)][0]}_{self.job.id}_{part.index}"
+        return f"{_ITEMS[self._kind(part)][0]}_{self.run.id}_{part.index}"
 
     def _item(self, part: Part) -> Json:
         item: Json = {"type": self._kind(part), "id": self._id(part), "status": part.status}
@@ -202,8 +202,8 @@ def _settings(request: ResponsesRequest) -> Json:
     return request.model_dump(include=names) | {"tools": tools}
 
 
-def _usage(job: InferenceRun) -> Json:
-    usage = job.usage()
+def _usage(run: InferenceRun) -> Json:
+    usage = run.usage()
     return {
         "input_tokens": usage.prompt_tokens,
         "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
