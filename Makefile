@@ -19,7 +19,7 @@ CMAKE_ARGS=-DLLAMA_BUILD=OFF $(1)/pip install --quiet --no-cache-dir -c constrai
 $(1)/pip install --quiet -c constraints.txt $(2)
 endef
 
-.PHONY: demo test sanitize sanitize-address sanitize-thread lint install install-cli native docs constraints
+.PHONY: demo test sanitize sanitize-address sanitize-thread lint install install-cli native rebase patches docs constraints
 
 demo: $(INSTALLED)
 	$(BIN)/expertd demo $(ARGS)
@@ -55,6 +55,14 @@ install-cli: | $(CLI_BIN)/pip
 # The quick way to pick up an edit under engine/native.
 native:
 	$(BIN)/python engine/native/build.py --install $$($(BIN)/python -m expertd.engine.system.paths)
+
+# Puts llama.cpp with our edits into llama.cpp/. With SOURCE, a newer llama-cpp-python, they are moved onto that.
+rebase:
+	$(PYTHON) -m engine.native.rebase open $(SOURCE)
+
+# Writes the patches from the edits in llama.cpp/.
+patches:
+	$(PYTHON) -m engine.native.rebase save
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/settings_page.py

@@ -10,6 +10,7 @@ import hashlib
 import json
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -24,6 +25,7 @@ SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
 SDIST = f"llama_cpp_python-{VERSION}"
 
 HERE = Path(__file__).resolve().parent
+PATCHES = HERE / "patches"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "expertd" / "build"
 
 # The compiler that each GPU backend needs.
@@ -123,7 +125,9 @@ def unpack(source: Path, folder: Path) -> Path:
         shutil.copytree(source, folder / SDIST)
     else:
         subprocess.run(["tar", "-xzf", source, "-C", folder, "--no-same-owner"], check=True)
-    return folder / SDIST / "vendor" / "llama.cpp"
+    [root] = folder.glob("*/vendor/llama.cpp")
+    (root / ".git").unlink(missing_ok=True)  # it points at history that is left behind
+    return root
 
 
 def mirror(source: Path, target: Path) -> None:
@@ -143,15 +147,26 @@ def replace(source: Path, target: Path) -> None:
     Path(shutil.copy(source, f"{target}.new")).replace(target)
 
 
+def emulator_hunks(patch: str) -> str:
+    """The part of a patch that llama-server gets in a race: the hunks that name the emulator."""
+    head, *hunks = re.split(r"(?m)^(?=@@ )", patch)
+    wanted = [hunk for hunk in hunks if "emulator" in hunk]
+    return "".join([head, *wanted]) if wanted else ""
+
+
+def apply_patches(tree: Path, patches: Path = PATCHES, peer: bool = False) -> None:
+    texts = [path.read_text() for path in sorted(patches.glob("*.patch"))]
+    text = "".join(map(emulator_hunks, texts) if peer else texts)
+    command = ["patch", "-p1", "--quiet", "--force", "--fuzz=0", "--no-backup-if-mismatch"]
+    if subprocess.run(command, input=text, text=True, cwd=tree).returncode:
+        sys.exit("The patches do not fit this source: move them onto it with `make rebase SOURCE=...`.")
+
+
 def prepare(source: Path, tree: Path, stock: bool, peer: bool = False) -> None:
     with tempfile.TemporaryDirectory(dir=tree.parent) as folder:
         fresh = unpack(source, Path(folder))
-        (fresh / ".git").unlink(missing_ok=True)  # it points at history that is left behind
         if peer or not stock:
-            apply = ["patch", "-p1", "--quiet", "-i"] if shutil.which("patch") else ["git", "apply"]
-            outside_git = {**os.environ, "GIT_CEILING_DIRECTORIES": str(fresh.parent)}
-            for patch in sorted((HERE / "patches").glob("*-emulator.patch" if peer else "*.patch")):
-                subprocess.run([*apply, patch], cwd=fresh, env=outside_git, check=True)
+            apply_patches(fresh, peer=peer)
             shutil.copytree(HERE, fresh / "expertd", ignore=shutil.ignore_patterns("*.py", "__pycache__"))
         mirror(fresh, tree)
 
