@@ -13,7 +13,7 @@ from collections import defaultdict
 from functools import partial
 
 from expertd.engine.client.supervisor import Engine
-from expertd.engine.client.text_helper import TextHelper
+from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.models.files import STARTER, resolve
 from expertd.engine.protocol.cache_target import CacheTarget, Origin, fields_of
 from expertd.engine.protocol.config import MIB, CacheSettings, EngineConfig

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry
 
 from expertd.engine.client.supervisor import HOPELESS, SHUTTING_DOWN, Engine
-from expertd.engine.client.text_helper import TextHelper
+from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.models.digests import weights_of
 from expertd.engine.models.files import ModelFiles
 from expertd.engine.protocol.config import MIB

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 
 import gguf
 
-from expertd.engine.client.text_helper import TextHelper
+from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.llama.library import llama
 from expertd.engine.protocol.text import Content, Raw, Reasoning
 from expertd.engine.system.paths import cache_dir, library_dir

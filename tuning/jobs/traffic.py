@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from expertd.engine.client.supervisor import Engine
-from expertd.engine.client.text_helper import TextHelper
+from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import Failed, Finished, Generate
 from expertd.engine.protocol.text import BadInput, Chat, Options, Raw

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from expertd.engine.client.supervisor import Engine
-from expertd.engine.client.text_helper import TextHelper
+from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.cache_origins import CacheOrigins
 from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.errors import EngineUnavailable, UserError

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from expertd.engine.client.supervisor import Engine
-from expertd.engine.client.text_helper import TextHelper
+from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.errors import EngineUnavailable
 from expertd.engine.protocol.messages import TOKEN_BYTES, Generate
 from expertd.engine.protocol.text import BadInput, Chat, Prompt, Raw

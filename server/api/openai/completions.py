@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, NamedTuple, cast
 from fastapi import Response
 from pydantic import Field
 
-from expertd.engine.client.text_helper import TextHelper
+from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.text import BadInput, Content, Json, Raw
 from expertd.engine.protocol.tokens import Infill
 from expertd.server.api.core.body import Items, Refusal

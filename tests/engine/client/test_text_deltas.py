@@ -2,7 +2,7 @@
 
 import pytest
 
-from expertd.engine.client.text_deltas import Sent
+from expertd.engine.client.text.deltas import Sent
 from expertd.engine.protocol.text import Message
 from tests.engine.dialects import joined
 

@@ -1,7 +1,7 @@
 import pytest
 
 from bench.synthetic import END_OF_TEXT, IM_START, write_model
-from expertd.engine.client.text_helper import TextHelper
+from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.text import Raw
 
 pytestmark = pytest.mark.anyio

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from expertd.engine.client.text_deltas import Sent
+from expertd.engine.client.text.deltas import Sent
 from expertd.engine.protocol.text import Chat, ToolCall
 from expertd.engine.text.prompts import Prompter
 from expertd.engine.text.reader import Reader

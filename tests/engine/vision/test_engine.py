@@ -11,7 +11,7 @@ import pytest
 
 from bench.models.pictures import picture, text_part
 from bench.synthetic import TILE_TOKENS, write_model, write_projector
-from expertd.engine.client.text_helper import TextHelper
+from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.config import DraftConfig, Emulation, Vision
 from expertd.engine.protocol.messages import Failed, Token
 from expertd.engine.protocol.text import Chat, ImageFile

@@ -17,7 +17,7 @@ from prometheus_client import CollectorRegistry
 
 from bench.harness.servers import serve, wait_until
 from expertd.engine.client.supervisor import Engine, EngineState
-from expertd.engine.client.text_helper import TextHelper
+from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.config import EngineConfig
 from expertd.server.api.core.defaults import Defaults
 from expertd.server.api.core.inference import Inference

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from expertd.engine.client.supervisor import Engine
-from expertd.engine.client.text_helper import TextHelper
+from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.config import MIB, CacheSettings, Emulation
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.routing import CacheCheckpoint, Step

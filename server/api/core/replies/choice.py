@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from expertd.engine.client.generations import Generation
-from expertd.engine.client.text_helper import TextHelper
-from expertd.engine.client.text_parser import Parser
+from expertd.engine.client.text.helper import TextHelper
+from expertd.engine.client.text.parser import Parser
 from expertd.engine.protocol.messages import (
     Event,
     Failed,

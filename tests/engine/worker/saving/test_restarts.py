@@ -10,7 +10,7 @@ import pytest
 from bench.models.pictures import picture
 from bench.synthetic import TILE_TOKENS, write_model, write_projector
 from expertd.engine.client.supervisor import EngineState
-from expertd.engine.client.text_helper import TextHelper
+from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.config import DraftConfig, Emulation, Vision
 from expertd.engine.protocol.text import Chat, ImageFile
 from tests.engine.engines import ask, assert_same, running, text

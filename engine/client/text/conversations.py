@@ -6,8 +6,8 @@ import weakref
 from contextlib import suppress
 from dataclasses import replace
 
-from expertd.engine.client.text_link import Link
-from expertd.engine.client.text_parser import Ask
+from expertd.engine.client.text.link import Link
+from expertd.engine.client.text.parser import Ask
 from expertd.engine.protocol.text import Chat, Forget, Keep, Open, Prepare, Prompt
 
 _numbers = itertools.count()  # shared, so that one helper cannot mistake another's prompt for its own

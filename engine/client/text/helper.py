@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from expertd.engine.client.text_conversations import Conversations
-from expertd.engine.client.text_link import HELLO, Crashed, Link, Lost, OutOfMemory, Stalled
-from expertd.engine.client.text_parser import Parser
+from expertd.engine.client.text.conversations import Conversations
+from expertd.engine.client.text.link import HELLO, Crashed, Link, Lost, OutOfMemory, Stalled
+from expertd.engine.client.text.parser import Parser
 from expertd.engine.client.watched_files import FILE_CHANGED, ModelChanged, WatchedFiles
 from expertd.engine.protocol.config import Vision
 from expertd.engine.protocol.errors import EngineUnavailable, UserError

@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from expertd.engine.client.text_deltas import Sent
-from expertd.engine.client.text_link import Link
+from expertd.engine.client.text.deltas import Sent
+from expertd.engine.client.text.link import Link
 from expertd.engine.protocol.text import (
     Close,
     Delta,

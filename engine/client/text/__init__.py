@@ -1,0 +1,1 @@
+"""The front end's handle on the text helper."""
