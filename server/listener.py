@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 
 import uvicorn
@@ -56,43 +56,34 @@ def serve(settings: Settings, flagged: Collection[str] = ()) -> int:
     sys.setswitchinterval(GIL_SECONDS)
     raise_file_limit()
     api_keys = sources.api_keys(settings)
-    with (
-        _bind(settings.host, settings.port) as listener,  # first, to find a port in use before a download
-        _keys(settings, api_keys, listener.getsockname()[0]) as keys,
-        _service(settings, flagged) as service,
-        _responses(settings) as responses,
-    ):
-        app = create_app(service, keys, settings.pick(Origins), settings.pick(ClosedRoutes), responses)
-        asyncio.run(_run(service, app, listener, settings))
+    with _bind(settings.host, settings.port) as listener:  # first, to find a port in use before a download
+        keys = _keys(settings, api_keys, listener.getsockname()[0])
+        with _service(settings, flagged) as service, _responses(settings) as responses:
+            app = create_app(service, keys, settings.pick(Origins), settings.pick(ClosedRoutes), responses)
+            asyncio.run(_run(service, app, listener, settings))
     return 0
 
 
-@contextmanager
-def _keys(settings: Settings, api_keys: list[str], address: str) -> Iterator[Keys]:
+def _keys(settings: Settings, api_keys: list[str], address: str) -> Keys:
     """Those that were given, and those that have to be made."""
     root, is_public = settings.state_dir, not ipaddress.ip_address(address).is_loopback
-    with ExitStack() as stack:
-        if is_public and not api_keys and settings.no_api_key:
-            log.warning("Anyone who can reach %s can use the model, as --no-api-key asks.", settings.host)
-        elif is_public and not api_keys:
-            path = root / state.API_KEY_FILE
-            api_keys = [stack.enter_context(state.keeping(path, state.api_key(root)))]
-            log.warning(
-                "Other machines can reach %s, so clients must send the API key in %s. "
-                "Choose your own with --api-key, or let anyone in with --no-api-key.",
-                settings.host,
-                path,
-            )
-        if settings.admin_key:
-            admin = settings.admin_key.get_secret_value()
-        else:
-            admin = stack.enter_context(state.keeping(root / state.ADMIN_KEY_FILE, state.admin_key(root)))
-        metrics = settings.metrics_key.get_secret_value() if settings.metrics_key else None
-        if admin in api_keys:
-            raise UserError("the admin key is also an API key, so clients could use /admin: change one")
-        if metrics in (admin, *api_keys):
-            raise UserError("the metrics key is also another key, so it would open more: change one")
-        yield Keys(admin, api_keys, settings.guard_metrics, metrics, settings.share_prefixes)
+    if is_public and not api_keys and settings.no_api_key:
+        log.warning("Anyone who can reach %s can use the model, as --no-api-key asks.", settings.host)
+    elif is_public and not api_keys:
+        api_keys = [state.api_key(root)]
+        log.warning(
+            "Other machines can reach %s, so clients must send the API key in %s. "
+            "Choose your own with --api-key, or let anyone in with --no-api-key.",
+            settings.host,
+            root / state.API_KEY_FILE,
+        )
+    admin = settings.admin_key.get_secret_value() if settings.admin_key else state.admin_key(root)
+    metrics = settings.metrics_key.get_secret_value() if settings.metrics_key else None
+    if admin in api_keys:
+        raise UserError("the admin key is also an API key, so clients could use /admin: change one")
+    if metrics in (admin, *api_keys):
+        raise UserError("the metrics key is also another key, so it would open more: change one")
+    return Keys(admin, api_keys, settings.guard_metrics, metrics, settings.share_prefixes)
 
 
 @contextmanager

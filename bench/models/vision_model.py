@@ -12,7 +12,7 @@ from pathlib import Path
 
 from engine.native import build
 from expertd.engine.models import hub
-from expertd.engine.models.storage import lock
+from expertd.engine.models.storage import take_turn
 from expertd.engine.system.paths import cache_dir
 
 REPO = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -26,7 +26,7 @@ _FILES = ("model.safetensors", *(f"{name}.json" for name in _CONFIGS + _TOKENIZE
 
 def converted() -> tuple[Path, Path]:
     folder = cache_dir() / "models" / f"{REPO.partition('/')[2]}-{REVISION[:8]}"
-    with lock(folder.with_suffix(".lock"), f"converting {REPO}"):
+    with take_turn(folder.with_suffix(".lock"), f"converting {REPO}"):
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 _convert(Path(scratch)).rename(folder)

@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from expertd.engine.llama.library import llama
-from expertd.engine.models.storage import lock, progress_bar, require_space, sync_and_rename
+from expertd.engine.models.storage import progress_bar, require_space, take_turn
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
+from expertd.engine.system.files import publish
 
 SOURCE_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 
@@ -42,7 +43,7 @@ def convert(source: Path, target: Path) -> None:
     `target` appears whole or not at all.
     """
     partial = target.with_suffix(".partial")
-    with lock(target.with_suffix(".lock"), f"converting {target.name}"):
+    with take_turn(target.with_suffix(".lock"), f"converting {target.name}"):
         if target.exists():
             return
         partial.unlink(missing_ok=True)
@@ -53,7 +54,7 @@ def convert(source: Path, target: Path) -> None:
             with tempfile.TemporaryFile(dir=target.parent) as scratch:
                 unquantized = Path(f"/proc/self/fd/{scratch.fileno()}")
                 quantize(unquantized, partial, tensor_count=write_unquantized(source, unquantized))
-            sync_and_rename(partial, target)
+            publish(partial, target)
         finally:
             partial.unlink(missing_ok=True)
 

@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ from typing import NamedTuple
 from expertd.engine.models.gguf_header import Header, TensorInfo, read_header
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
+from expertd.engine.system.files import write_whole
 from expertd.engine.system.paths import cache_dir, make_private_folder
 
 log = logging.getLogger(__name__)
@@ -104,10 +104,8 @@ def _remember(record: Path, stamp: Stamp, digest: Digest) -> None:
     _known[record] = stamp, digest
     try:
         make_private_folder(record.parent)
-        with tempfile.TemporaryDirectory(dir=record.parent) as folder:
-            fields = {"version": VERSION, "stamp": stamp._asdict(), "digest": digest._asdict()}
-            (new := Path(folder, record.name)).write_text(json.dumps(fields))
-            new.replace(record)
+        fields = {"version": VERSION, "stamp": stamp._asdict(), "digest": digest._asdict()}
+        write_whole(record, json.dumps(fields).encode())
     except OSError as error:
         message = "Cannot write to %s (%s), so each start reads all of %s. Set XDG_CACHE_HOME."
         log.warning(message, record.parent, error.strerror, stamp.path)

@@ -17,8 +17,9 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from expertd.engine.models import gguf_names
 from expertd.engine.models.selection import Selection
 from expertd.engine.models.snapshots import MAIN, Snapshots, repo_folder
-from expertd.engine.models.storage import lock, progress_bar, require_space, sync_and_rename
+from expertd.engine.models.storage import progress_bar, require_space, take_turn
 from expertd.engine.protocol.errors import UserError
+from expertd.engine.system.files import publish
 
 _LISTING_TIMEOUT_S = 10
 _RANGE_BYTES = 1 << 30  # the hub will not send a file of over 50 GB in one response
@@ -86,7 +87,7 @@ def download(repo: str, revision: str, name: str) -> Path:
 def _download_blob(url: str, blob: Path, size: int, name: str) -> None:
     partial = blob.with_suffix(".incomplete")
     locks = Path(constants.HF_HUB_CACHE) / ".locks" / blob.parents[1].name
-    with lock(locks / f"{blob.name}.lock", f"downloading {name}"):
+    with take_turn(locks / f"{blob.name}.lock", f"downloading {name}"):
         if blob.exists():
             return
         blob.parent.mkdir(parents=True, exist_ok=True)
@@ -100,7 +101,7 @@ def _download_blob(url: str, blob: Path, size: int, name: str) -> None:
         if digest != blob.name:
             partial.unlink()
             raise UserError(f"{name} was damaged on the way (wrong SHA-256): run again to download it afresh")
-        sync_and_rename(partial, blob)
+        publish(partial, blob)
 
 
 def _append_rest(url: str, file: BinaryIO, size: int, on_progress: Callable[[], object]) -> None:

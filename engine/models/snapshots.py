@@ -3,7 +3,6 @@
 `hf cache prune` deletes a snapshot that no ref names, so every one that is in use has a ref.
 """
 
-import uuid
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from itertools import chain
@@ -14,7 +13,7 @@ from huggingface_hub import constants
 from expertd.engine.models import gguf_names
 from expertd.engine.models.gguf_names import quant
 from expertd.engine.models.selection import PROJECTOR, Selection
-from expertd.engine.models.storage import sync_and_rename
+from expertd.engine.system.files import SHARED, write_whole
 
 MAIN = "main"
 _EARLIER = "earlier-main-"  # and a commit: the ref of one that main has left, for files not updated since
@@ -86,9 +85,7 @@ class Snapshots:
 
     def _write(self, ref: str, commit: str) -> None:
         (path := self._folder / "refs" / ref).parent.mkdir(parents=True, exist_ok=True)
-        partial = self._folder / f"ref.{uuid.uuid4().hex}.tmp"  # any file in refs/ would be a ref
-        partial.write_text(commit)
-        sync_and_rename(partial, path)
+        write_whole(path, commit.encode(), mode=SHARED, scratch=self._folder)  # any file in refs/ is a ref
 
 
 def _ggufs(snapshot: Path) -> list[str]:

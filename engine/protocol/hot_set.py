@@ -1,7 +1,6 @@
 """The cache's hot set on disk, so that the next engine starts warm."""
 
 import logging
-import os
 import struct
 import zlib
 from dataclasses import dataclass
@@ -37,12 +36,8 @@ class HotSetFile:
             raise UserError("it is from another model")
         return snapshot
 
-    def write(self, snapshot: bytes) -> None:
-        """Raises OSError, and then the old file is as it was."""
-        partial = self.path.with_suffix(".partial")
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(_HEAD.pack(MAGIC, VERSION, self.fingerprint.encode(), zlib.crc32(snapshot)) + snapshot)
-        partial.replace(self.path)
+    def encode(self, snapshot: bytes) -> bytes:
+        return _HEAD.pack(MAGIC, VERSION, self.fingerprint.encode(), zlib.crc32(snapshot)) + snapshot
 
     def reject(self, cause: UserError) -> None:
         try:

@@ -10,6 +10,7 @@ from expertd.engine.placement.planner import DEFAULT_CACHE_RAM_MIB
 from expertd.engine.placement.sharing import cache_limits, fit_together, spare_ram
 from expertd.engine.protocol.config import MIB, UNLIMITED_MIB
 from expertd.engine.protocol.placement import Footprint
+from expertd.engine.system.files import write_whole
 from expertd.server.router.entry import Entry
 from expertd.server.served_model import ServedModel
 
@@ -93,9 +94,7 @@ class SharedMemory:
             if entry.model and (devices := [d for d in self._claims[entry].fixed if d.startswith("Emulated")])
         }
         for entry, own in held.items():
-            path = self._taken_file(entry)
-            path.with_suffix(".new").write_text(str(int(sum(held.values()) - own) // MIB))
-            path.with_suffix(".new").replace(path)
+            write_whole(self._taken_file(entry), b"%d" % (int(sum(held.values()) - own) // MIB))
 
     def _taken_file(self, entry: Entry) -> Path:
         return Path(self._emulated.name, str(id(entry)))

@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.hot_set import HotSetFile
+from expertd.engine.system.files import write_whole
 from expertd.engine.system.paths import make_private_folder
 from expertd.engine.worker.cache.live import ExpertCache
 
@@ -46,7 +47,7 @@ class HotSetSaver:
     def _write(self, file: HotSetFile, snapshot: bytes) -> None:
         try:
             make_private_folder(file.path.parent)  # it may have been deleted
-            file.write(snapshot)
+            write_whole(file.path, file.encode(snapshot))
             self._failing = False
         except OSError as error:
             if not self._failing:

@@ -1,7 +1,6 @@
 """The folder of saved conversations. The engines of several models may share it, and its bound."""
 
 import errno
-import fcntl
 import hashlib
 import logging
 import os
@@ -14,6 +13,7 @@ from typing import BinaryIO, TypeVar
 
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
+from expertd.engine.system.files import lock, open_file, publish
 from expertd.engine.system.paths import make_private_folder
 from expertd.engine.worker.batching.conversations import Parked, State
 from expertd.engine.worker.saving import file_format
@@ -51,7 +51,7 @@ class SaveFolder:
     def scan(self) -> list[Saved]:
         """This engine's files. It also clears up after a kill, and applies a bound that was lowered."""
         inventory, (name, old_name, since_ns) = self._inventory, self._identity
-        with suppress(OSError), self._locked(fcntl.LOCK_NB):  # whoever holds the lock does the same
+        with suppress(OSError), self._locked(wait=False):  # whoever holds the lock does the same
             inventory.evict(inventory.total_bytes - self.max_bytes, time.time_ns())
         try:
             inventory.refresh()
@@ -117,14 +117,13 @@ class SaveFolder:
 
     def _write(self, name: str, pieces: list[bytes | State], used_at: int, *, sync: bool) -> None:
         try:
-            with open(self.path / PARTIAL, "xb", opener=_private) as file:
+            with open_file(self.path / PARTIAL, "xb") as file:
                 file.writelines(pieces)
                 file.flush()
                 os.utime(file.fileno(), ns=(used_at, used_at))
+                publish(self.path / PARTIAL, self.path / name, sync=sync)
                 if sync:
-                    os.fsync(file.fileno())
                     _uncache(file)
-            (self.path / PARTIAL).replace(self.path / name)
         finally:
             (self.path / PARTIAL).unlink(missing_ok=True)
         self._inventory.look(name)
@@ -157,20 +156,15 @@ class SaveFolder:
         return None
 
     @contextmanager
-    def _locked(self, flags: int = 0) -> Iterator[None]:
+    def _locked(self, wait: bool = True) -> Iterator[None]:
         """One engine writes at a time. So the bound holds, and a partial file is always a dead one's."""
-        with open(self.path / LOCK, "ab", opener=_private) as file:
-            fcntl.flock(file, fcntl.LOCK_EX | flags)
+        with lock(self.path / LOCK, wait=wait):
             (self.path / PARTIAL).unlink(missing_ok=True)
             self._inventory.refresh()
             try:
                 yield
             finally:
                 self._inventory.mark()
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW, 0o600)
 
 
 def _uncache(file: BinaryIO) -> None:

@@ -66,7 +66,6 @@ CLEAN = 'moe_cache_mib = 512\nmoe_cache_cpu_share = 0.5\nload_mode = "mmap"\nali
     "saved",
     [
         codecs.BOM_UTF8 + CLEAN.encode(),
-        CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace("_", "-"),
@@ -97,6 +96,7 @@ def test_a_tilde_is_the_home_folder(toml):
         ("port = 'eighty'", "settings.toml cannot be 'eighty'"),
         ("threads = true", "cannot be True"),
         ("alias = 'é'".encode("latin-1"), "save it as UTF-8"),
+        (CLEAN.encode("utf-16"), "save it as UTF-8"),
     ],
 )
 def test_a_mistake_in_the_file_names_its_fix(toml, content, said):

@@ -41,7 +41,7 @@ async def test_a_restarted_engine_starts_with_the_hot_set_that_it_left(synthetic
 
 @pytest.mark.anyio
 async def test_a_hot_set_that_the_engine_cannot_use_is_set_aside(synthetic, file, capfd):
-    file.write(b"no snapshot")
+    file.path.write_bytes(file.encode(b"no snapshot"))
     kept = file.path.read_bytes()
     async with running(synthetic("tiny"), hot_set=file, **CACHED) as engine:
         assert engine.counters.totals().slots_filled == 0 < await hit_rate(engine, 1)
@@ -50,7 +50,7 @@ async def test_a_hot_set_that_the_engine_cannot_use_is_set_aside(synthetic, file
 
 
 def test_another_models_and_a_newer_hot_set_say_so(file):
-    file.write(b"snapshot")
+    file.path.write_bytes(file.encode(b"snapshot"))
     with pytest.raises(UserError, match="another model"):
         HotSetFile(file.path, "another").read()
     file.path.write_bytes(b"EXHS" + struct.pack("<I", 2))
@@ -61,7 +61,7 @@ def test_another_models_and_a_newer_hot_set_say_so(file):
 @given(st.integers(0, 51), st.integers(1, 255), st.booleans())
 def test_no_damage_goes_unnoticed(tmp_path_factory, at, flip, cut):
     file = HotSetFile(tmp_path_factory.getbasetemp() / "hot-set", "0123456789abcdef")
-    file.write(b"snapshot")
+    file.path.write_bytes(file.encode(b"snapshot"))
     data = bytearray(file.path.read_bytes())
     data[at] ^= flip
     file.path.write_bytes(data[:at] if cut else data)
