@@ -8,7 +8,8 @@ from fastapi import Depends, Request
 from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry
 
-from expertd.engine.client.supervisor import HOPELESS, SHUTTING_DOWN, Engine
+from expertd.engine.client.client import HOPELESS
+from expertd.engine.client.supervisor import SHUTTING_DOWN, Engine
 from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.models.digests import weights_of
 from expertd.engine.models.files import ModelFiles

@@ -1,6 +1,7 @@
 """One engine process at a time: how it is started and ended, and what its end is called."""
 
 import asyncio
+import logging
 import os
 import signal
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ from expertd.engine.protocol.messages import Cancel, Ready, Setup
 from expertd.engine.protocol.placement import Footprint
 from expertd.engine.system.child import Child
 from expertd.engine.system.contention import asleep_since
+
+log = logging.getLogger(__name__)
 
 EXIT_GRACE_SECONDS = 2.0
 FROZEN_SECONDS = 5.0
@@ -56,15 +59,16 @@ class EngineProcess:
             raise EOFError
         return await self._child.receive()
 
-    async def is_frozen(self) -> bool:
-        """Whether it sleeps through a message for FROZEN_SECONDS. One that waits for a GPU's step may too."""
+    async def kill_if_frozen(self) -> None:
+        """If it sleeps through a message for FROZEN_SECONDS. Call it while no request runs on the GPU."""
         before = asleep_since(pid := self.pid)
         self.send(Cancel(-1))  # no request has that id
         for _ in range(FROZEN_TICKS):
             if before is None or asleep_since(pid) != before:
-                return False
+                return
             await asyncio.sleep(FROZEN_SECONDS / FROZEN_TICKS)
-        return True
+        log.error("The engine is frozen: killing it")
+        await self.stop()
 
     async def stop(self, grace: float = 0.0) -> int:
         """Returns the exit status, as often as it is asked until `reap`."""

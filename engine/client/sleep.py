@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 
@@ -12,6 +12,7 @@ class Sleep:
 
     def __init__(self, idle_seconds: float | None) -> None:
         self.wanted = asyncio.Event()
+        self.on_asleep: Callable[[], None] = lambda: None  # once the process has ended, and nobody waits
         self._idle_seconds = idle_seconds or math.inf
         self._holds = 0
         self._used_at = 0.0

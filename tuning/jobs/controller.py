@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from expertd.engine.client.supervisor import Engine, EngineState
+from expertd.engine.client.state import State
+from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.cache_target import CacheTarget, Origin, complete, fields_of
 from expertd.engine.protocol.config import CLASSLRU, VALUE, CacheSettings, EngineConfig
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
@@ -119,7 +120,7 @@ class CacheController:
         """
         with suppress(TimeoutError):  # `try_out` then says that the engine is not ready
             async with asyncio.timeout(self.trial_seconds):
-                while self._engine.state is EngineState.RESTARTING:  # noqa: ASYNC110
+                while self._engine.state is State.RESTARTING:  # noqa: ASYNC110
                     await asyncio.sleep(RETRY_SECONDS)
         try:
             async with asyncio.timeout(None) as self._deadline:

@@ -11,7 +11,7 @@ from dataclasses import replace
 import pytest
 
 from bench.synthetic import Shape, write_model
-from expertd.engine.client import recovery, supervisor
+from expertd.engine.client import recovery, regrowth
 from expertd.engine.protocol.cache_target import Origin
 from expertd.engine.protocol.config import CLASSLRU, VALUE, CacheSettings
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
@@ -120,7 +120,7 @@ async def test_a_flags_size_shrinks_for_a_wake_and_comes_back(card, caplog):
 
 
 async def test_a_cache_that_woke_smaller_grows_back_while_it_serves(card, monkeypatch):
-    monkeypatch.setattr(supervisor, "REGROW_SECONDS", 0.01)
+    monkeypatch.setattr(regrowth, "REGROW_SECONDS", 0.01)
     await card.leave_room(7)
     async with running(card.model, **ON_CARD, moe_cache_cpu_share=0) as engine:
         await fall_asleep(engine)

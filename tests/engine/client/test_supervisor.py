@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from expertd.engine.client import process, recovery, supervisor
+from expertd.engine.client import process, recovery, watchdog
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.config import CacheSettings, EngineConfig
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
@@ -57,7 +57,7 @@ async def test_a_hang_is_a_crash_and_idleness_is_not(synthetic, monkeypatch, tmp
     def allow(seconds):
         """The watchdog ticks at the same pace. While the engine is meant to work, it has all the time."""
         engine.config = replace(engine.config, hang_seconds=seconds)
-        monkeypatch.setattr(supervisor, "WATCHDOG_TICKS", round(seconds / 0.05))
+        monkeypatch.setattr(watchdog, "WATCHDOG_TICKS", round(seconds / 0.05))
 
     monkeypatch.setattr(process, "SAVING_SECONDS", 3600)  # none of which a hung engine may be given
     async with in_step(synthetic("tiny"), hang_seconds=0.5, slot_save_path=tmp_path, **CACHED) as engine:

@@ -16,7 +16,8 @@ from openai.types.chat import ChatCompletionChunk
 from prometheus_client import CollectorRegistry
 
 from bench.harness.servers import serve, wait_until
-from expertd.engine.client.supervisor import Engine, EngineState
+from expertd.engine.client.state import State
+from expertd.engine.client.supervisor import Engine
 from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.config import EngineConfig
 from expertd.server.api.core.defaults import Defaults
@@ -208,7 +209,7 @@ def test_an_engine_failure_is_an_error_event_in_a_stream_and_a_503_otherwise(par
 def test_every_route_says_503_until_the_model_has_loaded(parrot_model, engine_is_first):
     engine, text = Engine(EngineConfig((parrot_model,))), TextHelper((parrot_model,))
     if engine_is_first:
-        engine.placement, engine._state = SimpleNamespace(n_ctx=256), EngineState.READY
+        engine.placement, engine.state = SimpleNamespace(n_ctx=256), State.READY
     inference = Inference(engine, text, "parrot", Defaults(), RequestMetrics(CollectorRegistry()), Limits())
     app = create_app(
         SimpleNamespace(inference=inference, engine=engine, tuner=None), Keys("unused"), Origins()

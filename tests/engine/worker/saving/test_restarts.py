@@ -9,7 +9,6 @@ import pytest
 
 from bench.models.pictures import picture
 from bench.synthetic import TILE_TOKENS, write_model, write_projector
-from expertd.engine.client.supervisor import EngineState
 from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.config import DraftConfig, Emulation, Vision
 from expertd.engine.protocol.text import Chat, ImageFile
@@ -71,7 +70,7 @@ async def test_an_image_and_a_draft_head_come_back_after_a_crash_and_a_sleep(tmp
 
         prompt += reply.tokens + text(3, 5)
         engine.sleep.release()
-        await eventually(lambda: engine.state is EngineState.ASLEEP)
+        await eventually(lambda: engine.sleep.asleep and engine.pid is None)
         engine.sleep.hold()
         reply = await ask(engine, prompt, images=no_pixels)
         assert reply.timings.prefilled_tokens == 6
