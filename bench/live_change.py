@@ -15,7 +15,7 @@ from functools import partial
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.models.files import STARTER, resolve
-from expertd.engine.protocol.cache_target import CacheTarget, Origin, fields_of
+from expertd.engine.protocol.cache.target import CacheTarget, Origin, fields_of
 from expertd.engine.protocol.config import MIB, CacheSettings, EngineConfig
 from expertd.engine.protocol.messages import Generate
 from expertd.engine.protocol.routing import CacheCheckpoint, Step

@@ -10,7 +10,7 @@ from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Receive, Scope, Send
 
 from expertd.engine.client.supervisor import Engine
-from expertd.engine.protocol.cache_target import Origin
+from expertd.engine.protocol.cache.target import Origin
 from expertd.engine.protocol.config import GIB, POLICIES
 from expertd.engine.protocol.counters import ratio
 from expertd.engine.protocol.errors import EngineUnavailable

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from expertd.engine.client.recovery import Recovery
-from expertd.engine.protocol.cache_target import CacheOverrides, CacheTarget
+from expertd.engine.protocol.cache.target import CacheOverrides, CacheTarget
 from expertd.engine.protocol.config import CacheSettings
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.engine.protocol.messages import CacheStatus, ChangeCache

@@ -15,7 +15,7 @@ from expertd.engine.client.watched_files import (
     WatchedFiles,
     model_paths,
 )
-from expertd.engine.protocol.cache_target import CacheTarget
+from expertd.engine.protocol.cache.target import CacheTarget
 from expertd.engine.protocol.config import CacheSettings, EngineConfig
 from expertd.engine.protocol.counters import Counters
 from expertd.engine.protocol.errors import EngineUnavailable

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from expertd.engine.protocol.cache_target import CacheOverrides
+from expertd.engine.protocol.cache.target import CacheOverrides
 from expertd.engine.protocol.config import CacheSettings, EngineConfig
 from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.placement import Placement

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from expertd.engine.placement.choices import choose_share, default_threads, with_share
-from expertd.engine.protocol.cache_origins import CacheOrigins
-from expertd.engine.protocol.cache_target import CacheTarget
+from expertd.engine.protocol.cache.origins import CacheOrigins
+from expertd.engine.protocol.cache.target import CacheTarget
 from expertd.engine.protocol.config import GIB, MIB, Emulation, EngineConfig
 from expertd.engine.protocol.placement import Device, Machine, Placement, Speeds, mixed_gibs
 from expertd.engine.system.paths import library_dir

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from expertd.engine.llama.bridge import clock
 from expertd.engine.llama.library import llama
-from expertd.engine.protocol.cache_target import CacheOverrides, fields_of
+from expertd.engine.protocol.cache.target import CacheOverrides, fields_of
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.counters import Counters
 from expertd.engine.protocol.errors import UserError

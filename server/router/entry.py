@@ -11,7 +11,7 @@ from typing import NamedTuple
 from prometheus_client import CollectorRegistry
 
 from expertd.engine.models.files import resolve
-from expertd.engine.protocol.cache_target import CacheTarget
+from expertd.engine.protocol.cache.target import CacheTarget
 from expertd.engine.protocol.placement import Footprint
 from expertd.server import state
 from expertd.server.monitoring.request_metrics import RequestMetrics

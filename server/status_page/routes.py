@@ -9,9 +9,9 @@ from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import FileResponse, JSONResponse
 
 from expertd.engine.client.supervisor import Engine
+from expertd.engine.protocol.cache.snapshot import read_use
 from expertd.engine.protocol.config import POLICIES
 from expertd.engine.protocol.routing import Layout
-from expertd.engine.protocol.snapshot import read_use
 from expertd.engine.protocol.text import Json
 from expertd.server.admin import CacheState
 from expertd.server.served_model import ServedModel, current_model

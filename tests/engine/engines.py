@@ -7,7 +7,7 @@ from typing import NamedTuple
 from unittest import mock
 
 from expertd.engine.client.supervisor import Engine
-from expertd.engine.protocol.cache_target import Origin, fields_of
+from expertd.engine.protocol.cache.target import Origin, fields_of
 from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.messages import Failed, Finished, Generate, PromptScores, Started, Token
 

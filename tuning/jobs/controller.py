@@ -9,7 +9,7 @@ from typing import Any
 
 from expertd.engine.client.state import State
 from expertd.engine.client.supervisor import Engine
-from expertd.engine.protocol.cache_target import CacheTarget, Origin, complete, fields_of
+from expertd.engine.protocol.cache.target import CacheTarget, Origin, complete, fields_of
 from expertd.engine.protocol.config import CLASSLRU, VALUE, CacheSettings, EngineConfig
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.tuning.jobs.job import AUTO, SavedResult

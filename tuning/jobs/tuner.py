@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.client.text.helper import TextHelper
-from expertd.engine.protocol.cache_origins import CacheOrigins
+from expertd.engine.protocol.cache.origins import CacheOrigins
 from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.tuning.jobs import autotune

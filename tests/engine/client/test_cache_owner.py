@@ -12,7 +12,7 @@ import pytest
 
 from bench.synthetic import Shape, write_model
 from expertd.engine.client import recovery, regrowth
-from expertd.engine.protocol.cache_target import Origin
+from expertd.engine.protocol.cache.target import Origin
 from expertd.engine.protocol.config import CLASSLRU, VALUE, CacheSettings
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.tuning.jobs.controller import CacheController

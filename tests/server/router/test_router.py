@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from expertd.engine.client import process
-from expertd.engine.protocol.cache_target import fields_of
+from expertd.engine.protocol.cache.target import fields_of
 from expertd.engine.protocol.text import BadInput
 from expertd.server.router.router import ModelRouter
 from expertd.server.settings.schema import Settings

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from expertd.engine.protocol.cache_origins import CacheOrigins
-from expertd.engine.protocol.cache_target import CacheTarget
+from expertd.engine.protocol.cache.origins import CacheOrigins
+from expertd.engine.protocol.cache.target import CacheTarget
 from expertd.engine.protocol.config import MIB, CacheSettings, EngineConfig
 from expertd.engine.protocol.placement import Speeds
 from expertd.tuning.jobs.job import SavedResult

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from expertd.engine.protocol.cache_target import CacheTarget, Origin
+from expertd.engine.protocol.cache.target import CacheTarget, Origin
 from expertd.engine.protocol.config import MIB, VALUE, CacheSettings, EngineConfig
 from expertd.engine.protocol.placement import Placement
 
