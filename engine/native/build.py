@@ -16,6 +16,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -26,6 +27,7 @@ SDIST = f"llama_cpp_python-{VERSION}"
 
 HERE = Path(__file__).resolve().parent
 PATCHES = HERE / "patches"
+HASHES = HERE / "adapter" / "upstream.toml"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "expertd" / "build"
 
 # The compiler that each GPU backend needs.
@@ -147,6 +149,22 @@ def replace(source: Path, target: Path) -> None:
     Path(shutil.copy(source, f"{target}.new")).replace(target)
 
 
+def check_hashes(tree: Path) -> None:
+    """Stops at a source whose private parts may no longer be what our code takes them for."""
+    lines = []
+    for ours, files in tomllib.loads(HASHES.read_text()).items():
+        for name, known in files.items():
+            path = tree / name
+            found = hashlib.sha256(path.read_bytes()).hexdigest()[:16] if path.exists() else "gone"
+            if found != known:
+                lines.append(f'  {ours} relies on "{name}" = "{found}"')
+    if lines:
+        sys.exit(
+            "These files of llama.cpp have changed. Read each change, and mend our code that relies on it. "
+            f"Then put the new hash into {HASHES}.\n" + "\n".join(lines)
+        )
+
+
 def emulator_hunks(patch: str) -> str:
     """The part of a patch that llama-server gets in a race: the hunks that name the emulator."""
     head, *hunks = re.split(r"(?m)^(?=@@ )", patch)
@@ -165,6 +183,8 @@ def apply_patches(tree: Path, patches: Path = PATCHES, peer: bool = False) -> No
 def prepare(source: Path, tree: Path, stock: bool, peer: bool = False) -> None:
     with tempfile.TemporaryDirectory(dir=tree.parent) as folder:
         fresh = unpack(source, Path(folder))
+        if not (peer or stock):
+            check_hashes(fresh)
         if peer or not stock:
             apply_patches(fresh, peer=peer)
             shutil.copytree(HERE, fresh / "expertd", ignore=shutil.ignore_patterns("*.py", "__pycache__"))

@@ -13,7 +13,7 @@ endif()
 
 # The patches put our inline code into this one.
 set(patched_sources ${PROJECT_SOURCE_DIR}/src/llama-context.cpp)
-set_property(SOURCE ${cache_sources} ${memory_sources} ${patched_sources} TARGET_DIRECTORY llama
+set_property(SOURCE ${step_sources} ${patched_sources} TARGET_DIRECTORY llama
     APPEND PROPERTY COMPILE_OPTIONS ${flags})
 foreach(target expertd ggml-emulated)
     target_compile_options(${target} PRIVATE ${flags})

@@ -2,21 +2,29 @@
 
 set(here ${CMAKE_CURRENT_LIST_DIR})
 
-# Our cache sits inside libllama, in place of llama.cpp's own.
-file(GLOB_RECURSE cache_sources CONFIGURE_DEPENDS ${here}/cache/*.cpp)
-target_sources(llama PRIVATE ${cache_sources})
-set_source_files_properties(${cache_sources} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+# Compiles files of ours into one of llama.cpp's libraries, and leaves out those of its own that they replace.
+function(add_to target)
+    cmake_parse_arguments(PARSE_ARGV 1 arg "" "" INSTEAD_OF)
+    target_sources(${target} PRIVATE ${arg_UNPARSED_ARGUMENTS})
+    set_source_files_properties(${arg_UNPARSED_ARGUMENTS} TARGET_DIRECTORY ${target} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+    foreach(file ${arg_INSTEAD_OF})
+        set_source_files_properties(${PROJECT_SOURCE_DIR}/${file} TARGET_DIRECTORY ${target} PROPERTIES HEADER_FILE_ONLY ON)
+    endforeach()
+endfunction()
+
+file(GLOB_RECURSE step_sources CONFIGURE_DEPENDS ${here}/adapter/*.cpp ${here}/cache/*.cpp ${here}/memory/*.cpp)
+list(REMOVE_ITEM step_sources ${here}/adapter/parser.cpp ${here}/adapter/projector.cpp)
+add_to(llama ${step_sources} INSTEAD_OF src/llama-moe-cache.cpp src/llama-grammar.cpp)
+set_source_files_properties(${step_sources} TARGET_DIRECTORY llama PROPERTIES
     INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/ggml/src;${PROJECT_SOURCE_DIR}/ggml/src/ggml-cpu")
-set_source_files_properties(${PROJECT_SOURCE_DIR}/src/llama-moe-cache.cpp TARGET_DIRECTORY llama PROPERTIES HEADER_FILE_ONLY ON)
+add_to(llama-common ${here}/adapter/parser.cpp ${here}/sampling/shortlist.cpp)
+add_to(mtmd ${here}/adapter/projector.cpp INSTEAD_OF tools/mtmd/mtmd.cpp)
 
-# These move what llama.cpp keeps private. Naming them as friends would mean patching four of its headers.
-file(GLOB memory_sources CONFIGURE_DEPENDS ${here}/memory/*.cpp)
-target_sources(llama PRIVATE ${memory_sources})
-set_source_files_properties(${memory_sources} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
-    COMPILE_OPTIONS -fno-access-control INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/ggml/src)
+# Only the adapter sees what llama.cpp keeps private. Naming it as a friend would mean patching four headers.
+file(GLOB adapter_sources ${here}/adapter/*.cpp)
+set_property(SOURCE ${adapter_sources} TARGET_DIRECTORY llama llama-common mtmd APPEND PROPERTY COMPILE_OPTIONS -fno-access-control)
 
-file(GLOB bridge_sources CONFIGURE_DEPENDS ${here}/bridge/*.cpp ${here}/grammar/*.cpp)
-set_source_files_properties(${here}/grammar/constraints.cpp PROPERTIES COMPILE_OPTIONS -fno-access-control)
+file(GLOB_RECURSE bridge_sources CONFIGURE_DEPENDS ${here}/bridge/*.cpp ${here}/grammar/*.cpp)
 add_library(expertd SHARED ${bridge_sources})
 target_include_directories(expertd PRIVATE ${here} ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(expertd PRIVATE llama-common mtmd)

@@ -1,15 +1,14 @@
-// llama.cpp scans the vocabulary once for each open alternative of a grammar, and a thousand tools are a
-// thousand alternatives. This shows those that expect one certain character only the tokens that have it.
-//
-// It is included in llama-grammar.cpp, whose static functions it calls.
+// Compiled in place of llama-grammar.cpp, whose static functions it calls.
 
-#pragma once
+#include "grammar.h"
+
+#include "llama-grammar.cpp"
 
 #include <unordered_map>
 
 namespace expertd {
 
-inline llama_grammar_candidates rejected_tokens(
+llama_grammar_candidates rejected_tokens(
         const llama_grammar_rules & rules, const llama_grammar_stacks & stacks, const llama_grammar_candidates & tokens) {
     constexpr size_t few = 16;
     if (stacks.empty()) {

@@ -232,6 +232,8 @@ std::vector<llama_kv_cache *> movable_caches(llama_memory_i * memory) {
     return {};
 }
 
+bool has_transposed_values(const llama_kv_cache & kv) { return kv.v_trans; }
+
 void resize(llama_kv_cache & kv, uint32_t n_cells) {
     const llama_kv_cells & cells = kv.v_cells[0];
     if (n_cells > cells.size()) {

@@ -14,6 +14,9 @@ namespace expertd {
 // The full cache, then the sliding window's if there is one. Empty for memory of a kind that cannot be moved.
 std::vector<llama_kv_cache *> movable_caches(llama_memory_i *);
 
+// Whether V is stored as attention wants it without flash attention.
+bool has_transposed_values(const llama_kv_cache &);
+
 // Takes the device's memory for one layer more than the larger size. Throws if a growth is refused, or if the cells
 // in use do not fit, and then the size stays. A window that shrinks keeps each sequence's newest cells.
 void resize(llama_kv_cache &, uint32_t n_cells);

@@ -1,6 +1,8 @@
-// The bodies of projector.h. Only mtmd.cpp includes this, after its own types.
+// Compiled in place of mtmd.cpp, whose types no header has.
 
 #include "projector.h"
+
+#include "mtmd.cpp"
 
 namespace expertd {
 

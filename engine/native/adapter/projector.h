@@ -1,7 +1,7 @@
 // What expertd needs of a projector beyond mtmd.h. All of it may throw.
 #pragma once
 
-#include "../../tools/mtmd/mtmd.h"
+#include "mtmd.h"
 
 namespace expertd {
 

@@ -5,12 +5,13 @@
 
 #include <algorithm>
 
+#include "adapter/context.h"
+#include "adapter/kv_cache.h"
 #include "bridge/pinned.h"
 #include "bridge/reply.h"
 #include "llama-ext.h"
 #include "llama-memory.h"
 #include "llama-model.h"
-#include "memory/workspace.h"
 
 using expertd::is_pinned;
 using expertd::reply;

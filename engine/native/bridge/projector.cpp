@@ -1,6 +1,6 @@
 // mtmd, for engine/vision/projector.py: from an image's pixels to entries of a batch.
 
-#include "projector/projector.h"
+#include "adapter/projector.h"
 
 #include "bridge/reply.h"
 

@@ -1,7 +1,6 @@
-// Compiled without access control: llama-common has no way to go on building a parser.
-
 #include "grammar/constraints.h"
 
+#include "adapter/parser.h"
 #include "common.h"
 
 #include <algorithm>
@@ -80,7 +79,7 @@ struct places {
 // Mistral writes `name[CALL_ID]id[ARGS]`, and llama-common expects `[ARGS]` straight after the name as well.
 // This also holds the name back until the id has been read, since a call's first delta has both.
 void mend_call_id(peg_builder & p, peg_id call) {
-    auto &     arena   = p.arena_;
+    auto &     arena   = arena_of(p);
     auto       parts   = children_of(arena, call);
     const auto text_of = [&](peg_id id) { return std::get_if<common_peg_literal_parser>(&arena.get(id)); };
     if (parts.size() < 3 || !std::holds_alternative<common_peg_repetition_parser>(arena.get(parts[1])) || !text_of(parts[2])) {
@@ -126,7 +125,7 @@ void constraints::restore(common_chat_params & form) {
         return;
     }
     peg_builder p;
-    auto &      arena = p.arena_ = std::move(form.parser);
+    auto &      arena = arena_of(p) = std::move(form.parser);
     const auto  replace = [&](peg_id id, const peg & by) {
         if (auto * tag = std::get_if<common_peg_tag_parser>(&arena.get(id))) {
             tag->child = by.id();
@@ -193,7 +192,7 @@ void constraints::restore(common_chat_params & form) {
 
 // Inkling's parser has one place for the name and the arguments of every tool. This makes it a choice.
 void constraints::restore_unnamed(peg_builder & p, peg_id sequence) {
-    auto &     arena   = p.arena_;
+    auto &     arena   = arena_of(p);
     auto       parts   = children_of(arena, sequence);
     const auto is_name = [&](peg_id id) {
         const auto inside = children_of(arena, id);

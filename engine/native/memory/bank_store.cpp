@@ -1,9 +1,9 @@
 #include "bank_store.h"
 
+#include "../adapter/context.h"
 #include "../cache/context/layers.h"
 #include "../cache/context/meter.h"
 #include "../cache/graph/group_banks.h"
-#include "llama-context.h"
 #include "llama-model.h"
 
 #include <algorithm>
@@ -32,16 +32,16 @@ struct bank_store::contents {
 
 std::vector<bank_store::contents> bank_store::read_cache() const {
     std::vector<contents> found;
-    const cache_policy *  policy = ctx_.moe_cache ? ctx_.moe_cache->policy() : nullptr;
+    const cache_policy *  policy = cache_of(ctx_) ? cache_of(ctx_)->policy() : nullptr;
     for (int32_t index = 0; policy && index < policy->layout().n_layer; ++index) {
-        for (const ggml_tensor * weights : experts_of(ctx_.model.layers[index])) {
-            ggml_tensor * cached = ctx_.moe_cache->get_experts(weights);
+        for (const ggml_tensor * weights : experts_of(ctx_.get_model().layers[index])) {
+            ggml_tensor * cached = cache_of(ctx_)->get_experts(weights);
             if (!cached || policy->group_of(index) < 0) {
                 continue;
             }
             auto bank = std::find_if(found.begin(), found.end(), [&](const contents & each) { return each.tensor == cached->view_src; });
             if (bank == found.end()) {
-                bank = found.insert(bank, { weights, cached->view_src, ctx_.backend_from_dev(ctx_.model.dev_layer(index)), {}, {} });
+                bank = found.insert(bank, { weights, cached->view_src, backend_of(ctx_, ctx_.get_model().dev_layer(index)), {}, {} });
             }
             bank->views.insert(cached);
             for (int32_t expert = 0; expert < weights->ne[2]; ++expert) {
@@ -79,12 +79,12 @@ size_t bank_store::fill() {
         const size_t     size  = each.tensor->nb[2];
         for (const auto & [address, at] : each.slots) {
             if (!moved.count(address)) {
-                ctx_.meter->uploads().upload(each.backend, { each.tensor, at.slot * size, at.weights, at.expert * size, size });
+                meter_of(ctx_).uploads().upload(each.backend, { each.tensor, at.slot * size, at.weights, at.expert * size, size });
                 bytes += size;
             }
         }
     }
-    ctx_.meter->uploads().finish();
+    meter_of(ctx_).uploads().finish();
     for (const contents & each : wanted) {
         ggml_backend_synchronize(each.backend);
     }

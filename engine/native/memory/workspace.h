@@ -1,20 +1,11 @@
 #pragma once
 
-#include "kv_cache.h"
-#include "llama-memory.h"
+#include "../adapter/context.h"
+#include "../adapter/kv_cache.h"
 
-#include <map>
 #include <optional>
 
-struct llama_context;
-
 namespace expertd {
-
-// Frees a context's compute buffers. The next `sched_reserve` allocates them again.
-void release_buffers(llama_context &);
-
-// The scratch memory that the graph which a context has just measured would take.
-std::map<ggml_backend_buffer_type_t, size_t> measured_scratch(const llama_context &);
 
 // A context's KV cache and compute buffers, resized between two steps. engine/worker/memory/ decides when.
 class workspace {

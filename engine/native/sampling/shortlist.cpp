@@ -1,24 +1,12 @@
-#pragma once
-
-// Included by llama-common's sampling.cpp. Listing 200,000 tokens to keep 40 takes a millisecond, for each token.
-
-#include "common.h"
+#include "shortlist.h"
 
 #include <algorithm>
-#include <vector>
 
 namespace expertd {
-
-constexpr int32_t longest_shortlist = 1024;
-
-// A penalty changes the logits only of tokens that are among this many of the last.
-inline int32_t penalized_window(const common_params_sampling & params) {
-    const bool repeats = params.penalty_repeat != 1 || params.penalty_freq != 0 || params.penalty_present != 0;
-    return std::max(repeats ? params.penalty_last_n : 0, params.dry_multiplier != 0 ? params.dry_penalty_last_n : 0);
-}
+namespace {
 
 // Whether top-k runs, and nothing before it looks at more than one token's logit at a time.
-inline bool cuts_by_top_k_first(const common_params_sampling & params) {
+bool cuts_by_top_k_first(const common_params_sampling & params) {
     const auto first = std::find_if(params.samplers.begin(), params.samplers.end(), [&](common_sampler_type type) {
         const bool idle = type == COMMON_SAMPLER_TYPE_TOP_N_SIGMA && params.top_n_sigma <= 0;
         return type != COMMON_SAMPLER_TYPE_PENALTIES && type != COMMON_SAMPLER_TYPE_DRY && !idle;
@@ -27,7 +15,7 @@ inline bool cuts_by_top_k_first(const common_params_sampling & params) {
 }
 
 // The `count` tokens with the highest logits, in no order.
-inline void keep_highest(const float * logits, int32_t n_vocab, int32_t count, llama_tokens & best) {
+void keep_highest(const float * logits, int32_t n_vocab, int32_t count, llama_tokens & best) {
     constexpr int32_t block     = 64;
     const auto        is_higher = [&](llama_token a, llama_token b) { return logits[a] > logits[b]; };
     for (llama_token token = 0; token < count; ++token) {
@@ -51,10 +39,15 @@ inline void keep_highest(const float * logits, int32_t n_vocab, int32_t count, l
     }
 }
 
-// Lists only the tokens that can pass top-k: those whose logit a bias or a penalty changes before it, and enough
-// of the highest that k of them are unchanged. False where the samplers need every token.
-inline bool shortlist(const common_params_sampling & params, const llama_tokens & recent, llama_context * ctx, int index,
-                      std::vector<llama_token_data> & list) {
+} // namespace
+
+int32_t penalized_window(const common_params_sampling & params) {
+    const bool repeats = params.penalty_repeat != 1 || params.penalty_freq != 0 || params.penalty_present != 0;
+    return std::max(repeats ? params.penalty_last_n : 0, params.dry_multiplier != 0 ? params.dry_penalty_last_n : 0);
+}
+
+bool shortlist(const common_params_sampling & params, const llama_tokens & recent, llama_context * ctx, int index,
+               std::vector<llama_token_data> & list) {
     // `recent` has the last `n_prev` tokens, or all there are.
     if (!cuts_by_top_k_first(params) || params.backend_sampling || penalized_window(params) > params.n_prev) {
         return false;

@@ -1,9 +1,9 @@
 // llama-common's sampler, set up from the dictionary that engine/llama/sampler.py describes.
 
 #include "bridge/reply.h"
-#include "bridge/shortlist.h"
 #include "llama-cpp.h"
 #include "sampling.h"
+#include "sampling/shortlist.h"
 
 #include <cmath>
 #include <stdexcept>

@@ -1,8 +1,7 @@
 #include "live.h"
 
-#include "../../memory/workspace.h"
+#include "../../adapter/context.h"
 #include "layers.h"
-#include "llama-context.h"
 #include "llama-model.h"
 #include "meter.h"
 
@@ -15,13 +14,13 @@ namespace expertd {
 live_cache::live_cache(llama_context & ctx, counters & counts, size_t margin) :
     ctx_(ctx),
     counts_(counts),
-    layout_(policy() ? policy()->layout() : find_layout(ctx.model, ctx.backend_ptrs)),
+    layout_(policy() ? policy()->layout() : find_layout(ctx.get_model(), backends_of(ctx))),
     banks_(ctx, margin) {
-    ctx_.meter->attach(counts_, layout_);
+    meter_of(ctx_).attach(counts_, layout_);
     count_slots();
 }
 
-cache_policy * live_cache::policy() const { return ctx_.moe_cache ? ctx_.moe_cache->policy() : nullptr; }
+cache_policy * live_cache::policy() const { return cache_of(ctx_) ? cache_of(ctx_)->policy() : nullptr; }
 
 int32_t live_cache::max_batch() const {
     const cache_policy * cache = policy();
@@ -41,10 +40,10 @@ int32_t live_cache::max_batch() const {
 }
 
 size_t live_cache::largest_size(size_t margin) const {
-    auto   held    = ctx_.moe_cache ? ctx_.moe_cache->memory_breakdown() : std::map<ggml_backend_buffer_type_t, size_t>{};
+    auto   held    = cache_of(ctx_) ? cache_of(ctx_)->memory_breakdown() : std::map<ggml_backend_buffer_type_t, size_t>{};
     double largest = layout_.groups.empty() ? 0 : std::numeric_limits<double>::max();
     for (const group_layout & group : layout_.groups) {
-        ggml_backend_dev_t device = ctx_.model.dev_layer(group.layers[0]);
+        ggml_backend_dev_t device = ctx_.get_model().dev_layer(group.layers[0]);
         size_t             free, total;
         ggml_backend_dev_memory(device, &free, &total);
         const double room = double(free) + held[ggml_backend_dev_buffer_type(device)] - margin;
@@ -55,7 +54,7 @@ size_t live_cache::largest_size(size_t margin) const {
     return size_t(largest);
 }
 
-double live_cache::time_cpu() { return ctx_.meter->time_cpu(ctx_.cparams.n_threads); }
+double live_cache::time_cpu() { return meter_of(ctx_).time_cpu(ctx_.n_threads()); }
 
 snapshot live_cache::save() const { return policy() ? policy()->save() : parked_; }
 
@@ -65,7 +64,7 @@ void live_cache::change(const cache_settings & wanted, snapshot hot) {
         return;
     }
     const cache_settings before  = policy() ? policy()->settings() : cache_settings{};
-    const bool           reserve = ctx_.sched != nullptr;
+    const bool           reserve = ctx_.get_sched() != nullptr;
     parked_                      = save();
     banks_.remember();
     try {
@@ -94,10 +93,9 @@ void live_cache::put_back(const cache_settings & before, bool reserve) {
 // The compute buffers go first, which leaves more room for the old banks beside the new.
 void live_cache::rebuild(const cache_settings & settings, const snapshot & hot, bool reserve) {
     release_buffers(ctx_);
-    ctx_.moe_cache.reset();
-    ctx_.cparams.moe_cache_size = settings.size;
+    set_cache(ctx_, nullptr, 0);
     if (settings.size > 0) {
-        ctx_.moe_cache = std::make_unique<llama_moe_cache>(ctx_.model, ctx_.backend_ptrs, settings);
+        set_cache(ctx_, std::make_unique<llama_moe_cache>(ctx_.get_model(), backends_of(ctx_), settings), settings.size);
         if (!policy()) {
             throw std::runtime_error("no layer keeps its experts on the host");
         }
@@ -117,7 +115,7 @@ const std::vector<uint16_t> & live_cache::take_lookups() {
     const int64_t start = now_ns();
     count_slots();
     counts_.meter_ns += now_ns() - start;
-    return ctx_.meter->take_lookups();
+    return meter_of(ctx_).take_lookups();
 }
 
 void live_cache::count_slots() {

@@ -1,0 +1,91 @@
+#include "context.h"
+
+#include "../cache/context/meter.h"
+
+#include <utility>
+
+namespace expertd {
+namespace {
+
+bytes_by_type by_type(const scratch_sizes & sizes) {
+    bytes_by_type result;
+    for (const auto & [backend, bytes] : sizes) {
+        if (ggml_backend_buffer_type_t type = ggml_backend_get_default_buffer_type(backend); !ggml_backend_buft_is_host(type)) {
+            result[type] += bytes;
+        }
+    }
+    return result;
+}
+
+} // namespace
+
+meter & meter_of(const llama_context & ctx) { return *ctx.meter; }
+
+const std::vector<ggml_backend_t> & backends_of(const llama_context & ctx) { return ctx.backend_ptrs; }
+
+ggml_backend_t backend_of(const llama_context & ctx, ggml_backend_dev_t device) { return ctx.backend_from_dev(device); }
+
+llama_moe_cache * cache_of(const llama_context & ctx) { return ctx.moe_cache.get(); }
+
+void set_cache(llama_context & ctx, llama_moe_cache_ptr cache, size_t size) {
+    ctx.moe_cache              = std::move(cache);
+    ctx.cparams.moe_cache_size = size;
+}
+
+// Some models choose their RoPE factors by the context's length, so it must not follow the KV cache's size.
+void set_limits(llama_context & ctx, uint32_t n_ctx, uint32_t n_batch) {
+    ctx.cparams.n_ctx = ctx.cparams.n_ctx_seq = n_ctx;
+    ctx.cparams.n_batch                       = n_batch;
+    ctx.output_ids.resize(n_batch, -1);
+}
+
+void release_buffers(llama_context & ctx) {
+    ctx.synchronize();
+    ctx.meter->uploads().release();
+    ctx.sched.reset();
+    ctx.sched_need_reserve = true;
+}
+
+void reserve_buffers(llama_context & ctx, uint32_t n_chunk) {
+    ctx.cparams.n_ubatch   = n_chunk;
+    ctx.sched_need_reserve = true;
+    ctx.sched_reserve();
+}
+
+compute_memory held_compute(const llama_context & ctx) {
+    compute_memory held{ {}, {}, by_type(ctx.meter->scratch()) };
+    for (size_t i = 0; ctx.sched && i < ctx.backend_ptrs.size(); ++i) {
+        held.buffers[ctx.backend_buft[i]] += ggml_backend_sched_get_buffer_size(ctx.sched.get(), ctx.backend_ptrs[i]);
+        held.lookahead[ctx.backend_buft[i]] += ctx.meter->uploads().held_bytes(ctx.backend_ptrs[i]);
+    }
+    return held;
+}
+
+// With a scheduler of its own, because measuring frees a scheduler's buffers.
+compute_memory measure_compute(llama_context & ctx, llama_memory_i & memory, uint32_t n_chunk, bool with_cache) {
+    const llama_cparams & cparams = ctx.cparams;
+    std::vector<size_t>   bytes(ctx.backend_ptrs.size());
+    ctx.synchronize();
+    ggml_backend_sched_ptr serving = std::exchange(
+        ctx.sched, ggml_backend_sched_ptr(ggml_backend_sched_new(ctx.backend_ptrs.data(), ctx.backend_buft.data(), bytes.size(),
+                                                                 ctx.graph_max_nodes(), cparams.pipeline_parallel, cparams.op_offload)));
+    llama_moe_cache_ptr hidden = with_cache ? nullptr : std::move(ctx.moe_cache);
+    ctx.graph_reserve(n_chunk, cparams.n_seq_max, std::min(n_chunk, cparams.n_outputs_max), memory.init_full().get(), true, bytes.data());
+    compute_memory measured{ {}, ctx.meter->uploads().lookahead_bytes(ctx.model, n_chunk), measured_scratch(ctx) };
+    if (hidden) {
+        ctx.moe_cache = std::move(hidden);
+    }
+    ctx.sched = std::move(serving);
+    for (size_t i = 0; i < bytes.size(); ++i) {
+        measured.buffers[ctx.backend_buft[i]] += bytes[i];
+    }
+    return measured;
+}
+
+bytes_by_type measured_scratch(const llama_context & ctx) {
+    scratch_sizes sizes;
+    grow_scratch(sizes, ctx.sched.get(), ctx.gf_res_reserve->get_gf());
+    return by_type(sizes);
+}
+
+} // namespace expertd

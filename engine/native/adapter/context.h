@@ -1,0 +1,42 @@
+// What llama_context keeps private. All of it is for the time between two steps.
+#pragma once
+
+#include "llama-context.h"
+
+namespace expertd {
+
+using bytes_by_type = std::map<ggml_backend_buffer_type_t, size_t>;
+
+meter & meter_of(const llama_context &);
+
+const std::vector<ggml_backend_t> & backends_of(const llama_context &);
+ggml_backend_t                      backend_of(const llama_context &, ggml_backend_dev_t);
+
+// Null while there is none.
+llama_moe_cache * cache_of(const llama_context &);
+
+// The compute buffers must have been released: their graphs point into the old cache.
+void set_cache(llama_context &, llama_moe_cache_ptr, size_t size);
+
+// Lets a context take more than it was made for. Its KV cache stays as it is.
+void set_limits(llama_context &, uint32_t n_ctx, uint32_t n_batch);
+
+// Frees the compute buffers. No batch may run until they are reserved again, by `sched_reserve` or for a new chunk.
+void release_buffers(llama_context &);
+void reserve_buffers(llama_context &, uint32_t n_chunk);
+
+struct compute_memory {
+    bytes_by_type buffers;
+    bytes_by_type lookahead; // for pipelining a large batch's uploads
+    bytes_by_type scratch;   // see memory/scratch.h
+};
+
+compute_memory held_compute(const llama_context &);
+
+// For chunks of this size on `memory`, which need hold no data. It allocates nothing.
+compute_memory measure_compute(llama_context &, llama_memory_i & memory, uint32_t n_chunk, bool with_cache);
+
+// The scratch memory that the graph which a context has just measured would take.
+bytes_by_type measured_scratch(const llama_context &);
+
+} // namespace expertd
