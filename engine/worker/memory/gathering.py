@@ -1,4 +1,4 @@
-"""Keeps idle conversations out of the attention of running ones, on backends that take no list of cells."""
+"""Keeps idle conversations out of the attention of running ones, where it would read them too."""
 
 from expertd.engine.protocol.placement import GRAIN
 from expertd.engine.worker.batching.space import MemoryRequest

@@ -1,26 +1,30 @@
-"""Attention that takes no list of cells, as on Vulkan or without flash attention."""
+"""Attention that takes no list of cells, as on Vulkan, or that converts every cell first."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+import pytest
 
 from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.messages import Generate
 from tests.engine.engines import DEFAULTS, GREEDY, text
 
 
-def logits_beside_poison(path):
-    """An idle conversation's values are made NaN, which spreads to whatever reads them, masked or not."""
+def in_child(function, *args):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        return child.submit(function, *args).result()
+
+
+def load_model(path, **settings):
+    """Returns its workspaces, its sequences, and a function that reads a prompt and returns the logits."""
     from expertd.engine.llama.library import llama
     from expertd.engine.worker.batching.runner import Runner
     from expertd.engine.worker.batching.scheduler import Batch, Chunk, Request
     from expertd.engine.worker.batching.sequences import Sequences
-    from expertd.engine.worker.batching.space import MemoryRequest
     from expertd.engine.worker.loading.loader import load
-    from expertd.engine.worker.memory.gathering import Gathering
 
-    loaded = load(EngineConfig((path,), **DEFAULTS))
+    loaded = load(EngineConfig((path,), **DEFAULTS | settings))
     runner, memory = Runner(loaded.model, loaded.context), Sequences(loaded.model, loaded.context)
 
     def run(sequence, tokens):
@@ -29,6 +33,19 @@ def logits_beside_poison(path):
         runner.run(Batch("prefill", [Chunk(request, sequence, 0, tokens)]))
         return np.ctypeslib.as_array(llama.llama_get_logits_ith(loaded.context, -1), (runner.n_vocab,)).copy()
 
+    return loaded.workspaces, memory, run
+
+
+def gather_for_a_prompt(workspaces, sequence, n_tokens):
+    from expertd.engine.worker.batching.space import MemoryRequest
+    from expertd.engine.worker.memory.gathering import Gathering
+
+    Gathering(workspaces).follow(MemoryRequest(n_tokens, 1024, sequences=(sequence,), stages=(n_tokens,)))
+
+
+def logits_beside_poison(path):
+    """An idle conversation's values are made NaN, which spreads to whatever reads them, masked or not."""
+    workspaces, memory, run = load_model(path)
     alone = run(1, text(1, 20))
     memory.clear(1)
     run(0, text(2, 400))
@@ -38,7 +55,7 @@ def logits_beside_poison(path):
     poisoned = run(1, text(1, 20))
 
     memory.clear(1)
-    Gathering(loaded.workspaces).follow(MemoryRequest(20, 1024, sequences=(1,), stages=(20,)))
+    gather_for_a_prompt(workspaces, 1, 20)
     run(2, text(3, 400))  # over what the move left behind
     memory.clear(2)
     moved = memory.save(0, partial=False)
@@ -46,10 +63,30 @@ def logits_beside_poison(path):
 
 
 def test_a_running_conversation_reads_nothing_of_an_idle_one(synthetic):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        alone, poisoned, idle_is_whole, gathered = child.submit(
-            logits_beside_poison, synthetic("tiny")
-        ).result()
+    alone, poisoned, idle_is_whole, gathered = in_child(logits_beside_poison, synthetic("tiny"))
     assert np.isnan(poisoned).all()
     assert idle_is_whole
     np.testing.assert_allclose(gathered, alone, atol=1e-4)
+
+
+def attended_behind_an_idle_conversation(path, settings):
+    workspaces, memory, run = load_model(path, flash_attn="on", **settings)
+    alone = run(1, text(1, 20))
+    memory.clear(1)
+    run(0, text(2, 400))
+    gather_for_a_prompt(workspaces, 1, 20)
+    beside = run(1, text(1, 20))
+    return workspaces[0].extent((1,), 0)[1], alone, beside
+
+
+@pytest.mark.parametrize(
+    ("device", "kv_type", "expected"),
+    [("emulated", "q8_0", 20), ("emulated", "f16", 420), ("cpu", "q8_0", 420)],
+)
+def test_with_lists_of_cells_only_a_cache_that_a_gpu_converts_is_gathered(
+    synthetic, device, kv_type, expected
+):
+    settings = {"device": device, "cache_type_k": kv_type, "cache_type_v": kv_type}
+    attended, alone, beside = in_child(attended_behind_an_idle_conversation, synthetic("tiny"), settings)
+    assert attended == expected
+    np.testing.assert_allclose(beside, alone, atol=1e-4)
