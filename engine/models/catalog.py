@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub as hf
-from huggingface_hub import constants, errors
 
 from expertd.engine.models import gguf_names
 from expertd.engine.models.files import STARTER, starter_path
 from expertd.engine.models.selection import Selection
-from expertd.engine.models.snapshots import MAIN, named_revision
-from expertd.engine.protocol.errors import UserError
+from expertd.engine.models.snapshots import files_by_name, named_revision, recency, scan
 
 
 @dataclass(frozen=True)
@@ -21,15 +19,6 @@ class CachedModel:
     size: int  # bytes
 
 
-def scan() -> hf.HFCacheInfo:
-    try:
-        return hf.scan_cache_dir(constants.HF_HUB_CACHE)
-    except errors.CacheNotFound:
-        return hf.HFCacheInfo(0, frozenset(), frozenset(), [])
-    except (OSError, ValueError) as error:
-        raise UserError(f"cannot read the Hugging Face cache ({error}): check HF_HOME") from None
-
-
 def cached_models(cache: hf.HFCacheInfo | None = None) -> list[CachedModel]:
     """By name. It asks no hub."""
     repos = (repo for repo in (cache or scan()).repos if repo.repo_type == "model")
@@ -37,10 +26,6 @@ def cached_models(cache: hf.HFCacheInfo | None = None) -> list[CachedModel]:
     if (path := starter_path()).is_file():
         found.append(CachedModel(STARTER, (path,), path.stat().st_size))
     return sorted(found, key=lambda model: model.name.lower())
-
-
-def files_by_name(revision: hf.CachedRevisionInfo) -> dict[str, hf.CachedFileInfo]:
-    return {str(file.file_path.relative_to(revision.snapshot_path)): file for file in revision.files}
 
 
 def _models_of(repo: hf.CachedRepoInfo) -> list[CachedModel]:
@@ -55,7 +40,7 @@ def _models_of(repo: hf.CachedRepoInfo) -> list[CachedModel]:
 def _models_in(spec: str, revisions: list[hf.CachedRevisionInfo]) -> list[CachedModel]:
     """Of a file's several copies, it takes the one on main, else the newest, as serving does."""
     splits: dict[str, list[hf.CachedFileInfo]] = {}
-    for revision in sorted(revisions, key=lambda each: (MAIN in each.refs, each.last_modified)):
+    for revision in sorted(revisions, key=recency):
         files = files_by_name(revision)
         splits |= {
             name: [files[each] for each in gguf_names.splits(name)] for name in gguf_names.ggufs(files)

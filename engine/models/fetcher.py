@@ -1,7 +1,6 @@
 """The child process that downloads a model, and converts the starter.
 
-Takes a repo, a quantization, a file, a kind of head, a revision and "update". All but the repo may be empty.
-Prints one line of JSON: a path or an error.
+Its argument is a JSON object with those of `main`. It prints one line of JSON: a path or an error.
 """
 
 import errno
@@ -11,18 +10,17 @@ import signal
 import sys
 import threading
 from pathlib import Path
-from typing import Any
 
 from expertd.engine.models import hub
 from expertd.engine.models.files import STARTER, STARTER_REVISION, starter_path
+from expertd.engine.models.selection import Selection
 from expertd.engine.models.snapshots import MAIN
 from expertd.engine.protocol.errors import UserError
 
 
-def fetch(repo: str, quant: str | None, **choice: Any) -> Path:
-    """`choice` is as for `hub.fetch_gguf`."""
+def fetch(repo: str, selection: Selection, revision: str, update: bool) -> Path:
     if repo != STARTER:
-        return hub.fetch_gguf(repo, quant, **choice)
+        return hub.fetch_gguf(repo, selection, revision, update)
     from expertd.engine.models import conversion  # loads llama.cpp, which a plain download does not need
 
     print(f"First use of {STARTER}: fetching it (2.7 GB) and converting it to GGUF", file=sys.stderr)
@@ -35,13 +33,12 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def main(repo: str, quant: str, file: str = "", head: str = "", revision: str = "", update: str = "") -> None:
+def main(repo: str, revision: str | None, update: bool, **selection: str | None) -> None:
     # Stopping at any moment is safe: nothing is published before it is whole.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        choice = {"file": file or None, "head": head or None, "revision": revision or MAIN}
-        reply = {"path": str(fetch(repo, quant or None, **choice, update=bool(update)))}
+        reply = {"path": str(fetch(repo, Selection(**selection), revision or MAIN, update))}
     except UserError as error:
         reply = {"error": str(error)}
     except OSError as error:
@@ -52,4 +49,4 @@ def main(repo: str, quant: str, file: str = "", head: str = "", revision: str = 
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(**json.loads(sys.argv[1]))

@@ -42,21 +42,20 @@ def resolve(
     *,
     file: str | None = None,
     offline: bool = False,
-    mtp_head: bool = False,
     head: str | None = None,
     update: bool = False,
 ) -> ModelFiles:
     """Find the model at a GGUF path or Hugging Face `repo[@revision][:quant]`, downloading it if need be.
 
     `file` is a path within the repo, and overrides the quantization. `offline` uses only the cache.
-    `mtp_head` takes the model's MTP head instead, if the repo has that as a file of its own. `head` does
-    the same for any kind of head, such as eagle3. Only `update` replaces what has been downloaded.
+    `head` takes that kind of head instead, such as mtp or eagle3, if the repo has it as a file of its own.
+    Only `update` replaces what has been downloaded.
     Blocks until it is there, with progress on stderr. Raises UserError for anything that cannot be served.
     """
     if not spec.strip():
         raise UserError("no model was named: give a .gguf file or a Hugging Face repo as owner/name[:quant]")
     if repo := _as_repo(spec, file):
-        name, path = spec, _from_hub(repo, Selection(repo["quant"], file, mtp_head, head), offline, update)
+        name, path = spec, _from_hub(repo, Selection(repo["quant"], file, head), offline, update)
     elif file:
         raise UserError(f"--hf-file names a file in a repo, but {spec} is not one: give it as owner/name")
     else:
@@ -81,10 +80,6 @@ def resolve_head(
         spec, file=Selection(repo["quant"], file).file_name, offline=offline, head=kind, update=update
     )
     return () if head.fingerprint == model.fingerprint else head.paths
-
-
-def resolve_mtp_head(spec: str, *, file: str | None = None, offline: bool = False) -> tuple[Path, ...]:
-    return resolve_head(spec, "mtp", file=file, offline=offline)
 
 
 def resolve_projector(spec: str, *, file: str | None = None, offline: bool = False) -> Path | None:
@@ -127,12 +122,12 @@ def _local_path(spec: str) -> Path:
 
 
 def _from_hub(spec: re.Match[str], selection: Selection, offline: bool, update: bool = False) -> Path:
-    repo, revision = spec["repo"], spec["revision"] or ""
+    repo, revision = spec["repo"], spec["revision"]
     if "@" in (selection.quant or "") and not selection.file_name:
         raise UserError(f"in {spec[0]}, the revision goes before the colon: write owner/name@revision:quant")
     if repo.lower() != STARTER:
         return _run_fetcher(repo, selection, offline, revision, update)
-    if revision not in ("", STARTER_REVISION):
+    if revision not in (None, STARTER_REVISION):
         raise UserError(f"{STARTER} is converted from one commit only: leave out @{revision}")
     if selection.file:
         raise UserError(f"{STARTER} holds no GGUF, and is converted here: leave out --hf-file")
@@ -144,12 +139,11 @@ def _from_hub(spec: re.Match[str], selection: Selection, offline: bool, update: 
 
 
 def _run_fetcher(
-    repo: str, selection: Selection, offline: bool, revision: str = "", update: bool = False
+    repo: str, selection: Selection, offline: bool, revision: str | None = None, update: bool = False
 ) -> Path:
     """A child does the work, so that none of its libraries or buffers stay in this process."""
-    arguments = [repo, selection.quant or "", selection.file or "", selection.head_kind or ""]
-    arguments += [revision, "update" * update]
-    command = [sys.executable, "-P", "-m", "expertd.engine.models.fetcher", *arguments]
+    request = json.dumps({"repo": repo, "revision": revision, "update": update, **vars(selection)})
+    command = [sys.executable, "-P", "-m", "expertd.engine.models.fetcher", request]
     env = os.environ | {"HF_HUB_OFFLINE": "1"} if offline else None
     # Leaving this block, or dying, closes the child's stdin, which ends it.
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as child:

@@ -67,10 +67,6 @@ def projectors(files: Iterable[str]) -> list[str]:
     return [name for name in ggufs(files) if "mmproj" in name.lower()]
 
 
-def mtp_heads(files: Iterable[str]) -> list[str]:
-    return heads(files, "mtp")
-
-
 def _is_imatrix(name: str) -> bool:
     """NAME-Q4_K_M-imatrix.gguf is a model that was quantized with one."""
     base = name.rpartition("/")[2].lower()

@@ -27,21 +27,12 @@ _RETRY_DELAYS_S = (0, 1, 4)  # between attempts that bring no new bytes
 _FAULTS = (HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 
 
-def fetch_gguf(
-    repo: str,
-    quant: str | None,
-    *,
-    file: str | None = None,
-    mtp_head: bool = False,
-    head: str | None = None,
-    revision: str = MAIN,
-    update: bool = False,
-) -> Path:
-    """Download what that Selection picks from the repo. Returns its first file.
+def fetch_gguf(repo: str, selection: Selection, revision: str, update: bool) -> Path:
+    """Download what the selection picks from the repo. Returns its first file.
 
     What is cached stays at its commit unless `update` is set, and what goes with it comes from that commit.
     """
-    selection, snapshots = Selection(quant, file, mtp_head, head), Snapshots(repo, revision)
+    snapshots = Snapshots(repo, revision)
     cached = None if update and not constants.HF_HUB_OFFLINE else snapshots.find(selection)
     pinned = (
         snapshots.commit_of(cached) if cached else None if update or revision == MAIN else snapshots.commit

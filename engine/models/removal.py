@@ -7,9 +7,9 @@ from pathlib import Path
 import huggingface_hub as hf
 
 from expertd.engine.models import gguf_names
-from expertd.engine.models.catalog import files_by_name, scan
 from expertd.engine.models.files import STARTER, STARTER_QUANT, STARTER_REVISION, starter_path
 from expertd.engine.models.selection import Selection
+from expertd.engine.models.snapshots import files_by_name, scan
 from expertd.engine.protocol.errors import UserError
 
 

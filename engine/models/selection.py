@@ -14,12 +14,7 @@ PROJECTOR = "mmproj"  # as a kind of head
 class Selection:
     quant: str | None = None  # what follows the colon: a quantization or a file's name
     file: str | None = None  # a path in the repo, which overrides `quant`
-    mtp_head: bool = False  # prefer the MTP head that goes with that quantization or `file`
-    head: str | None = None  # the same for any kind of head, such as eagle3
-
-    @property
-    def head_kind(self) -> str | None:
-        return "mtp" if self.mtp_head else self.head
+    head: str | None = None  # prefer this kind of head, such as mtp or eagle3, to the model itself
 
     @property
     def file_name(self) -> str | None:
@@ -30,7 +25,7 @@ class Selection:
         if self.head == PROJECTOR:
             model = Selection(self.quant, self.file).pick(files)
             return model and (_projector_for(model, files) or model)
-        heads = gguf_names.heads(files, self.head_kind) if self.head_kind else []
+        heads = gguf_names.heads(files, self.head) if self.head else []
         if self.file:
             return closest(heads, gguf_names.quant(self.file)) if heads else _by_name(files, self.file)
         if self.quant and (named := _by_name(files, self.quant)):

@@ -13,7 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from expertd.engine.models.catalog import cached_models, scan
+    from expertd.engine.models.catalog import cached_models
+    from expertd.engine.models.snapshots import scan
     from expertd.engine.tools.capacity import find_capacity
 
     cache = scan()

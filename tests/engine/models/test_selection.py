@@ -84,11 +84,11 @@ def test_a_name_may_be_any_split_and_lack_its_folder():
 def test_the_head_is_the_nearest_in_bits(quant, expected):
     heads = [f"MTP/m-{each}-MTP.gguf" for each in ("BF16", "Q4_0", "Q8_0")]
     files = [*heads, "m-Q4_K_M.gguf", "m-Q8_0.gguf", "eagle3-m-Q4_K_M.gguf", "mmproj-m-MTP-F16.gguf"]
-    assert Selection(quant, mtp_head=True).pick(files) == expected
+    assert Selection(quant, head="mtp").pick(files) == expected
 
 
 def test_a_repo_with_no_head_gives_the_model_which_may_hold_one():
-    assert Selection("Q8_0", mtp_head=True).pick(["m-MTP-Q4_0.gguf", "m-MTP-Q8_0.gguf"]) == "m-MTP-Q8_0.gguf"
+    assert Selection("Q8_0", head="mtp").pick(["m-MTP-Q4_0.gguf", "m-MTP-Q8_0.gguf"]) == "m-MTP-Q8_0.gguf"
 
 
 @pytest.mark.parametrize(
