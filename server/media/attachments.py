@@ -1,12 +1,13 @@
 """Turns each attachment into text, an image, or a note for the model of what it cannot take."""
 
 import asyncio
-import binascii
+import base64
 import logging
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from urllib.parse import unquote_to_bytes
 
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.text import BadInput, Chat, ImageFile, Json, Raw
@@ -24,10 +25,9 @@ NOTES = {
 }
 
 _DATA_URL = re.compile(r"data:([^,]{0,200}?)(;base64)?,", re.IGNORECASE)
-_IMAGE_SIGNATURE = re.compile(rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP", re.DOTALL)
-_WHOLE_ESCAPES = re.compile(r".{1,65536}[^%]*", re.DOTALL)  # a piece of text that cuts no escape
-_STRAY_PERCENT = re.compile(r"%(?![0-9A-Fa-f]{2})")
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
+# `unquote_to_bytes` takes 240 bytes for each escape, so it gets a text in pieces that cut none.
+_WHOLE_ESCAPES = re.compile(r".{1,4096}[^%]*", re.DOTALL)
 
 
 class Attachments:
@@ -81,14 +81,19 @@ class Attachments:
     def _document(self, part: Json) -> Iterator[Json]:
         if part["content"] or part["encoding"] == "text":
             yield from self._parts(part["content"] or part["data"])
-        elif not (inline := part["data"] or (_DATA_URL.match(part["url"]) and part["url"])):
-            yield _note("reference")
-        elif (data := _decoded(inline)) is not None and _IMAGE_SIGNATURE.match(data):
-            yield self._image({"url": "", "data": inline})
-        elif data is not None and (text := _as_text(data)) is not None:
-            yield _text(text)
+        elif inline := part["data"] or (_DATA_URL.match(part["url"]) and part["url"]):
+            yield self._file(inline, part["media_type"])
         else:
-            yield _note("document")
+            yield _note("reference")
+
+    def _file(self, inline: str, media_type: str) -> Json:
+        """It is what the client says that it is."""
+        head = _DATA_URL.match(inline)
+        media_type = (head[1] if head else media_type).partition(";")[0].lower()
+        if media_type in _IMAGE_TYPES:
+            return self._image({"url": "", "data": inline})
+        text = None if media_type == "application/pdf" else _as_text(_decoded(inline, "A document"))
+        return _note("document") if text is None else _text(text)
 
     def _load(self, images: list[Json], fetched: dict[str, bytes]) -> None:
         for number, part in enumerate(images, 1):
@@ -97,8 +102,7 @@ class Attachments:
                 raise BadInput(
                     f"Image {number} is not a data URL: send data:image/png;base64,...", "messages"
                 )
-            if (data := fetched[url] if url in fetched else _decoded(url or inline)) is None:
-                raise BadInput(f"Image {number} is not valid base64.", "messages")
+            data = fetched[url] if url in fetched else _decoded(url or inline, f"Image {number}")
             if len(data) > self._limits.max_image_mib * MIB:
                 problem = f"Image {number} has {len(data) / MIB:.1f} MiB"
                 raise self._limits.refusal("max_image_mib", problem, "messages")
@@ -125,27 +129,21 @@ def _note(kind: str) -> Json:
     return _text(NOTES[kind]) | {"note": kind}
 
 
-def _decoded(inline: str) -> bytes | None:
+def _decoded(inline: str, what: str) -> bytes:
     """The bytes of a data URL, or of bare base64."""
     head = _DATA_URL.match(inline)
-    data = _unquoted(inline, head.end()) if head else inline.encode()
+    data = inline[head.end() :] if head else inline
     if head and not head[2]:
-        return data
-    data = data.translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+        return b"".join(unquote_to_bytes(piece[0]) for piece in _WHOLE_ESCAPES.finditer(data))
     try:
-        return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
-    except binascii.Error:
-        return None
-
-
-def _unquoted(text: str, start: int) -> bytes:
-    """As `unquote_to_bytes`, which takes 240 bytes for each escape. Quoted-printable's begin with =."""
-    pieces = (_STRAY_PERCENT.sub("%25", piece[0]) for piece in _WHOLE_ESCAPES.finditer(text, start))
-    return b"".join(binascii.a2b_qp(each.replace("=", "=3D").replace("%", "=").encode()) for each in pieces)
+        return base64.b64decode(data, validate=True)
+    except ValueError as error:
+        fix = "use the standard alphabet, with padding and no line breaks, as `base64 -w0` does"
+        raise BadInput(f"{what} is not valid base64 ({error}): {fix}.", "messages") from None
 
 
 def _as_text(data: bytes) -> str | None:
     try:
-        return None if data.startswith(b"%PDF-") or b"\0" in data else data.decode("utf-8-sig")
+        return None if b"\0" in data else data.decode("utf-8-sig")
     except UnicodeDecodeError:
         return None

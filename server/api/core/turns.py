@@ -54,6 +54,7 @@ class Attachment(Fields):
     url: str = Field("", validation_alias=_any_of("image_url.url", "image_url", "file_url", "source.url"))
     data: str = Field("", validation_alias=_any_of("file.file_data", "file_data", "source.data"))
     encoding: str = Field("base64", validation_alias=AliasPath("source", "type"))  # of `data`; or "text"
+    media_type: str = Field("", validation_alias=AliasPath("source", "media_type"))
     name: str = Field("", validation_alias=_any_of("file.filename", "filename", "title"))
     context: str = ""
     content: "Text" = Field("", validation_alias=_any_of("source.content", "content"))

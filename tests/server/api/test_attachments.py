@@ -37,7 +37,7 @@ CASES = [
     ("chat", {"type": "video_url", "video_url": {"url": "data:,"}}, NOTES["video"]),
     ("chat", {"type": "file", "file": {"file_id": "file-1"}}, NOTES["reference"]),
     ("chat", {"type": "file", "file": {"file_data": data_url(PDF, "application/pdf")}}, NOTES["document"]),
-    ("chat", {"type": "file", "file": {"filename": "a.txt", "file_data": "SGk"}}, "a.txt\nHi"),
+    ("chat", {"type": "file", "file": {"filename": "a.txt", "file_data": "SGk="}}, "a.txt\nHi"),
     ("responses", {"type": "input_image", "image_url": "data:image/png,"}, NOTES["image"]),
     ("responses", {"type": "input_image", "file_id": "file-1"}, NOTES["image"]),
     ("responses", {"type": "input_file", "file_url": "https://example.invalid/a.pdf"}, NOTES["reference"]),
@@ -85,6 +85,13 @@ def test_a_failed_result_with_only_an_image_still_says_that_it_failed(parrot):
     assert f"Error: \n{NOTES['image']}" in prompt(parrot, "messages", [result])
 
 
+@pytest.mark.parametrize("data", ["SGk", "SG\nk=", "-_-_", "é"])
+def test_a_document_in_bad_base64_is_refused_with_the_fix(parrot, data):
+    part = {"type": "file", "file": {"file_data": data}}
+    response = parrot.http.post(ROUTES["chat"], json=body("chat", turns("chat", [part], False)))
+    assert response.status_code == 400 and "with padding and no line breaks" in response.text
+
+
 @pytest.mark.anyio
 async def test_no_url_is_fetched_unless_hosts_are_allowed():
     with socket.create_server(("127.0.0.1", 0)) as host:
@@ -100,7 +107,7 @@ async def test_no_url_is_fetched_unless_hosts_are_allowed():
 def test_percent_escapes_take_little_more_memory_than_their_text(shift):
     url = "data:text/plain," + "x" * shift + "%C3%A9" * 100_000 + "%zz%"
     part = {"type": "document", "url": url} | dict.fromkeys(
-        ("name", "context", "content", "encoding", "data")
+        ("name", "context", "content", "encoding", "data", "media_type")
     )
     tracemalloc.start()
     try:
@@ -114,4 +121,4 @@ def test_percent_escapes_take_little_more_memory_than_their_text(shift):
 
 @given(st.text("%=aF3g_ \t\r\n\0é"))
 def test_percent_escapes_are_read_as_urllib_reads_them(data):
-    assert _decoded(f"data:,{data}") == unquote_to_bytes(data)
+    assert _decoded(f"data:,{data}", "It") == unquote_to_bytes(data)
