@@ -25,17 +25,7 @@ def _library() -> ctypes.CDLL:
 @cache
 def function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
     """`expertd_NAME` with plain C types, for the hot path and for bytes."""
-    return _typed(f"expertd_{name}", result, arguments)
-
-
-@cache
-def llama_function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
-    """`llama_NAME`, for the text helper, which does without the bindings and their numpy."""
-    return _typed(f"llama_{name}", result, arguments)
-
-
-def _typed(name: str, result: Any, arguments: tuple[Any, ...]) -> Callable[..., Any]:
-    native = _library()[name]
+    native = _library()[f"expertd_{name}"]
     native.restype, native.argtypes = result, arguments
     return native
 

@@ -2,38 +2,33 @@
 
 import re
 from collections import deque
-from ctypes import byref, c_bool, c_char_p, c_int32, c_void_p
 from itertools import chain
 
-from expertd.engine.llama.bridge import llama_function
 from expertd.engine.protocol.text import BadInput
 from expertd.engine.protocol.tokens import Infill, InfillPrompt, Mixed, Pairs, Tokenize, TokenRequest
-from expertd.engine.text.vocabulary import Vocabulary, well_formed
+from expertd.engine.text.vocabulary import Vocabulary
 
 _SUFFIX_ONE_IN = 4  # of the tokens that are kept, where prefix and suffix are both too long
-_SPARE_TOKENS = 8  # for those that the model puts round a text
 
 
 class InputEncoder:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._vocab = llama_function("model_get_vocab", c_void_p, c_void_p)(vocabulary.model)
-        named_template = llama_function("model_chat_template", c_char_p, c_void_p, c_char_p)
-        self._rerank_template = (named_template(vocabulary.model, b"rerank") or b"").decode(errors="replace")
+        self._text, self._roles, self._added = vocabulary.encode, vocabulary.roles, vocabulary.added
 
     def encode(self, request: TokenRequest) -> list[list[int]]:
         match request:
             case Tokenize():
                 return [self._mixed(each, request) for each in request.inputs]
-            case Pairs(query, documents) if self._rerank_template:
+            case Pairs(query, documents) if self._vocabulary.rerank_template:
                 return [self._in_template(query, document) for document in documents]
             case Pairs(query, documents):
-                end = (self._token("eos") or self._token("sep")) * self._adds("eos")
+                end = (self._roles["eos"] or self._roles["sep"]) * self._vocabulary.adds["eos"]
                 opening = self._added("bos") + self._text(query) + end + self._added("sep")
                 return [opening + self._text(document) + end for document in documents]
 
     def infill(self, request: Infill) -> InfillPrompt:
-        before, after, middle = (self._token(f"fim_{role}") for role in ("pre", "suf", "mid"))
+        before, after, middle = (self._roles[f"fim_{role}"] for role in ("pre", "suf", "mid"))
         if not (before and after and middle):
             raise BadInput("This model has no tokens for filling in the middle: use a code model.", "suffix")
         plain = Tokenize((), "prompt", add_special=False, parse_special=False)
@@ -41,8 +36,8 @@ class InputEncoder:
         line, opening, own_name = self._text(request.line), self._added("bos"), []
         files = deque(self._file_name(name) + self._text(text) for name, text in request.files or ())
         if request.files is not None:  # these two names are llama-server's, so the prompt is the same
-            opening += (repository := self._token("fim_rep")) and repository + self._text("myproject\n")
-            own_name = self._file_name("filename") if self._token("fim_sep") else []
+            opening += (repository := self._roles["fim_rep"]) and repository + self._text("myproject\n")
+            own_name = self._file_name("filename") if self._roles["fim_sep"] else []
 
         whole = size = len(prefix) + len(suffix) + sum(map(len, files))
         frame = opening + own_name + before + line + after + middle
@@ -55,7 +50,7 @@ class InputEncoder:
         return InfillPrompt([*chain(opening, *files, own_name, *halves, middle)], whole > room)
 
     def _file_name(self, name: str) -> list[int]:
-        separator = self._token("fim_sep")
+        separator = self._roles["fim_sep"]
         return separator + self._text(f"{name}\n" if separator else "\n\n--- snippet ---\n\n")
 
     def _mixed(self, given: Mixed, request: Tokenize) -> list[int]:
@@ -73,27 +68,7 @@ class InputEncoder:
     def _in_template(self, query: str, document: str) -> list[int]:
         """A document's text cannot end its turn and answer for the model."""
         texts = self._vocabulary.escape({"query": query, "document": document})
-        filled = re.sub(r"{(query|document)}", lambda found: texts[found[1]], self._rerank_template)
+        filled = re.sub(
+            r"{(query|document)}", lambda found: texts[found[1]], self._vocabulary.rerank_template
+        )
         return self._vocabulary.tokenize(filled)
-
-    def _text(self, text: str, add_special: bool = False, parse_special: bool = False) -> list[int]:
-        types = c_void_p, c_char_p, c_int32, c_void_p, c_int32, c_bool, c_bool
-        tokenize, data = llama_function("tokenize", c_int32, *types), well_formed(text).encode()
-        count = len(data) + _SPARE_TOKENS
-        while True:
-            ids = memoryview(buffer := bytearray(4 * abs(count))).cast("i")
-            first = byref(c_int32.from_buffer(buffer))
-            count = tokenize(self._vocab, data, len(data), first, len(ids), add_special, parse_special)
-            if count >= 0:  # or it is the room that is needed, negated
-                return ids[:count].tolist()
-
-    def _token(self, role: str) -> list[int]:
-        """Empty where the model has none."""
-        token = llama_function(f"vocab_{role}", c_int32, c_void_p)(self._vocab)
-        return [token] if token >= 0 else []
-
-    def _adds(self, role: str) -> bool:
-        return bool(llama_function(f"vocab_get_add_{role}", c_bool, c_void_p)(self._vocab))
-
-    def _added(self, role: str) -> list[int]:
-        return self._token(role) * self._adds(role)

@@ -143,11 +143,6 @@ class Template:
         # Between tags a reply has JSON, so a history must not have Python's form of an object there.
         return all(in_order.search(prompt) and ">{'text" not in prompt for prompt in prompts)
 
-    @property
-    def shows_later_system_turns(self) -> bool:
-        """Some templates refuse a system message after the first turn, and some drop it."""
-        return self.shows(repairs.LATER_SYSTEM)
-
     def nearest_effort(self, effort: Any) -> Any:
         """In place of a level that the template refuses. Of two as near, the higher."""
         if effort not in self.caps["reasoning_effort_rejected"]:

@@ -33,11 +33,17 @@ class Vocabulary:
         self.sampling_defaults: dict[str, float] = loaded["sampling_defaults"]
         self.control: dict[int, str] = dict(loaded["control"])
         self.special_texts: list[str] = [*self.control.values(), *loaded["added"]]
-        self.bos, self.eos = (self._text_of(loaded[name]) for name in ("bos", "eos"))
-        self._opening = [loaded["bos"]] if loaded["add_bos"] and self.bos else []
+        self.rerank_template: str = loaded["rerank_template"]
+        self.roles = {role: [id] if id >= 0 else [] for role, id in loaded["roles"].items()}  # such as "bos"
+        self.adds: dict[str, bool] = loaded["adds"]  # by role: whether the model puts it round a text
+        self.bos, self.eos = (self._text_of(self.roles[role]) for role in ("bos", "eos"))
+        self._opening = self.added("bos") if self.bos else []
         self._control_ids = {text: token for token, text in self.control.items() if text.strip()}
         longest_first = sorted(self._control_ids, key=len, reverse=True)
         self._control_text = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+    def added(self, role: str) -> list[int]:
+        return self.roles[role] * self.adds[role]
 
     def escape(self, value: Any) -> Any:
         """`value`, such that nothing in its strings is tokenized as a control token."""
@@ -55,11 +61,17 @@ class Vocabulary:
     def unescape(self, text: str) -> str:
         return _ESCAPED.sub(lambda m: self.control[int(m[1])], text)
 
+    def encode(self, text: str, add_special: bool = False, parse_special: bool = False) -> list[int]:
+        """As llama.cpp does it, with no regard for `escape`."""
+        options = {"add_special": add_special, "parse_special": parse_special}
+        tokens: list[int] = bridge.call("vocabulary_tokenize", self.model, text=well_formed(text), **options)
+        return tokens
+
     def tokenize(self, text: str) -> list[int]:
         tokens: list[int] = []
         for part in self._control_text.split(text) if _STAND_IN in text else [text]:
             plain = self.unescape(part)
-            tokens += bridge.call("vocabulary_tokenize", self.model, text=plain, control=plain == part)
+            tokens += self.encode(plain, parse_special=plain == part)
         return tokens
 
     def tokenize_prompt(self, text: str) -> list[int]:
@@ -70,5 +82,5 @@ class Vocabulary:
     def pieces(self, tokens: list[int]) -> list[bytes]:
         return [bytes(piece) for piece in bridge.call("vocabulary_pieces", self.model, tokens=tokens)]
 
-    def _text_of(self, token: int) -> str:
-        return self.pieces([token])[0].decode(errors="replace") if token >= 0 else ""
+    def _text_of(self, tokens: list[int]) -> str:
+        return b"".join(self.pieces(tokens)).decode(errors="replace")

@@ -69,12 +69,26 @@ EXPERTD_API const char * expertd_vocabulary_open(const char * request) {
                 added.push_back(llama_vocab_get_text(vocab, token));
             }
         }
+        const char * rerank_template = llama_model_chat_template(model, "rerank");
         return common_json{
             { "model", expertd::address(model) },
             { "size", llama_vocab_n_tokens(vocab) },
-            { "bos", llama_vocab_bos(vocab) },
-            { "eos", llama_vocab_eos(vocab) },
-            { "add_bos", llama_vocab_get_add_bos(vocab) },
+            { "roles", common_json{
+                { "bos", llama_vocab_bos(vocab) },
+                { "eos", llama_vocab_eos(vocab) },
+                { "sep", llama_vocab_sep(vocab) },
+                { "fim_pre", llama_vocab_fim_pre(vocab) },
+                { "fim_suf", llama_vocab_fim_suf(vocab) },
+                { "fim_mid", llama_vocab_fim_mid(vocab) },
+                { "fim_rep", llama_vocab_fim_rep(vocab) },
+                { "fim_sep", llama_vocab_fim_sep(vocab) },
+            } },
+            { "adds", common_json{
+                { "bos", llama_vocab_get_add_bos(vocab) },
+                { "eos", llama_vocab_get_add_eos(vocab) },
+                { "sep", llama_vocab_get_add_sep(vocab) },
+            } },
+            { "rerank_template", std::string(rerank_template ? rerank_template : "") },
             { "control", control },
             { "added", added },
             { "sampling_defaults", sampling_defaults(model) },
@@ -84,7 +98,8 @@ EXPERTD_API const char * expertd_vocabulary_open(const char * request) {
 
 EXPERTD_API const char * expertd_vocabulary_tokenize(const llama_model * model, const char * request) {
     return expertd::reply(request, [&](const common_json & body) {
-        return common_tokenize(llama_model_get_vocab(model), body.at("text"), false, body.at("control").get<bool>());
+        return common_tokenize(llama_model_get_vocab(model), body.at("text"), body.at("add_special").get<bool>(),
+                               body.at("parse_special").get<bool>());
     });
 }
 
