@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from bench.models.vision_model import converter
 from expertd.engine.llama import bridge
 from expertd.engine.llama.library import llama
-from expertd.engine.models import conversion, hub
+from expertd.engine.models.download import conversion, hub
 from expertd.engine.models.files import STARTER, STARTER_REVISION, resolve
 from expertd.engine.models.gguf_header import read_header
 from expertd.engine.system.paths import library_dir

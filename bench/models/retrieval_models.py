@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 from bench.models.vision_model import converter
-from expertd.engine.models import hub
-from expertd.engine.models.storage import take_turn
+from expertd.engine.models.download import hub
+from expertd.engine.models.download.storage import take_turn
 from expertd.engine.system.paths import cache_dir
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"

@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 
 from engine.native import build
-from expertd.engine.models import hub
-from expertd.engine.models.storage import take_turn
+from expertd.engine.models.download import hub
+from expertd.engine.models.download.storage import take_turn
 from expertd.engine.system.paths import cache_dir
 
 REPO = "HuggingFaceTB/SmolVLM-256M-Instruct"

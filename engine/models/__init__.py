@@ -1,1 +1,1 @@
-"""Finds, downloads, converts and checks a model's files."""
+"""Finds, checks, lists and deletes a model's files."""

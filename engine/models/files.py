@@ -143,7 +143,7 @@ def _run_fetcher(
 ) -> Path:
     """A child does the work, so that none of its libraries or buffers stay in this process."""
     request = json.dumps({"repo": repo, "revision": revision, "update": update, **vars(selection)})
-    command = [sys.executable, "-P", "-m", "expertd.engine.models.fetcher", request]
+    command = [sys.executable, "-P", "-m", "expertd.engine.models.download.fetcher", request]
     env = os.environ | {"HF_HUB_OFFLINE": "1"} if offline else None
     # Leaving this block, or dying, closes the child's stdin, which ends it.
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as child:

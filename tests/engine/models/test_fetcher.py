@@ -18,9 +18,9 @@ import safetensors.numpy
 
 from bench.synthetic import write_model, write_projector
 from expertd.engine.models.catalog import cached_models
+from expertd.engine.models.download.storage import require_space
 from expertd.engine.models.files import STARTER, STARTER_REVISION, resolve, starter_path
 from expertd.engine.models.removal import plan_removal
-from expertd.engine.models.storage import require_space
 from expertd.engine.protocol.errors import UserError
 from expertd.server.cli.program import parse
 from expertd.server.engine_config import engine_config

@@ -11,7 +11,7 @@ import sys
 import threading
 from pathlib import Path
 
-from expertd.engine.models import hub
+from expertd.engine.models.download import hub
 from expertd.engine.models.files import STARTER, STARTER_REVISION, starter_path
 from expertd.engine.models.selection import Selection
 from expertd.engine.models.snapshots import MAIN
@@ -21,7 +21,9 @@ from expertd.engine.protocol.errors import UserError
 def fetch(repo: str, selection: Selection, revision: str, update: bool) -> Path:
     if repo != STARTER:
         return hub.fetch_gguf(repo, selection, revision, update)
-    from expertd.engine.models import conversion  # loads llama.cpp, which a plain download does not need
+    from expertd.engine.models.download import (
+        conversion,  # loads llama.cpp, which a plain download does not need
+    )
 
     print(f"First use of {STARTER}: fetching it (2.7 GB) and converting it to GGUF", file=sys.stderr)
     conversion.convert(hub.fetch_files(STARTER, STARTER_REVISION, conversion.SOURCE_FILES), starter_path())

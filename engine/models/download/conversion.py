@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from expertd.engine.llama.library import llama
-from expertd.engine.models.storage import progress_bar, require_space, take_turn
+from expertd.engine.models.download.storage import progress_bar, require_space, take_turn
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system.files import publish

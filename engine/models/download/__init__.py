@@ -1,0 +1,1 @@
+"""The child process that downloads a model, and converts the starter."""
