@@ -3,17 +3,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from expertd.server.settings import llama_flags, llama_unsupported, llama_variables
-from expertd.server.settings.flags import (
-    GROUPS,
-    choices_of,
-    default_of,
-    description_of,
-    flags_of,
-    opposites_of,
-    value_name_of,
-)
-from expertd.server.settings.schema import Settings
+from expertd.server.settings import llama_unsupported, llama_variables
+from expertd.server.settings.flags import choices_of, default_of, description_of, groups, value_name_of
+from expertd.server.settings.spellings import HARMLESS, HARMLESS_WITH_VALUE, flags_of, opposites_of
 
 PAGE = Path(__file__).with_name("settings.md")
 
@@ -45,7 +37,7 @@ is off unless you give it.
 
 Any flag can be a key, in any of its spellings. Leave out the leading dashes, and write `true` for a flag that takes
 no value. Dashes and underscores are the same in a key, and letter case does not matter. All keys stand at the top
-level, with no `[section]` headings.
+level, with no `[section]` headings. Save the file as UTF-8.
 
 ```toml
 model = "model.gguf"        # text needs quotes
@@ -129,18 +121,16 @@ def row(name: str) -> str:
 
 def page() -> str:
     lines = [HEAD.rstrip()]
-    for name in Settings.model_fields:
-        if group := GROUPS.get(name):
-            lines += ["", f"## {group.title}", "", *([group.note, ""] if group.note else [])]
-            lines += ["| Flags | Default | Meaning |", "|---|---|---|"]
-        lines.append(row(name))
+    for group, names in groups().items():
+        lines += ["", f"## {group.title}", "", *([group.note, ""] if group.note else [])]
+        lines += ["| Flags | Default | Meaning |", "|---|---|---|", *map(row, names)]
     renamed = (name for name, flag in llama_variables.RENAMED.items() if flag not in llama_unsupported.FLAGS)
     lines.append(
         TAIL.format(
             renamed=listed(llama_variables.PREFIX + name for name in renamed),
             guards=listed(sorted(llama_unsupported.GUARDS)),
             answers=listed(sorted(llama_unsupported.ANSWERS)),
-            ignored=listed((*llama_flags.HARMLESS, *llama_flags.HARMLESS_WITH_VALUE), " "),
+            ignored=listed((*HARMLESS, *HARMLESS_WITH_VALUE), " "),
         )
     )
     return "\n".join(lines) + "\n"

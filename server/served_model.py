@@ -16,7 +16,7 @@ from expertd.engine.models.files import ModelFiles
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.hot_set import HotSetFile
-from expertd.engine.protocol.text import BadInput, Options, Raw, Sampling
+from expertd.engine.protocol.text import BadInput, Options, Raw
 from expertd.server.api.core.defaults import Defaults
 from expertd.server.api.core.inference import Inference
 from expertd.server.api.core.owners import Owners
@@ -93,9 +93,7 @@ class ServedModel:
             self.engine,
             self.text,
             next(iter(settings.aliases), files.name),
-            settings.pick(
-                Defaults, sampling=settings.pick(Sampling, temperature=settings.temp), grammar=grammar
-            ),
+            settings.pick(Defaults, sampling=settings.sampling(), grammar=grammar),
             metrics or RequestMetrics(registry),
             limits := settings.pick(Limits),
             settings.log_prompts,

@@ -12,7 +12,7 @@ _RANDOM_SEED = 0xFFFFFFFF
 class Sampler:
     """`sampling` is what the text helper prepares. Every key is optional, with llama.cpp's default:
 
-    the fields of `text.Sampling`, seed and ignore_eos; logit_bias, as (token, bias) pairs; grammar,
+    those of `Options.sampling`, seed and ignore_eos; logit_bias, as (token, bias) pairs; grammar,
     grammar_lazy, grammar_triggers and generation_prompt;
     reasoning_start, reasoning_ends and reasoning_budget.
 

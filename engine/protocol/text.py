@@ -1,7 +1,7 @@
 """What goes into the text helper, and what comes out."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,24 +9,6 @@ from expertd.engine.protocol.config import Vision
 
 Json = dict[str, Any]
 Continuation = bool | Literal["content", "reasoning_content"]  # True takes the last part that a message has
-
-MAX_BREAKERS = 64  # of DRY's: each costs a search of the vocabulary
-# By llama-server's letter for each.
-_SAMPLERS = {
-    "e": "penalties",
-    "d": "dry",
-    "s": "top_n_sigma",
-    "k": "top_k",
-    "y": "typ_p",
-    "p": "top_p",
-    "m": "min_p",
-    "x": "xtc",
-    "t": "temperature",
-    "a": "adaptive_p",
-    "i": "infill",
-}
-_SPELLINGS = {name.replace("_", ""): name for name in _SAMPLERS.values()} | _SAMPLERS
-_SPELLINGS |= {"temp": "temperature", "nucleus": "top_p", "typ": "typ_p", "typicalp": "typ_p"}
 
 
 class BadInput(Exception):
@@ -40,58 +22,16 @@ class BadInput(Exception):
         return self.message
 
 
-def sampler_order(given: str | Sequence[str]) -> tuple[str, ...]:
-    """Takes names, in a list or with semicolons, or a word of their letters. Raises ValueError."""
-    if isinstance(given, str):
-        is_word = given not in _SPELLINGS and set(given) <= _SAMPLERS.keys()
-        given = list(given) if is_word else given.replace(",", ";").split(";")
-    names = [_SPELLINGS.get(name.strip().lower().replace("-", "").replace("_", ""), "") for name in given]
-    if not all(names):
-        raise ValueError(f"the samplers are {', '.join(_SAMPLERS.values())}")
-    return tuple(dict.fromkeys(names))
-
-
 def is_unfinished(messages: Sequence[Json]) -> bool:
     """Whether the last message is a reply that could be continued."""
     return bool(messages) and messages[-1].get("role") == "assistant" and not messages[-1].get("tool_calls")
 
 
 @dataclass(frozen=True)
-class Sampling:
-    """None takes the server's default, or else the GGUF's, or else llama.cpp's."""
-
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repeat_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    _: KW_ONLY
-    repeat_last_n: int | None = None  # -1 is the whole context, here and for DRY
-    typical_p: float | None = None
-    top_n_sigma: float | None = None
-    xtc_probability: float | None = None
-    xtc_threshold: float | None = None
-    dry_multiplier: float | None = None
-    dry_base: float | None = None
-    dry_allowed_length: int | None = None
-    dry_penalty_last_n: int | None = None
-    dry_sequence_breakers: Sequence[str] | None = None
-    dynatemp_range: float | None = None
-    dynatemp_exponent: float | None = None
-    adaptive_target: float | None = None
-    adaptive_decay: float | None = None
-    mirostat: int | None = None
-    mirostat_tau: float | None = None
-    mirostat_eta: float | None = None
-    samplers: Sequence[str] | None = None  # as `sampler_order` gives them
-
-
-@dataclass(frozen=True)
-class Options(Sampling):
+class Options:
     """How to sample and when to stop."""
 
+    sampling: Json = field(default_factory=dict)  # by the names in server/sampling.py, such as temperature
     seed: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)  # added to the logits
     ignore_eos: bool = False
@@ -242,7 +182,7 @@ class TextInfo:
     bos_token: str
     eos_token: str
     n_vocab: int
-    sampling_defaults: Json  # the GGUF's own, under the names of `Sampling`
+    sampling_defaults: Json  # the GGUF's own, as in `Options.sampling`
 
 
 # The rest passes only between the front end and the helper process.

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -193,11 +193,9 @@ class Prompter:
     def _sampling(self, options: Options) -> Json:
         self._check_ids(list(options.logit_bias), "logit_bias")
         self._check_ids(sorted(options.stop_token_ids), "stop_token_ids")
-        sampling = {name: value for name, value in asdict(options).items() if value is not None}
-        sampling["logit_bias"] = list(options.logit_bias.items())
-        for name in ("stop", "stop_token_ids", "cache_prompt", "cache_salt", "owner"):
-            sampling.pop(name, None)
-        return self.vocabulary.sampling_defaults | sampling
+        others = {name: getattr(options, name) for name in ("seed", "ignore_eos", "grammar")}
+        sampling = options.sampling | {name: value for name, value in others.items() if value is not None}
+        return self.vocabulary.sampling_defaults | sampling | {"logit_bias": list(options.logit_bias.items())}
 
     def _check_grammar(self, grammar: str, has_another: bool) -> None:
         if has_another:

@@ -3,16 +3,47 @@
 import argparse
 import re
 from collections import deque
+from typing import Any, NoReturn
 
+from expertd.engine.protocol.errors import UserError
 from expertd.server.settings import llama_unsupported
 from expertd.server.settings.suggestions import suggestion
 
 _FLAG = re.compile(r"(--[A-Za-z][\w.-]*|-[A-Za-z][\w-]*)(=.*)?", re.DOTALL)
 
 
-def screen(words: list[str], parser: argparse.ArgumentParser) -> tuple[list[str], list[str]]:
+class CommandParser(argparse.ArgumentParser):
+    """Notes the flags that are added to it and to its groups, since argparse has no public list of them."""
+
+    def __init__(self, **options: Any) -> None:
+        self.flags: dict[str, argparse.Action] = {}
+        self._noting(self)
+        super().__init__(**options)
+
+    def add_argument_group(self, *texts: Any, **options: Any) -> Any:
+        return self._noting(super().add_argument_group(*texts, **options))
+
+    def add_mutually_exclusive_group(self, **options: Any) -> Any:
+        return self._noting(super().add_mutually_exclusive_group(**options))
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}: see {self.prog} --help")
+
+    def _noting(self, group: Any) -> Any:
+        add = group.add_argument
+
+        def add_argument(*flags: str, **options: Any) -> Any:
+            action = add(*flags, **options)
+            self.flags |= dict.fromkeys(action.option_strings, action)
+            return action
+
+        group.add_argument = add_argument
+        return group
+
+
+def screen(words: list[str], parser: CommandParser) -> tuple[list[str], list[str]]:
     """The words that `parser` can take, and a message for each that it cannot. No message holds a value."""
-    known = parser._option_string_actions
+    known = parser.flags
     lacking = llama_unsupported.FLAGS if "--ctx-size" in known else frozenset()
     real = known.keys() | lacking
     left, kept, mistakes, unsupported = deque(words), [], [], []

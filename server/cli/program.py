@@ -7,20 +7,13 @@ import os
 import pkgutil
 import sys
 from importlib import metadata
-from typing import NoReturn
 
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system import logs
 from expertd.server.cli import commands
-from expertd.server.cli.command_line import screen
-from expertd.server.settings.flags import FlagFormatter
+from expertd.server.cli.command_line import CommandParser, screen
 from expertd.server.settings.sources import load_settings
 from expertd.server.settings.suggestions import suggestion
-
-
-class CommandParser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}: see {self.prog} --help")
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -31,11 +24,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         command = importlib.import_module(f"{commands.__name__}.{found.name}")
         name = found.name.replace("_", "-")
         parser = subparsers.add_parser(
-            name,
-            help=command.__doc__,
-            description=command.__doc__,
-            allow_abbrev=False,
-            formatter_class=FlagFormatter,
+            name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
         )
         command.add_arguments(parser)
         parser.set_defaults(run=command.run)

@@ -19,9 +19,9 @@ from expertd.server.bench.verdict import judge
 from expertd.server.bench.workloads import Workload, read_conversations
 from expertd.server.cli.admin_client import base_url
 from expertd.server.cli.text import printable
-from expertd.server.settings.flags import flags_of
 from expertd.server.settings.schema import Settings
 from expertd.server.settings.sources import api_keys, command_line, flagged, load_settings, read_key_file
+from expertd.server.settings.spellings import flags_of
 from expertd.server.state import API_KEY_FILE, identify
 
 HEAD_BYTES = 256  # in which a saved result names its format

@@ -4,22 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self, TypeVar, get_args, get_origin
 
-from pydantic import PrivateAttr, ValidationInfo, field_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationInfo, field_validator
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, init=False)
-class Also:
-    """A setting's other flags, as llama-server spells them."""
-
-    flags: tuple[str, ...]
-    opposites: tuple[str, ...] = ()  # of a switch
-
-    def __init__(self, *flags: str, opposites: tuple[str, ...] = ()) -> None:
-        object.__setattr__(self, "flags", flags)
-        object.__setattr__(self, "opposites", opposites)
 
 
 @dataclass(frozen=True)
@@ -27,11 +14,10 @@ class _Sources:
     by_name: Mapping[str, str] = field(default_factory=dict, compare=False)  # equal values are equal settings
 
 
-class SettingsBase(BaseSettings):
-    model_config = SettingsConfigDict(
-        env_prefix="EXPERTD_",
-        env_ignore_empty=True,
-        enable_decoding=False,
+class SettingsBase(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        validate_default=True,
         allow_inf_nan=False,
         hide_input_in_errors=True,
         use_attribute_docstrings=True,

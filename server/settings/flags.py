@@ -1,16 +1,18 @@
-"""The settings as flags: their spellings, and how the help and docs/settings.md present them."""
+"""The settings on a command line, and how the help and docs/settings.md present them."""
 
 import argparse
+import shutil
 import textwrap
 from collections.abc import Iterator
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from expertd.engine.protocol.config import POLICIES
-from expertd.server.settings import llama_flags
-from expertd.server.settings.base import Also, types_in
+from expertd.server.settings.base import types_in
 from expertd.server.settings.schema import Settings
+from expertd.server.settings.spellings import FLAGS, flags_of, is_harmless, opposites_of, repeats
 from expertd.server.settings.types import AutoWhen
 
 
@@ -19,8 +21,9 @@ class FlagGroup(NamedTuple):
     note: str | None = None
 
 
-# Each group begins at this setting, in the order of the class.
-GROUPS = {
+_REQUESTS = FlagGroup("Defaults for requests", "A request that gives its own value overrides these.")
+# A group takes the settings from this one on, in the order of the class.
+_GROUPS = {
     "model": FlagGroup("The model"),
     "models_dir": FlagGroup("Several models"),
     "host": FlagGroup("Access"),
@@ -31,7 +34,8 @@ GROUPS = {
     "embeddings": FlagGroup("Embeddings and reranking"),
     "rope_scaling": FlagGroup("RoPE and YaRN", "Each of these defaults to the model's own value."),
     "spec_type": FlagGroup("Speculative decoding"),
-    "temp": FlagGroup("Defaults for requests", "A request that gives its own value overrides these."),
+    "temperature": _REQUESTS,
+    "grammar": _REQUESTS,
     "autotune": FlagGroup("Tuning"),
     "hang_seconds": FlagGroup("Running"),
     "emulated_link_gibs": FlagGroup("The emulated GPU", "These apply with --device emulated."),
@@ -68,6 +72,7 @@ _VALUE_NAMES = {
 _UNITS = ("mib", "gibs", "seconds", "days", "tokens")
 _BY_TYPE = {Literal: "MODE", Path: "FILE", int: "N", float: "NUMBER"}
 
+_INDENT = " " * 6
 _EPILOG = (
     "Each flag can also be a key in the TOML file that --config names, as in ctx_size = 8192. Its first "
     "spelling can also be a variable, as in EXPERTD_CTX_SIZE=8192. A flag wins over a variable, and a "
@@ -76,25 +81,14 @@ _EPILOG = (
 )
 
 
-class FlagFormatter(argparse.HelpFormatter):
-    """Names a value once for all of a flag's spellings, and never breaks a flag at a dash."""
-
-    def _format_action_invocation(self, action: argparse.Action) -> str:
-        if not action.option_strings or action.nargs == 0:
-            return super()._format_action_invocation(action)
-        return f"{', '.join(action.option_strings)} {self._format_args(action, action.dest.upper())}"
-
-    def _split_lines(self, text: str, width: int) -> list[str]:
-        return textwrap.wrap(text, width, break_on_hyphens=False)
-
-
-def flags_of(name: str) -> list[str]:
-    return [f"--{name.replace('_', '-')}", *(flag for also in _spellings(name) for flag in also.flags)]
-
-
-def opposites_of(name: str) -> list[str]:
-    """The flags that turn a switch off again."""
-    return [flag for also in _spellings(name) for flag in also.opposites]
+def groups() -> dict[FlagGroup, list[str]]:
+    """Each with its settings."""
+    names: dict[FlagGroup, list[str]] = {group: [] for group in _GROUPS.values()}
+    for name in Settings.model_fields:
+        if name in _GROUPS:
+            members = names[_GROUPS[name]]
+        members.append(name)
+    return names
 
 
 def description_of(name: str) -> str:
@@ -114,7 +108,7 @@ def value_name_of(name: str) -> str | None:
         *(value for kind, value in _BY_TYPE.items() if kind in types),
         "TEXT",
     ]
-    is_list = _repeats(name) or name == "device"
+    is_list = repeats(name) or name == "device"
     return names[0] + ",..." * (is_list and name != "dry_sequence_breakers")
 
 
@@ -134,46 +128,42 @@ def choices_of(name: str) -> list[str]:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.usage, parser.epilog = "%(prog)s [MODEL] [FLAG ...]", _EPILOG
-    parser.formatter_class = FlagFormatter
+    """A flag that is not given leaves no attribute."""
+    hidden: dict[str, Any] = {"help": argparse.SUPPRESS, "default": argparse.SUPPRESS}
     parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="This is the same as --model.")
-    for name in Settings.model_fields:
-        if name in GROUPS:
-            group = parser.add_argument_group(*GROUPS[name])
-        options: dict[str, Any] = {"metavar": value_name_of(name)}
-        if not options["metavar"]:
-            options = {"action": "store_true"}
-        elif _repeats(name):
-            options["action"] = "append"
-        elif name == "flash_attn":
-            options |= {"nargs": "?", "const": "on"}  # it once took no value
-        group.add_argument(*flags_of(name), default=argparse.SUPPRESS, help=_help(name), **options)
-        if opposites := opposites_of(name):
-            options = {"default": argparse.SUPPRESS, "help": f"Undo {flags_of(name)[0]}."}
-            group.add_argument(*opposites, dest=name, action="store_false", **options)
-    llama_flags.add(parser)
-
-
-@cache
-def flag_parser() -> argparse.ArgumentParser:
-    """For reading variables and keys as the flags that they stand for."""
-    add_flags(parser := argparse.ArgumentParser(add_help=False))
-    return parser
+    parser.add_argument("--usage", action="help", **hidden)
+    parser.add_argument("--version", action="version", version=metadata.version("expertd"), **hidden)
+    for flag, (name, turns) in FLAGS.items():
+        if turns is not None:
+            parser.add_argument(flag, dest=name, action="store_const", const=turns, **hidden)
+        elif name == "flash_attn" or is_harmless(name):  # the value may be left out
+            parser.add_argument(flag, dest=name, nargs="?", const="on", **hidden)
+        else:
+            parser.add_argument(flag, dest=name, action="append" if repeats(name) else "store", **hidden)
+    # argparse's own help would repeat the value after each spelling, and break flags at a dash.
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.usage, parser.epilog = "%(prog)s [MODEL] [FLAG ...]", _wrapped(_EPILOG)
+    for group, names in groups().items():
+        notes = [_wrapped(group.note)] if group.note else []
+        parser.add_argument_group(group.title, "\n".join([*notes, *map(_help, names)]))
 
 
 @cache
 def _help(name: str) -> str:
     facts = {"choices": ", ".join(choices_of(name)), "default": default_of(name)}
     known = "; ".join(f"{kind}: {fact}" for kind, fact in facts.items() if fact)
-    return (description_of(name) + f" ({known})" * bool(known)).replace("%", "%%")
+    lines = [
+        " ".join(filter(None, [", ".join(flags_of(name)), value_name_of(name)])),
+        _wrapped(description_of(name) + f" ({known})" * bool(known), _INDENT),
+    ]
+    if opposites := opposites_of(name):
+        lines += [", ".join(opposites), f"{_INDENT}Undo {flags_of(name)[0]}."]
+    return "\n".join(lines)
 
 
-def _spellings(name: str) -> list[Also]:
-    return [item for item in Settings.model_fields[name].metadata if isinstance(item, Also)]
-
-
-def _repeats(name: str) -> bool:
-    return get_origin(Settings.model_fields[name].annotation) is tuple or name == "alias"
+def _wrapped(text: str, indent: str = "") -> str:
+    width = max(shutil.get_terminal_size().columns, 40) - 4
+    return textwrap.fill(text, width, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False)
 
 
 def _takes_auto(name: str) -> bool:

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 
+from expertd.server.settings import llama_unsupported
+from expertd.server.settings.spellings import FLAGS, takes_value
+from expertd.server.settings.types import FALSE, TRUE
+
 KEY = "LLAMA_API_KEY"
 PREFIX = "LLAMA_ARG_"
-TRUE, FALSE = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")
 
 # Every other variable is named after a long flag.
 RENAMED = {
@@ -36,19 +39,18 @@ def opposite(flag: str) -> str:
     return flag.replace("--no-", "--", 1) if flag.startswith("--no-") else flag.replace("--", "--no-", 1)
 
 
-def read(environ: Mapping[str, str], flags: Mapping[str, bool | None]) -> Iterator[tuple[str, str, str]]:
-    """The variable, flag and value of each that asks for something. A later one wins.
-
-    `flags` says of each flag whether it is a switch, or None where that is not known.
-    """
+def read(environ: Mapping[str, str]) -> Iterator[tuple[str, str, str]]:
+    """The variable, flag and value of each that asks for something. A later one wins."""
     variables = [name for name in environ if name == KEY or name.startswith(PREFIX)]
     # As in llama-server, a negation beats its opposite, and a repo beats a path.
     for variable in sorted(variables, key=lambda name: ("_NO_" in name or "_HF_" in name, name)):
         flag, value = flag_of(variable), environ[variable]
-        has_opposite = flags.get(opposite(flag), False) is not False
+        has_opposite = opposite(flag) in llama_unsupported.FLAGS or (
+            opposite(flag) in FLAGS and not takes_value(opposite(flag))
+        )
         if flag.startswith("--no-") and has_opposite:  # llama-server asks only whether it is set
             yield variable, flag, TRUE[0]
-        elif flags.get(flag) is not False and value.strip().lower() in FALSE:
+        elif not takes_value(flag) and value.strip().lower() in FALSE:
             if has_opposite:
                 yield variable, opposite(flag), TRUE[0]
         elif value:

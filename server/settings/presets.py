@@ -11,9 +11,10 @@ from pydantic import TypeAdapter, ValidationError
 from expertd.engine.protocol.errors import UserError
 from expertd.server.files import read_text
 from expertd.server.settings import keys as flag_keys
-from expertd.server.settings.flags import flag_parser, flags_of
+from expertd.server.settings.keys import Given, Source
 from expertd.server.settings.schema import Settings
-from expertd.server.settings.sources import overlay
+from expertd.server.settings.sources import overlay, validate
+from expertd.server.settings.spellings import flags_of, takes_value
 from expertd.server.settings.suggestions import plain
 from expertd.server.settings.types import Amount
 
@@ -50,7 +51,7 @@ class Preset:
         """These keys win over all but the `flagged` settings. Raises UserError with every mistake."""
         if not keys:
             return self
-        args = flag_parser().parse_args([])
+        source: Source = {}
         own: dict[str, Any] = {}
         mistakes = []
         for key, value in keys.items():
@@ -62,18 +63,21 @@ class Preset:
                     continue
                 elif not (flag := flag_keys.flag_of(key)):
                     raise UserError(flag_keys.unknown(key, "-", _OWN_KEYS))
-                elif value or flag_keys.is_switch(flag):
-                    flag_keys.apply(args, flag, value or True)
+                elif value or not takes_value(flag):
+                    flag_keys.put(
+                        source, flag, Given(value or True, f"{key} in {where}", f"the preset {where}")
+                    )
             except ValidationError:
                 mistakes.append(f"{key} in {where} cannot be {value!r}")
             except UserError as error:
                 mistakes.append(f"{key} in {where} {error}")
-        asked = overlay(self.settings, args, where, (), mistakes)
-        if changed := [name for name in ACCESS if getattr(asked, name) != getattr(self.settings, name)]:
+        asked = validate([source], mistakes)
+        if changed := [
+            name for name in ACCESS if name in source and getattr(asked, name) != getattr(self.settings, name)
+        ]:
             flags = ", ".join(flags_of(name)[0] for name in changed)
             raise UserError(f"{where} cannot set {flags} for the whole server: move that to the command line")
-        settings = overlay(self.settings, args, where, flagged, [])
-        return replace(self, settings=settings, **own)
+        return replace(self, settings=overlay(self.settings, asked, flagged), **own)
 
 
 def read_presets(path: Path) -> dict[str, dict[str, str]]:

@@ -9,7 +9,8 @@ from expertd.engine.protocol.config import UNLIMITED_MIB, Emulation, EngineConfi
 from expertd.engine.protocol.switches import Feature
 from expertd.engine.system.paths import state_dir
 from expertd.server.limits import Limits
-from expertd.server.settings.base import Also, SettingsBase
+from expertd.server.sampling import Fraction, Sampling
+from expertd.server.settings.base import SettingsBase
 from expertd.server.settings.types import (
     Amount,
     Auto,
@@ -17,7 +18,6 @@ from expertd.server.settings.types import (
     Count,
     Factor,
     File,
-    Fraction,
     Frequency,
     Host,
     ImageHost,
@@ -27,43 +27,38 @@ from expertd.server.settings.types import (
     KvOverrides,
     KvType,
     Layers,
-    LookBack,
     Names,
     Origin,
     Parts,
-    Penalty,
     Policy,
     Positive,
-    SamplerOrder,
     Seed,
     SequenceBreakers,
     SpecType,
     Switch,
     Template,
     TensorRules,
-    Weight,
     auto_when,
     spelled,
 )
 from expertd.tuning.jobs.controller import TRIAL_SECONDS
 
-# llama-server has one for each kind of n-gram draft.
-NGRAM_SIZE_FLAGS = (
-    "--spec-ngram-simple-size-n",
-    "--spec-ngram-map-k-size-n",
-    "--spec-ngram-map-k4v-size-n",
-    "--spec-ngram-mod-n-match",
-)
 
+class Settings(SettingsBase, Sampling):
+    # A flag takes these two more freely than a request does.
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    """The sampling temperature. This and the next four settings default to the values in the model's file."""
+    dry_sequence_breakers: SequenceBreakers = ("\n", ":", '"', "*")
+    """A text that ends a run for DRY. Repeat the flag for each text, or write none. The defaults are a
+    newline, a colon, a double quote and an asterisk."""
 
-class Settings(SettingsBase):
-    model: Annotated[str | None, Also("-m", "-hf", "-hfr", "--hf-repo")] = None
+    model: str | None = None
     """The model to serve: a .gguf file, or a Hugging Face repo written as owner/name[@revision][:quant]."""
-    hf_file: Annotated[str | None, Also("-hff")] = None
+    hf_file: str | None = None
     """Take this file from the repo, instead of the one that matches the quantization."""
     offline: bool = False
     """Download nothing, and use only the models that are already on this machine."""
-    alias: Annotated[Names, Also("-a")] = None
+    alias: Names = None
     """The model's name in the API. You can give several names, and replies then carry the first."""
     override_kv: KvOverrides = ()
     """Replace a value in the model's metadata. The type is int, float, bool or str."""
@@ -79,7 +74,7 @@ class Settings(SettingsBase):
     """When no model is named, serve the models in this INI file, each with its own settings."""
     models_max: Amount = 4
     """The most models that may be loaded at once. With 0, as many are loaded as fit."""
-    no_models_autoload: Annotated[bool, Also(opposites=("--models-autoload",))] = False
+    no_models_autoload: bool = False
     """Do not load a model when a request names it. Only POST /models/load loads one."""
 
     host: str = "127.0.0.1"
@@ -100,11 +95,11 @@ class Settings(SettingsBase):
     """A key for Prometheus. It opens /metrics and /status, and cannot use or change the model."""
     guard_metrics: bool = False
     """Require a key for /metrics and /status even if the server has no API key and no metrics key."""
-    no_metrics: Annotated[bool, Also(opposites=("--metrics",))] = False
+    no_metrics: bool = False
     """Do not serve /metrics."""
-    no_slots: Annotated[bool, Also(opposites=("--slots",))] = False
+    no_slots: bool = False
     """Do not serve /slots."""
-    no_webui: Annotated[bool, Also("--no-ui")] = False
+    no_webui: bool = False
     """Do not serve the status page, or /status."""
     allowed_hosts: Items[Host] = ()
     """The public host names that the server answers to, such as llm.example.com or *.example.com."""
@@ -160,7 +155,7 @@ class Settings(SettingsBase):
     client_seconds: Positive = 60
     """How long a client may take to send its request, and how long it may go without reading its reply."""
 
-    device: Annotated[str, Also("-dev"), spelled(none="cpu")] = "auto"
+    device: Annotated[str, spelled(none="cpu")] = "auto"
     """Where the model runs: auto, cpu, emulated, or GPU names such as CUDA0,CUDA1. Run `expertd serve
     --list-devices` to see the names."""
     rpc: Items[str] = ()
@@ -177,32 +172,32 @@ class Settings(SettingsBase):
     moe_cache_policy: Auto[Policy] = None
     """How the cache handles a miss. The classlru policy gives the CPU a fixed share of the misses. The value
     policy decides for each miss, so it needs the share left at auto."""
-    n_gpu_layers: Annotated[Layers, Also("-ngl", "--gpu-layers")] = None
+    n_gpu_layers: Layers = None
     """How many layers go on the GPU. Write a number, all or auto."""
-    cpu_moe: Annotated[bool, Also("-cmoe")] = False
+    cpu_moe: bool = False
     """Keep the experts of every layer in RAM."""
-    n_cpu_moe: Annotated[Auto[Amount], Also("-ncmoe")] = None
+    n_cpu_moe: Auto[Amount] = None
     """Keep the experts of the first N layers in RAM."""
-    override_tensor: Annotated[TensorRules, Also("-ot")] = ()
+    override_tensor: TensorRules = ()
     """Put the tensors whose names match the pattern on a buffer type, as in exps=CPU."""
-    tensor_split: Annotated[Parts, Also("-ts")] = ()
+    tensor_split: Parts = ()
     """The proportions in which the layers are divided between the GPUs, such as 3,1."""
-    split_mode: Annotated[Literal["none", "layer", "row", "tensor"], Also("-sm")] = "layer"
+    split_mode: Literal["none", "layer", "row", "tensor"] = "layer"
     """How to use several GPUs. With layer, the layers are spread over them, and with none, only one GPU is
     used. The row and tensor modes are refused if there are several GPUs."""
-    main_gpu: Annotated[Annotated[int, Field(ge=-1)], Also("-mg")] = 0
+    main_gpu: Annotated[int, Field(ge=-1)] = 0
     """Which of the chosen GPUs to use with --split-mode none. The first is 0."""
-    fit_target: Annotated[Auto[Amount], Also("-fitt")] = None
+    fit_target: Auto[Amount] = None
     """How much memory to leave free on each GPU. With auto, this is an eighth of the largest GPU's memory,
     and at most 1024 MiB."""
-    load_mode: Annotated[Auto[Literal["none", "mmap", "mlock", "mmap+mlock", "dio"]], Also("-lm")] = None
+    load_mode: Auto[Literal["none", "mmap", "mlock", "mmap+mlock", "dio"]] = None
     """How the weights are loaded into RAM. The modes none, mlock and dio pin the experts, which makes uploads
     faster. The modes mmap and mmap+mlock do not pin them."""
     no_host: bool = False
     """Never put weights in pinned memory."""
-    no_kv_offload: Annotated[bool, Also("-nkvo", opposites=("--kv-offload", "-kvo"))] = False
+    no_kv_offload: bool = False
     """Keep the KV cache in RAM, and compute attention on the CPU."""
-    no_op_offload: Annotated[bool, Also(opposites=("--op-offload",))] = False
+    no_op_offload: bool = False
     """While a prompt is read, let the CPU compute the experts that are in RAM instead of uploading them."""
     disable: Items[Feature] = ()
     """Turn off these optimizations, to measure one or to rule it out as the cause of a fault. None of them
@@ -211,15 +206,15 @@ class Settings(SettingsBase):
     """How threads are placed on a machine with several NUMA nodes. They are spread over all nodes
     (distribute), kept on one (isolate), or placed as numactl says (numactl)."""
 
-    ctx_size: Annotated[Annotated[Amount | None, auto_when("-1")], Also("-c")] = None
+    ctx_size: Annotated[Amount | None, auto_when("-1")] = None
     """The size of the context in tokens, which all requests share. With 0 it is the model's trained context,
     and with auto it is as much of that as fits."""
     kv_step: Amount = EngineConfig.kv_step
     """The KV cache grows and shrinks by this many tokens at a time. With 0, all of it is allocated at
     start."""
-    parallel: Annotated[Annotated[int, Field(ge=1, le=128)], spelled(auto=4, **{"-1": 4}), Also("-np")] = 4
+    parallel: Annotated[Annotated[int, Field(ge=1, le=128)], spelled(auto=4, **{"-1": 4})] = 4
     """How many requests the server works on at once."""
-    cache_ram: Annotated[Auto[Amount], spelled(**{"-1": UNLIMITED_MIB}), Also("-cram")] = None
+    cache_ram: Annotated[Auto[Amount], spelled(**{"-1": UNLIMITED_MIB})] = None
     """How much RAM may hold idle conversations that have left the KV cache. With auto this is up to 8192 MiB,
     and with -1 it is all the RAM that is left."""
     share_prefixes: bool = False
@@ -231,14 +226,14 @@ class Settings(SettingsBase):
     slot_save_mib: Amount = EngineConfig.slot_save_mib
     """The most disk space that the saved conversations of all models may take together. With 0, none are
     saved."""
-    threads: Annotated[AutoCount, Also("-t")] = None
+    threads: AutoCount = None
     """How many CPU threads generate tokens, which includes computing the CPU's share of the misses. With auto
     there is one for each physical core."""
-    threads_batch: Annotated[AutoCount, Also("-tb")] = None
+    threads_batch: AutoCount = None
     """How many CPU threads work on a batch of several tokens, such as a prompt."""
-    batch_size: Annotated[AutoCount, Also("-b")] = None
+    batch_size: AutoCount = None
     """The most tokens that one batch may hold."""
-    ubatch_size: Annotated[AutoCount, Also("-ub")] = None
+    ubatch_size: AutoCount = None
     """How many tokens of a prompt are processed in one chunk. With auto, expertd chooses a chunk size for
     each prompt, up to --batch-size."""
     min_ubatch_size: Count = EngineConfig.min_ubatch_size
@@ -247,22 +242,22 @@ class Settings(SettingsBase):
     max_pause_seconds: Auto[Positive] = None
     """How long one chunk of a prompt may hold up the replies to other requests. With auto, this is the time
     that 4096 tokens of a prompt take."""
-    cache_type_k: Annotated[KvType, Also("-ctk")] = "f16"
+    cache_type_k: KvType = "f16"
     """The data type of the keys in the KV cache."""
-    cache_type_v: Annotated[KvType, Also("-ctv")] = "f16"
+    cache_type_v: KvType = "f16"
     """The data type of the values in the KV cache."""
-    flash_attn: Annotated[Switch, Also("-fa")] = "auto"
+    flash_attn: Switch = "auto"
     """Whether to use flash attention. The flag with no value means on."""
     swa_full: bool = False
     """Keep every token in sliding-window layers, so that any prefix of a conversation can be reused. This
     takes more memory."""
 
-    mmproj: Annotated[File | None, Also("-mm")] = None
+    mmproj: File | None = None
     """The projector file that lets the model read images. By default expertd uses the one in the model's
     repo or beside its file, if there is one."""
-    no_mmproj: Annotated[bool, Also("--no-mmproj-auto", opposites=("--mmproj-auto",))] = False
+    no_mmproj: bool = False
     """Do not download or load a projector."""
-    no_mmproj_offload: Annotated[bool, Also(opposites=("--mmproj-offload",))] = False
+    no_mmproj_offload: bool = False
     """Keep the projector in RAM, and encode images on the CPU."""
     image_min_tokens: AutoCount = None
     """Scale a small image up until it takes this many tokens. With auto, the projector's own limit
@@ -274,10 +269,10 @@ class Settings(SettingsBase):
     """The hosts from which the server may fetch an image's URL, each written as HOST, *.DOMAIN or HOST:PORT.
     By default it fetches no URL."""
 
-    embeddings: Annotated[bool, Also("--embedding")] = False
+    embeddings: bool = False
     """Serve embeddings instead of text. You do not need this flag if the model's file shows that it is an
     embedding model."""
-    reranking: Annotated[bool, Also("--rerank")] = False
+    reranking: bool = False
     """Serve /v1/rerank instead of text. This is the same as --pooling rank."""
     pooling: Auto[Literal["none", "mean", "cls", "last", "rank"]] = None
     """How the tokens of an input are combined into one vector. With auto, the model's file decides."""
@@ -312,102 +307,43 @@ class Settings(SettingsBase):
     model's MTP head if it has one. With none, it does not draft."""
     spec_default: bool = False
     """This is the same as --spec-type ngram-mod."""
-    spec_draft_model: Annotated[
-        str | None, Also("-md", "--model-draft", "-hfd", "-hfrd", "--spec-draft-hf", "--hf-repo-draft")
-    ] = None
+    spec_draft_model: str | None = None
     """The draft model, as a file or a repo. It is a small model with the same vocabulary, or a head such as
     MTP or EAGLE3."""
-    spec_draft_ngl: Annotated[Layers, Also("-ngld", "--gpu-layers-draft", "--n-gpu-layers-draft")] = None
+    spec_draft_ngl: Layers = None
     """How many layers of the draft model go on the GPU. With auto, all of them do."""
-    spec_draft_n_max: Annotated[Auto[Count], Also("--draft", "--draft-n", "--draft-max")] = None
+    spec_draft_n_max: Auto[Count] = None
     """The most tokens in one draft. With auto this is 3, or 31 for n-gram drafts on a model that is not
     hybrid."""
-    spec_draft_n_min: Annotated[Amount, Also("--draft-min", "--draft-n-min")] = 0
+    spec_draft_n_min: Amount = 0
     """Drop a draft from a draft model or a head if it has fewer tokens than this."""
-    spec_draft_p_min: Annotated[Fraction, Also("--draft-p-min")] = 0
+    spec_draft_p_min: Fraction = 0
     """A draft model or a head stops drafting at the first token whose probability is below this."""
-    spec_ngram_size_n: Annotated[Auto[Annotated[int, Field(ge=1, le=1024)]], Also(*NGRAM_SIZE_FLAGS)] = None
+    spec_ngram_size_n: Auto[Annotated[int, Field(ge=1, le=1024)]] = None
     """How many tokens must match earlier text before an n-gram draft is made. With auto this is 12, or 24 for
     ngram-mod."""
     spec_fixed: bool = False
     """Always make the longest draft that is allowed. Without this flag, expertd measures which length is
     fastest."""
 
-    temp: Annotated[Annotated[float, Field(ge=0)] | None, Also("--temperature")] = None
-    """The sampling temperature. This and the next four settings default to the values in the model's file."""
-    top_k: Annotated[Amount | None, spelled(**{"-1": 0})] = None
-    """Sample only from this many of the likeliest tokens. 0 turns this off."""
-    top_p: Fraction | None = None
-    """Sample only from the likeliest tokens whose probabilities add up to this."""
-    min_p: Fraction | None = None
-    """Leave out tokens whose probability is below this fraction of the likeliest token's."""
-    repeat_penalty: Positive | None = None
-    """Penalize tokens that have appeared recently by this factor. 1 turns this off."""
-    presence_penalty: Penalty | None = None
-    """Subtract this from the logit of each token that has appeared recently."""
-    frequency_penalty: Penalty | None = None
-    """Subtract this from a token's logit for each time that it has appeared recently."""
-    repeat_last_n: LookBack | None = None
-    """How many recent tokens the three penalties above look at. The default is 64, and -1 means all."""
-    typical_p: Annotated[Fraction | None, Also("--typical")] = None
-    """The p of locally typical sampling. The default is 1, which turns it off."""
-    top_n_sigma: Annotated[Annotated[float, Field(ge=-1, le=100)] | None, Also("--top-nsigma")] = None
-    """Keep only the tokens whose logits are within this many standard deviations of the best. 0 and -1 turn
-    this off."""
-    xtc_probability: Fraction | None = None
-    """How often the XTC sampler drops the likeliest tokens. The default is 0, which means never."""
-    xtc_threshold: Fraction | None = None
-    """Of the tokens that are at least this likely, XTC keeps only the least likely one. The default is
-    0.1."""
-    dry_multiplier: Weight | None = None
-    """The strength of DRY, a penalty on repeating a run of tokens. The default is 0, which turns it off."""
-    dry_base: Weight | None = None
-    """The factor by which the DRY penalty grows with each token of the run. The default is 1.75."""
-    dry_allowed_length: Amount | None = None
-    """The longest repeated run that DRY does not penalize. The default is 2."""
-    dry_penalty_last_n: LookBack | None = None
-    """How many recent tokens DRY looks at. The default is 64, and -1 means all."""
-    dry_sequence_breakers: Annotated[SequenceBreakers, Also("--dry-sequence-breaker")] = ("\n", ":", '"', "*")
-    """A text that ends a run for DRY. Repeat the flag for each text, or write none. The defaults are a
-    newline, a colon, a double quote and an asterisk."""
-    dynatemp_range: Weight | None = None
-    """How far the temperature may move up or down with the entropy. The default is 0, which keeps it
-    fixed."""
-    dynatemp_exponent: Annotated[Weight | None, Also("--dynatemp-exp")] = None
-    """The power to which the entropy is raised for the dynamic temperature. The default is 1."""
-    adaptive_target: Annotated[float, Field(ge=-1, le=1)] | None = None
-    """The probability that the adaptive_p sampler aims for, if --samplers includes it. A value below 0 turns
-    it off."""
-    adaptive_decay: Annotated[float, Field(ge=0, le=0.99)] | None = None
-    """How slowly the adaptive_p sampler forgets earlier tokens. The default is 0.9."""
-    mirostat: Annotated[int, Field(ge=0, le=2)] | None = None
-    """With 1 or 2, that version of Mirostat replaces every sampler except the temperature. The default is 0,
-    which turns it off."""
-    mirostat_tau: Annotated[Weight | None, Also("--mirostat-ent")] = None
-    """The entropy that Mirostat aims for. The default is 5."""
-    mirostat_eta: Annotated[Weight | None, Also("--mirostat-lr")] = None
-    """The learning rate of Mirostat. The default is 0.1."""
-    samplers: Annotated[SamplerOrder | None, Also("--sampler-seq", "--sampling-seq")] = None
-    """The samplers to run, in order. Write their names with semicolons between them, or write their letters.
-    The default is edskypmxt."""
     grammar: str | None = None
     """A GBNF grammar for requests that bring no grammar, schema or tools of their own."""
     grammar_file: File | None = None
     """Read the grammar from this file."""
-    no_cache_prompt: Annotated[bool, Also(opposites=("--cache-prompt",))] = False
+    no_cache_prompt: bool = False
     """Process each prompt from its start instead of reusing a cached prefix, unless the request sets
     cache_prompt."""
-    prefill_assistant: Annotated[bool, Also(opposites=("--no-prefill-assistant",))] = False
+    prefill_assistant: bool = False
     """If a conversation ends with a message from the assistant, continue that message, as llama-server does
     by default."""
     spm_infill: bool = False
     """For infill, put the suffix before the prefix. Some models were trained that way."""
-    seed: Annotated[Seed, Also("-s")] = None
+    seed: Seed = None
     """The random seed. With auto or -1, each reply gets a seed of its own."""
-    n_predict: Annotated[Annotated[Count | None, auto_when("-1")], Also("-n", "--predict")] = None
+    n_predict: Annotated[Count | None, auto_when("-1")] = None
     """The most tokens in a reply, if the request sets no limit. With auto or -1, only the context limits
     it."""
-    reasoning: Annotated[Switch, Also("-rea")] = "auto"
+    reasoning: Switch = "auto"
     """Whether the model thinks before it answers. With auto, the chat template decides."""
     reasoning_effort: Annotated[str | None, spelled(default=None)] = None
     """How hard the model thinks, such as low, medium or high. By default the chat template decides."""
@@ -450,13 +386,13 @@ class Settings(SettingsBase):
     sleep_idle_seconds: Annotated[Positive | None, auto_when("0", "-1")] = None
     """Free the GPU after this long without a request. The next request loads the model again. With auto, 0 or
     -1, the server never sleeps."""
-    log_json: Annotated[bool, Also("--log-jsonl", opposites=("--no-log-jsonl",))] = False
+    log_json: bool = False
     """Write the log as JSON, with one object on each line."""
     log_file: File | None = None
     """Append the log to this file as well."""
     log_prompts: bool = False
     """Log the messages or the prompt of each request."""
-    verbose: Annotated[bool, Also("-v", "--log-verbose")] = False
+    verbose: bool = False
     """Log llama.cpp's own detailed messages too."""
 
     emulated_link_gibs: Positive | None = None

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Collection, Iterable
 
-from expertd.server.settings.llama_flags import HARMLESS, HARMLESS_WITH_VALUE
+from expertd.server.settings.spellings import HARMLESS, HARMLESS_WITH_VALUE
 
 TYPO, RESEMBLANCE = 0.8, 0.7  # difflib's ratios
 MOST_OFFERED = 3

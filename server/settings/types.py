@@ -11,11 +11,12 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
 from expertd.engine.protocol.config import POLICIES
 from expertd.engine.protocol.overrides import csv_items, parse_kv, tensor_rules
-from expertd.engine.protocol.text import MAX_BREAKERS, sampler_order
 from expertd.server.middleware.origins import host_name
-from expertd.server.settings.llama_variables import FALSE, TRUE
+from expertd.server.sampling import MAX_BREAKERS
 
 T = TypeVar("T")
+
+TRUE, FALSE = ("on", "enabled", "true", "1"), ("off", "disabled", "false", "0")  # llama-server's
 
 
 def _items(value: Any, split: Callable[[str], list[str]] = lambda text: text.split(",")) -> Any:
@@ -111,7 +112,6 @@ Positive = Annotated[float, Field(gt=0)]
 # llama-server's ways of asking for the model's own value: 0 for a frequency, and below 0 for a factor.
 Frequency = Auto[Annotated[float, Field(ge=0), AfterValidator(lambda number: number or None)]]
 Factor = Auto[Annotated[float, AfterValidator(lambda number: None if number < 0 else number)]]
-Fraction = Annotated[float, Field(ge=0, le=1)]
 File = Annotated[Path, AfterValidator(lambda path: Path(os.path.expanduser(path)))]  # noqa: PTH111
 Key = Annotated[SecretStr, AfterValidator(_key)]
 Keys = Annotated[tuple[Key, ...], BeforeValidator(partial(_items, split=csv_items))]
@@ -123,10 +123,6 @@ ImageHost = Annotated[str, AfterValidator(_image_host)]
 Origin = Annotated[str, AfterValidator(_origin)]
 Policy = Annotated[str, AfterValidator(_policy)]
 Parts = Annotated[Items[Annotated[float, Field(ge=0)]], BeforeValidator(_slashes_as_commas)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-Weight = Annotated[float, Field(ge=0, le=100)]
-LookBack = Annotated[int, Field(ge=-1, lt=1 << 31)]
-SamplerOrder = Annotated[str | tuple[str, ...], AfterValidator(sampler_order)]
 SequenceBreakers = Annotated[tuple[str, ...], Field(max_length=MAX_BREAKERS), BeforeValidator(_breakers)]
 Switch = Annotated[
     Literal["on", "off", "auto"],

@@ -9,7 +9,8 @@ from bench.harness.servers import serve
 from expertd.engine.protocol.config import DraftConfig
 from expertd.engine.protocol.errors import UserError
 from expertd.server.engine_config import engine_config
-from expertd.server.settings.sources import add_flags, load_settings
+from expertd.server.settings.flags import add_flags
+from expertd.server.settings.sources import load_settings
 from tests.engine.heads import write_head
 from tests.parrot import drone, say, write_parrot
 

@@ -94,7 +94,7 @@ class Traffic:
 
     async def _next_request(self) -> Generate:
         turn, question = next(self._turns)
-        options = Options(temperature=0.8, seed=turn)
+        options = Options({"temperature": 0.8}, seed=turn)
         try:
             prompt = await self._text.prepare(Chat([{"role": "user", "content": question}], options=options))
         except BadInput:  # the model has no template, or one that wants more than a question

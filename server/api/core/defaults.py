@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from expertd.engine.protocol.text import Chat, Json, Options, Raw, Sampling, is_unfinished
+from expertd.engine.protocol.text import Chat, Json, Options, Raw, is_unfinished
 
 # Template arguments that say the same thing as a reasoning effort.
 _EFFORT_KWARGS = frozenset({"reasoning_effort", "enable_thinking"})
@@ -13,7 +13,7 @@ _EFFORT_KWARGS = frozenset({"reasoning_effort", "enable_thinking"})
 class Defaults:
     """Server-wide settings, named after llama-server's flags. They beat the GGUF's; a request beats them."""
 
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Json = field(default_factory=dict)
     n_predict: int | None = None  # -1 is no limit
     reasoning: Literal["on", "off", "auto"] = "auto"
     reasoning_effort: str | None = None
@@ -29,11 +29,10 @@ class Defaults:
     embd_token_ids: bool = False
 
     def fill_options(self, options: Options) -> Options:
-        unset = {name: value for name, value in vars(self.sampling).items() if getattr(options, name) is None}
         seed = self.seed if options.seed is None else options.seed
         seed = None if seed == -1 else seed  # -1 asks for a random one
         reuses = not self.no_cache_prompt if options.cache_prompt is None else options.cache_prompt
-        return replace(options, **unset, seed=seed, cache_prompt=reuses)
+        return replace(options, sampling=self.sampling | options.sampling, seed=seed, cache_prompt=reuses)
 
     def fill(self, request: Chat | Raw) -> Chat | Raw:
         options = self.fill_options(request.options)

@@ -1,22 +1,13 @@
 """The fields that every dialect has, or takes over from llama-server: how to sample and how to stream."""
 
-import json
 from collections.abc import Iterable, Mapping
-from dataclasses import fields
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from expertd.engine.protocol.text import (
-    MAX_BREAKERS,
-    BadInput,
-    Continuation,
-    Json,
-    Options,
-    Sampling,
-    sampler_order,
-)
+from expertd.engine.protocol.text import BadInput, Continuation, Json, Options
 from expertd.server.api.core.body import Body, Fields, Items, Refusal
+from expertd.server.sampling import Sampling
 
 INT32_MAX = 2**31 - 1
 INT64_MAX = 2**63 - 1
@@ -24,13 +15,6 @@ INT64_MAX = 2**63 - 1
 Schema = Json | bool
 TokenId = Annotated[int, Field(ge=0, le=INT32_MAX)]
 Bias = Annotated[float, Field(ge=-100, le=100, strict=True)]
-Window = Annotated[int, Field(ge=-1, le=INT32_MAX, description="Tokens. -1 is the whole context.")]
-Breakers = Annotated[
-    Items[str],
-    Field(max_length=MAX_BREAKERS),
-    # text-generation-webui's clients send the list as JSON text.
-    BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value),
-]
 
 _CONSTRAINTS = "Give a JSON schema as the format of the reply, or GBNF in grammar."
 
@@ -62,7 +46,7 @@ class ResponseFormat(Fields):
         return {"type": "object"} if schema is None else schema
 
 
-class GenerationRequest(Body):
+class GenerationRequest(Body, Sampling, use_attribute_docstrings=False):  # reading them slows the start
     refused: ClassVar[Mapping[str, Refusal]] = {
         "best_of": Refusal("Use n, and choose by the logprobs.", (1,)),
         "echo": Refusal("Only /v1/completions repeats its prompt.", (False,)),
@@ -81,33 +65,6 @@ class GenerationRequest(Body):
     stream: bool = False
     sse_ping_interval: float = Field(10, le=3600, description="Seconds of silence before a heartbeat.")
     seed: int | None = Field(None, ge=-INT64_MAX - 1, le=INT64_MAX, description="-1 is random.")
-    temperature: float | None = Field(None, ge=0, le=2)
-    top_k: int | None = Field(None, ge=-1, le=INT32_MAX)
-    top_p: float | None = Field(None, ge=0, le=1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    repeat_penalty: float | None = Field(
-        None, ge=0.01, le=100, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
-    )
-    repeat_last_n: Window | None = None
-    typical_p: float | None = Field(None, ge=0, le=1)
-    top_n_sigma: float | None = Field(None, ge=-1, le=100)
-    xtc_probability: float | None = Field(None, ge=0, le=1)
-    xtc_threshold: float | None = Field(None, ge=0, le=1)
-    dry_multiplier: float | None = Field(None, ge=0, le=100)
-    dry_base: float | None = Field(None, ge=0, le=100)
-    dry_allowed_length: int | None = Field(None, ge=0, le=INT32_MAX)
-    dry_penalty_last_n: Window | None = None
-    dry_sequence_breakers: Breakers | None = None
-    dynatemp_range: float | None = Field(None, ge=0, le=100)
-    dynatemp_exponent: float | None = Field(None, ge=0, le=100)
-    adaptive_target: float | None = Field(None, ge=-1, le=1)
-    adaptive_decay: float | None = Field(None, ge=0, le=0.99)
-    mirostat: int | None = Field(None, ge=0, le=2)
-    mirostat_tau: float | None = Field(None, ge=0, le=100)
-    mirostat_eta: float | None = Field(None, ge=0, le=100)
-    samplers: Annotated[str | Items[str], AfterValidator(sampler_order)] | None = None
     logit_bias: dict[TokenId, Bias] = Field({}, fail_fast=True)
     ignore_eos: bool = False
     stop_token_ids: Items[TokenId] = Field([])
@@ -121,7 +78,7 @@ class GenerationRequest(Body):
 
     def options(self, stops: Iterable[str] = ()) -> Options:
         return Options(
-            **{field.name: getattr(self, field.name) for field in fields(Sampling)},
+            sampling=self.sampling(),
             seed=self.seed,
             logit_bias=self.logit_bias,
             ignore_eos=self.ignore_eos,

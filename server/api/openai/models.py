@@ -28,7 +28,8 @@ async def properties(inference: CurrentInference) -> Json:
     """The part of llama-server's reply that describes the model."""
     n_ctx, info = inference.context_length(), inference.text.info
     flags = asdict(inference.defaults.fill_options(Options()))
-    params = info.sampling_defaults | {name: value for name, value in flags.items() if value is not None}
+    params = info.sampling_defaults | flags.pop("sampling")
+    params |= {name: value for name, value in flags.items() if value is not None}
     return {
         "default_generation_settings": {
             "n_ctx": n_ctx,

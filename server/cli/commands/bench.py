@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from expertd.server.cli.trace_flags import number
-from expertd.server.settings.sources import add_flags
+from expertd.server.settings.flags import add_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,8 @@ import argparse
 
 from expertd.engine.protocol.errors import UserError
 from expertd.server.cli.text import printable, readable_size
-from expertd.server.settings.sources import add_flags, configure
+from expertd.server.settings.flags import add_flags
+from expertd.server.settings.sources import configure
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,8 @@
 import argparse
 
 from expertd.engine.system.startup import importing
-from expertd.server.settings.sources import add_flags, configure, flagged
+from expertd.server.settings.flags import add_flags
+from expertd.server.settings.sources import configure, flagged
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

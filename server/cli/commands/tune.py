@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from expertd.engine.protocol.errors import UserError
 from expertd.server.files import read_text
 from expertd.server.settings.schema import Settings
-from expertd.server.settings.sources import add_flags, load_settings
+from expertd.server.settings.sources import load_settings
 
 if TYPE_CHECKING:
     from expertd.server.cli.admin_client import AdminClient
@@ -84,9 +84,8 @@ def _job_id(text: str) -> str:
 def _connect(args: argparse.Namespace) -> "AdminClient":
     from expertd.server.cli.admin_client import AdminClient
 
-    add_flags(serve := argparse.ArgumentParser())
     given = {name: value for name in _SETTINGS if (value := getattr(args, name, None))}
-    settings = load_settings(serve.parse_args([], argparse.Namespace(**given)))
+    settings = load_settings(argparse.Namespace(**given))
     host = settings.host.strip("[]")
     host = _EVERY_ADDRESS.get(host, host)
     url = args.url or f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"

@@ -24,7 +24,8 @@ from expertd.engine.models.removal import plan_removal
 from expertd.engine.protocol.errors import UserError
 from expertd.server.cli.program import parse
 from expertd.server.engine_config import engine_config
-from expertd.server.settings.sources import add_flags, load_settings
+from expertd.server.settings.flags import add_flags
+from expertd.server.settings.sources import load_settings
 from tests.engine.stand_in_hub import StandInHub
 
 RESOLVE = (

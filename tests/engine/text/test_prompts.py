@@ -99,7 +99,7 @@ async def test_the_models_own_defaults_give_way_to_the_request(tmp_path):
     metadata = {"general.sampling.temp": 0.5, "general.sampling.top_k": 20}
     async with running(write_vocabulary(tmp_path / "model.gguf", **metadata)) as helper:
         assert helper.info.sampling_defaults == {"temperature": 0.5, "top_k": 20}
-        sampling = (await helper.prepare(Chat(USER, options=Options(temperature=0)))).sampling
+        sampling = (await helper.prepare(Chat(USER, options=Options({"temperature": 0})))).sampling
     assert (sampling["temperature"], sampling["top_k"]) == (0, 20)
 
 
@@ -161,4 +161,4 @@ async def test_a_bad_model_or_template_stops_the_start(path, tmp_path):
 async def test_a_sampling_setting_that_llama_cpp_refuses_is_not_blamed_on_the_prompt(path, kind, prompt):
     async with running(path, template(QWEN)) as text:
         with pytest.raises(BadInput, match="sampling setting is out of range"):
-            await text.prepare(kind(prompt, options=Options(repeat_penalty=0)))
+            await text.prepare(kind(prompt, options=Options({"repeat_penalty": 0})))

@@ -1,6 +1,6 @@
 import pytest
 
-from expertd.engine.protocol.text import Chat, Options, Sampling
+from expertd.engine.protocol.text import Chat, Options
 from expertd.server.api.core.defaults import Defaults
 from tests.chats import user
 
@@ -22,6 +22,6 @@ def test_reasoning_is_a_default_that_a_request_beats(reasoning, asked, thinks):
 
 
 def test_a_requests_zero_beats_the_servers_penalty():
-    defaults = Defaults(Sampling(presence_penalty=1.5, frequency_penalty=0.5))
-    filled = defaults.fill_options(Options(presence_penalty=0))
-    assert (filled.presence_penalty, filled.frequency_penalty) == (0, 0.5)
+    defaults = Defaults({"presence_penalty": 1.5, "frequency_penalty": 0.5})
+    filled = defaults.fill_options(Options({"presence_penalty": 0}))
+    assert filled.sampling == {"presence_penalty": 0, "frequency_penalty": 0.5}

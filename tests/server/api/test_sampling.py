@@ -4,7 +4,7 @@ import pytest
 
 from bench.harness.servers import serve
 from bench.synthetic import IM_START
-from expertd.engine.protocol.text import sampler_order
+from expertd.server.sampling import sampler_order
 from tests.chats import both_ways, chat, function, refusal, user
 from tests.dialects import message, respond
 from tests.parrot import drone, say, token

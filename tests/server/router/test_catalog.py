@@ -122,7 +122,7 @@ def test_a_flag_beats_a_section_which_beats_the_shared_one_and_variables(listed)
 @pytest.mark.parametrize(
     ("line", "told"),
     [
-        ("c = many", "ctx-size in [a] in"),
+        ("c = many", "c in [a] in"),
         ("lora = x.gguf", "--lora, which is unsupported"),
         ("api-key = private", "for the whole server"),
         ("LLAMA_ARG_API_KEY_FILE = keys.txt", "for the whole server"),
@@ -140,7 +140,11 @@ def test_a_mistake_costs_only_its_own_model(listed, line, told):
 
 @pytest.mark.parametrize(
     ("ini", "told"),
-    [("[a]\n--jinja", "line 2 of"), ("[*]\nc = many", "ctx-size in"), ("[a]\nalias = b", "already names b")],
+    [
+        ("[a]\n--jinja", "line 2 of"),
+        ("[*]\nc = many", r"c in \[\*\] in"),
+        ("[a]\nalias = b", "already names b"),
+    ],
 )
 def test_a_mistake_that_touches_all_stops_the_start(listed, ini, told):
     with pytest.raises(UserError, match=told):

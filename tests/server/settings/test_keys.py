@@ -8,10 +8,10 @@ import pytest
 from expertd.engine.protocol.errors import UserError
 from expertd.server.cli.program import parse
 from expertd.server.settings import sources
-from expertd.server.settings.flags import choices_of, flag_parser, flags_of
-from expertd.server.settings.keys import COMMANDS
+from expertd.server.settings.flags import choices_of
 from expertd.server.settings.presets import ACCESS, Preset, read_presets
 from expertd.server.settings.schema import Settings
+from expertd.server.settings.spellings import FLAGS, flags_of
 from tests.server.settings.test_settings import refusal, settings, toml  # noqa: F401
 
 # A value that is not the default, for the settings that take no "9".
@@ -31,18 +31,17 @@ RIVALS = ("chat_template_file", "rope_freq_scale", "grammar_file")
 
 
 def load(*words):
-    return sources.load_settings(flag_parser().parse_args(words))
+    return sources.load_settings(parse(["serve", *words]))
 
 
 def rounds():
     """Every flag, in lists that set nothing twice. The value of a switch is None."""
     by_setting = {}
-    for flag, action in flag_parser()._option_string_actions.items():
-        if flag not in (*COMMANDS, "--config"):
-            choices = choices_of(action.dest) if action.dest in Settings.model_fields else []
-            value = VALUES.get(action.dest, choices[1] if choices else "9")
-            queue = by_setting.setdefault(flag if action.dest == "ignored" else action.dest, [])
-            queue.append((flag, None if action.nargs == 0 else value))
+    for flag, (name, turns) in FLAGS.items():
+        if flag != "--config":
+            choices = choices_of(name) if name in Settings.model_fields else []
+            value = VALUES.get(name, choices[1] if choices else "9")
+            by_setting.setdefault(name, []).append((flag, value if turns is None else None))
     yield [by_setting[name].pop() for name in RIVALS]
     yield by_setting.pop("models_dir") + by_setting.pop("models_preset")  # which no model may stand beside
     yield by_setting.pop("direct_io")[:1]  # alone, since --load-mode beats these
@@ -54,7 +53,7 @@ def rounds():
 
 @pytest.mark.parametrize("spell", [str, lambda key: key.replace("-", "_").upper()], ids=["plain", "shouted"])
 def test_every_flag_means_the_same_as_a_key(spell, tmp_path, toml):  # noqa: F811
-    seen, actions = set(), flag_parser()._option_string_actions
+    seen = set()
     for flags in rounds():
         seen |= {flag for flag, _ in flags}
         expected = load(*(f"{flag}={value}" if value else flag for flag, value in flags))
@@ -62,7 +61,7 @@ def test_every_flag_means_the_same_as_a_key(spell, tmp_path, toml):  # noqa: F81
         keys = {spell(flag.lstrip("-")): value for flag, value in flags}.items()
         text = "".join(f"{key} = {json.dumps(value or True)}\n" for key, value in keys)
         assert load(*toml(text).split()).model_dump() | {"config": None} == expected.model_dump()
-        flags = [(flag, value) for flag, value in flags if actions[flag].dest not in ACCESS]
+        flags = [(flag, value) for flag, value in flags if FLAGS[flag].name not in ACCESS]
         expected = load(*(f"{flag}={value}" if value else flag for flag, value in flags))
         keys = {spell(flag.lstrip("-")): value for flag, value in flags}.items()
         # In a preset, as in llama-server, C is --cpu-mask.
@@ -70,7 +69,7 @@ def test_every_flag_means_the_same_as_a_key(spell, tmp_path, toml):  # noqa: F81
         (ini := tmp_path / "presets.ini").write_text(text)
         preset = Preset(Settings()).overlaid(read_presets(ini)["*"], "a preset")
         assert preset.settings.model_dump() == expected.model_dump()
-    assert seen == actions.keys() - {*COMMANDS, "--config"}
+    assert seen == FLAGS.keys() - {"--config"}
 
 
 @pytest.mark.parametrize(
@@ -102,11 +101,11 @@ def test_the_log_names_the_keys_that_change_nothing(toml, caplog, monkeypatch): 
         ("jinja = 'perhaps'", "should be true or false"),
         ("[metrics]\nport = 1", "put its keys at the top level"),
         ("list_devices = true", "run `expertd serve --list-devices`"),
-        ("```toml\nport = 1\n```", "Remove the ``` lines"),
-        ("port = 1\n--jinja", "as in jinja = true"),
-        ("jinja = True\n", "in lower case"),
-        ("moe_cache_cpu_share = 0,5\n", "without a comma"),
-        (r'ot = "blk\.1=CPU"', "in single quotes"),
+        ("```toml\nport = 1\n```", "at line 1, column 1"),
+        ("port = 1\n--jinja", "jinja = true"),
+        ("jinja = True\n", "jinja = true"),
+        ("moe_cache_cpu_share = 0,5\n", "at line 1, column 24"),
+        (r'ot = "blk\.1=CPU"', "model = 'in plain quotes'"),
         ("alias = 7", "it should be text, in quotes"),
         ("moe_cache_cpu_share = '0,5'", "without a comma"),
         ("a = 'x'\nalias = 'y'", "set twice"),

@@ -54,6 +54,11 @@ def test_auto_as_a_flag_undoes_a_value_from_the_file(toml):
     assert settings(toml("moe_cache_mib = 512") + " --moe-cache-mib auto").moe_cache_mib is None
 
 
+def test_a_variable_is_named_after_the_first_flag(monkeypatch):
+    monkeypatch.setenv("EXPERTD_TEMP", "3")
+    assert settings("--top-k 5").sampling().items() >= {"temperature": 3, "top_k": 5}.items()
+
+
 def test_the_file_can_be_named_by_a_variable(toml, monkeypatch):
     monkeypatch.setenv("EXPERTD_CONFIG", toml("port = 1").split()[1])
     assert settings().port == 1
@@ -90,9 +95,9 @@ def test_a_tilde_is_the_home_folder(toml):
         ("moe_cache_mb = 1", "did you mean moe_cache_mib?"),
         ("[server]\nport = 1", "put its keys at the top level"),
         ("port = 1\nPORT = 2", "set twice"),
-        ("host = localhost", "Text values need quotes"),
-        ("port =\u00a08080", "no-break space"),
-        ("alias = \u201cq\u201d", "curly quote"),
+        ("host = localhost", "in plain quotes"),
+        ("port =\u00a08080", "at line 1, column 7"),
+        ("alias = \u201cq\u201d", "in plain quotes"),
         ("port = 'eighty'", "settings.toml cannot be 'eighty'"),
         ("threads = true", "cannot be True"),
         ("alias = 'é'".encode("latin-1"), "save it as UTF-8"),

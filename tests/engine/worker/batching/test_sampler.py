@@ -8,6 +8,7 @@ from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.messages import Failed, Finished, Generate, Token
 from expertd.engine.protocol.text import Chat, Options, Raw
+from expertd.server.sampling import Sampling
 from tests.engine.dialects import USER, joined, running, template, tool
 from tests.engine.engines import ask
 
@@ -38,8 +39,9 @@ async def generate(engine, prompt, count, choice=0):
     return [event.token for event in events if isinstance(event, Token)]
 
 
-async def complete(engine, helper, choice=0, **options):
-    return await generate(engine, await helper.prepare(Raw("Hi", options=Options(**options))), 16, choice)
+async def complete(engine, helper, choice=0, **given):
+    options = Options({name: given.pop(name) for name in Sampling.model_fields if name in given}, **given)
+    return await generate(engine, await helper.prepare(Raw("Hi", options=options)), 16, choice)
 
 
 async def reply(engine, helper, chat):
@@ -80,7 +82,7 @@ async def test_ignore_eos(engine, helper):
 async def test_a_schema_binds_what_follows_the_budgeted_thoughts(engine, helper):
     properties = {"code": {"type": "string", "pattern": r"^\d{3}$"}, "ok": {"type": "boolean"}}
     schema = {"type": "object", "properties": properties, "required": ["code", "ok"]}
-    options = Options(temperature=0, logit_bias={ord("z"): 50, ord("}"): -100})
+    options = Options({"temperature": 0}, logit_bias={ord("z"): 50, ord("}"): -100})
     thought, content, _ = await reply(
         engine, helper, Chat(USER, json_schema=schema, reasoning_budget=9, options=options)
     )
