@@ -55,7 +55,7 @@ _REPEAT_PENALTY = AliasChoices("repeat_penalty", "repetition_penalty")
 class Sampling(BaseModel, use_attribute_docstrings=True):
     """None takes the server's default, or else the GGUF's, or else llama.cpp's.
 
-    engine/native/bridge/sampler.cpp reads each field by its name.
+    engine/native/bridge/text/sampler.cpp reads each field by its name.
     """
 
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None

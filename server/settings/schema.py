@@ -48,7 +48,7 @@ class Settings(SettingsBase, Sampling):
     # A flag takes these two more freely than a request does.
     temperature: Annotated[float, Field(ge=0)] | None = None
     """The sampling temperature. This and the next four settings default to the values in the model's file."""
-    dry_sequence_breakers: SequenceBreakers = ("\n", ":", '"', "*")
+    dry_sequence_breakers: SequenceBreakers = ("\n", ":", '"', "*")  # type: ignore[assignment]
     """A text that ends a run for DRY. Repeat the flag for each text, or write none. The defaults are a
     newline, a colon, a double quote and an asterisk."""
 
