@@ -1,6 +1,6 @@
 #include "context.h"
 
-#include "../cache/context/meter.h"
+#include "../cache/context/runtime.h"
 
 #include <utility>
 
@@ -19,7 +19,7 @@ bytes_by_type by_type(const scratch_sizes & sizes) {
 
 } // namespace
 
-meter & meter_of(const llama_context & ctx) { return *ctx.meter; }
+expert_runtime & runtime_of(const llama_context & ctx) { return *ctx.runtime; }
 
 const std::vector<ggml_backend_t> & backends_of(const llama_context & ctx) { return ctx.backend_ptrs; }
 
@@ -41,7 +41,7 @@ void set_limits(llama_context & ctx, uint32_t n_ctx, uint32_t n_batch) {
 
 void release_buffers(llama_context & ctx) {
     ctx.synchronize();
-    ctx.meter->uploads().release();
+    ctx.runtime->uploads.release();
     ctx.sched.reset();
     ctx.sched_need_reserve = true;
 }
@@ -53,10 +53,10 @@ void reserve_buffers(llama_context & ctx, uint32_t n_chunk) {
 }
 
 compute_memory held_compute(const llama_context & ctx) {
-    compute_memory held{ {}, {}, by_type(ctx.meter->scratch()) };
+    compute_memory held{ {}, {}, by_type(ctx.runtime->scratch()) };
     for (size_t i = 0; ctx.sched && i < ctx.backend_ptrs.size(); ++i) {
         held.buffers[ctx.backend_buft[i]] += ggml_backend_sched_get_buffer_size(ctx.sched.get(), ctx.backend_ptrs[i]);
-        held.lookahead[ctx.backend_buft[i]] += ctx.meter->uploads().held_bytes(ctx.backend_ptrs[i]);
+        held.lookahead[ctx.backend_buft[i]] += ctx.runtime->uploads.held_bytes(ctx.backend_ptrs[i]);
     }
     return held;
 }
@@ -71,7 +71,7 @@ compute_memory measure_compute(llama_context & ctx, llama_memory_i & memory, uin
                                                                  ctx.graph_max_nodes(), cparams.pipeline_parallel, cparams.op_offload)));
     llama_moe_cache_ptr hidden = with_cache ? nullptr : std::move(ctx.moe_cache);
     ctx.graph_reserve(n_chunk, cparams.n_seq_max, std::min(n_chunk, cparams.n_outputs_max), memory.init_full().get(), true, bytes.data());
-    compute_memory measured{ {}, ctx.meter->uploads().lookahead_bytes(ctx.model, n_chunk), measured_scratch(ctx) };
+    compute_memory measured{ {}, ctx.runtime->uploads.lookahead_bytes(ctx.model, n_chunk), measured_scratch(ctx) };
     if (hidden) {
         ctx.moe_cache = std::move(hidden);
     }

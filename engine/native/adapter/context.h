@@ -7,7 +7,7 @@ namespace expertd {
 
 using bytes_by_type = std::map<ggml_backend_buffer_type_t, size_t>;
 
-meter & meter_of(const llama_context &);
+expert_runtime & runtime_of(const llama_context &);
 
 const std::vector<ggml_backend_t> & backends_of(const llama_context &);
 ggml_backend_t                      backend_of(const llama_context &, ggml_backend_dev_t);

@@ -4,7 +4,7 @@
 
 #include "bridge/pinned.h"
 #include "bridge/reply.h"
-#include "cache/context/meter.h"
+#include "cache/context/clock.h"
 #include "cache/cpu/pool.h"
 #include "cache/uploads/copier.h"
 #include "ggml-alloc.h"

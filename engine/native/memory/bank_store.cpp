@@ -2,7 +2,7 @@
 
 #include "../adapter/context.h"
 #include "../cache/context/layers.h"
-#include "../cache/context/meter.h"
+#include "../cache/context/runtime.h"
 #include "../cache/graph/group_banks.h"
 #include "llama-model.h"
 
@@ -79,12 +79,12 @@ size_t bank_store::fill() {
         const size_t     size  = each.tensor->nb[2];
         for (const auto & [address, at] : each.slots) {
             if (!moved.count(address)) {
-                meter_of(ctx_).uploads().upload(each.backend, { each.tensor, at.slot * size, at.weights, at.expert * size, size });
+                runtime_of(ctx_).uploads.upload(each.backend, { each.tensor, at.slot * size, at.weights, at.expert * size, size });
                 bytes += size;
             }
         }
     }
-    meter_of(ctx_).uploads().finish();
+    runtime_of(ctx_).uploads.finish();
     for (const contents & each : wanted) {
         ggml_backend_synchronize(each.backend);
     }

@@ -1,6 +1,6 @@
 #include "workspace.h"
 
-#include "../cache/context/meter.h"
+#include "../cache/context/runtime.h"
 #include "llama-kv-cache.h"
 #include "llama-model.h"
 
@@ -87,7 +87,7 @@ void workspace::resize_kv(sizes wanted) {
 }
 
 void workspace::reserve(sizes wanted) {
-    meter_of(ctx_).uploads().lend(wanted.lookahead);
+    runtime_of(ctx_).uploads.lend(wanted.lookahead);
     reserve_buffers(ctx_, wanted.n_chunk);
 }
 

@@ -3,7 +3,7 @@
 #include "../../adapter/context.h"
 #include "layers.h"
 #include "llama-model.h"
-#include "meter.h"
+#include "runtime.h"
 
 #include <algorithm>
 #include <limits>
@@ -16,7 +16,7 @@ live_cache::live_cache(llama_context & ctx, counters & counts, size_t margin) :
     counts_(counts),
     layout_(policy() ? policy()->layout() : find_layout(ctx.get_model(), backends_of(ctx))),
     banks_(ctx, margin) {
-    meter_of(ctx_).attach(counts_, layout_);
+    runtime_of(ctx_).meter.attach(counts_, layout_);
     count_slots();
 }
 
@@ -54,7 +54,7 @@ size_t live_cache::largest_size(size_t margin) const {
     return size_t(largest);
 }
 
-double live_cache::time_cpu() { return meter_of(ctx_).time_cpu(ctx_.n_threads()); }
+double live_cache::time_cpu() { return runtime_of(ctx_).time_cpu(ctx_.n_threads()); }
 
 snapshot live_cache::save() const { return policy() ? policy()->save() : parked_; }
 
@@ -115,7 +115,7 @@ const std::vector<uint16_t> & live_cache::take_lookups() {
     const int64_t start = now_ns();
     count_slots();
     counts_.meter_ns += now_ns() - start;
-    return meter_of(ctx_).take_lookups();
+    return runtime_of(ctx_).meter.take_lookups();
 }
 
 void live_cache::count_slots() {

@@ -22,7 +22,7 @@ class live_cache {
     // The largest size that leaves `margin` bytes free on each device.
     size_t largest_size(size_t margin) const;
 
-    double time_cpu(); // as meter::time_cpu
+    double time_cpu(); // as expert_runtime::time_cpu
 
     bool     is_on() const { return policy(); }
     snapshot save() const;

@@ -1,19 +1,8 @@
 #include "meter.h"
 
-#include "../cpu/splits.h"
-#include "../graph/dispatch.h"
-
 #include <algorithm>
-#include <chrono>
 #include <cstdlib>
 #include <cstring>
-#include <utility>
-
-#include "../../emulator/hooks.h"
-
-// Added by the patch. Not in ggml's header, where it would make every backend compile again.
-extern "C" void ggml_backend_sched_set_compute_callback(
-    ggml_backend_sched_t, ggml_status (*)(ggml_backend_t, ggml_cgraph *, void *), void *);
 
 namespace expertd {
 namespace {
@@ -39,12 +28,6 @@ struct stopwatch {
 
 } // namespace
 
-int64_t now_ns() {
-    return ggml_emulator.now_ns ? ggml_emulator.now_ns() : std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
-}
-
-meter::meter(const std::vector<ggml_backend_t> & backends) : uploads_(backends, *this), has_device_(backends.size() > 1) {}
-
 void meter::attach(counters & shared, const cache_layout & layout) {
     counts_ = &shared;
     recorded_.assign(max_layers, false);
@@ -52,15 +35,6 @@ void meter::attach(counters & shared, const cache_layout & layout) {
         for (const int32_t layer : group.layers) {
             recorded_[layer] = true;
         }
-    }
-}
-
-void meter::install(ggml_backend_sched_t sched) {
-    if (has_device_) {
-        const auto callback = [](ggml_backend_t backend, ggml_cgraph * split, void * self) {
-            return static_cast<meter *>(self)->compute(backend, split);
-        };
-        ggml_backend_sched_set_compute_callback(sched, callback, this);
     }
 }
 
@@ -107,56 +81,6 @@ void meter::copied(const ggml_tensor * weights, size_t uploaded_bytes) {
     }
 }
 
-void meter::begin(ggml_backend_sched_t sched, ggml_cgraph * graph, llama_moe_cache * cache, int n_threads, bool has_several_tokens) {
-    n_threads_ = n_threads;
-    if (has_device_ && has_several_tokens) { // one token's is too little to be worth a pass over its graph
-        grow_scratch(scratch_, sched, graph);
-    }
-    uploads_.begin(sched, graph, cache);
-}
-
-void meter::end() {
-    pool_.rest();
-    uploads_.end();
-}
-
-bool meter::copy(const ggml_tensor * source, ggml_tensor * target) {
-    if (!(source->flags & caller_copies)) {
-        return false;
-    }
-    const auto * site = static_cast<const lookup_site *>(source->extra);
-    if (source == site->merge_mark) {
-        site->owner->merge(*site, *this);
-    } else {
-        site->owner->look_up(*site, target, *this);
-        looked_up_ = site;
-    }
-    return true;
-}
-
-double meter::time_cpu(int n_threads) {
-    constexpr int64_t long_enough_ns = 2'000'000; // for the helpers' waking to count little
-    return sample_ ? pool_.time(*sample_, n_threads, long_enough_ns) : 0;
-}
-
-ggml_status meter::compute(ggml_backend_t backend, ggml_cgraph * split) {
-    if (const lookup_site * site = std::exchange(looked_up_, nullptr)) {
-        return site->owner->compute(*site, split, *this);
-    }
-    if (ggml_backend_dev_type(ggml_backend_get_device(backend)) != GGML_BACKEND_DEVICE_TYPE_CPU) {
-        return ggml_backend_graph_compute_async(backend, split);
-    }
-    const int32_t     layer  = inspect(split);
-    const int64_t     start  = now_ns();
-    const ggml_status status = compute_on_cpu(backend, split, pool_, n_threads_);
-    if (layer >= 0) {
-        add(layer, &cache_stats::uncached_ns, now_ns() - start);
-    }
-    return status;
-}
-
-// Counts the experts that a CPU split reads, and returns the last of their layers, or -1. Runs before the split,
-// whose later nodes may reuse the memory of its ids.
 int32_t meter::inspect(ggml_cgraph * split) {
     const stopwatch clocked{ counts_->meter_ns };
     int32_t         layer = -1;

@@ -1,9 +1,9 @@
 #include "job.h"
 
+#include "../context/clock.h"
 #include "../policy/split.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <utility>
 
@@ -15,11 +15,9 @@ namespace {
 constexpr int64_t grain = 32, tiled_from = 8, most_rows = 1024;
 constexpr double  parts_a_thread = 2.5, least_cost = 64 << 10;
 
-// A task is overdue after twice the time that the waiting thread would take for it, and this.
+// A task is overdue after twice the time that the waiting thread would take for it, and this. That is by the real
+// clock, never the emulated machine's.
 constexpr int64_t grace_ns = 5'000;
-
-// Never the emulated machine's: threads lose their cores in real time.
-int64_t real_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
 
 // As llm_graph_context::build_amax_src1_f16.
 float half_precision_factor(const float * row, int64_t size) {

@@ -1,7 +1,6 @@
 #include "pool.h"
 
-#include "../../emulator/hooks.h"
-#include "../context/meter.h"
+#include "../context/clock.h"
 
 #include <linux/futex.h>
 #include <pthread.h>

@@ -60,9 +60,9 @@ class dispatcher {
                                 llama_moe_cache_build_experts_t, void * user_data);
 
     // A lookup's run, in this order: the copy of its routes, the split that reads them, and the copy of the CPU's result.
-    void        look_up(const lookup_site &, ggml_tensor * routes, meter &);
-    ggml_status compute(const lookup_site &, ggml_cgraph * split, meter &);
-    void        merge(const lookup_site &, meter &);
+    void        look_up(const lookup_site &, ggml_tensor * routes, expert_runtime &);
+    ggml_status compute(const lookup_site &, ggml_cgraph * split, expert_runtime &);
+    void        merge(const lookup_site &, expert_runtime &);
 
   private:
     group_banks & banks_of(int32_t layer) { return groups_[policy_.group_of(layer)]; }
@@ -70,11 +70,11 @@ class dispatcher {
     bool          splits(int32_t layer, int64_t n_tokens) const;
     ggml_tensor * placeholder(ggml_tensor *, lookup_site *) const;
 
-    void    plan_decode(const lookup_site &, const lookup &, ggml_tensor * routes, meter &);
-    void    plan_prompt(const lookup_site &, const lookup &, ggml_tensor * routes, meter &);
-    void    send_routes(const lookup_site &, const std::vector<int32_t> & slots, ggml_tensor * routes, meter &);
-    void    fetch_input(const lookup_site &, meter &);
-    int64_t run_job(const lookup_site &, meter &);
+    void    plan_decode(const lookup_site &, const lookup &, ggml_tensor * routes, expert_runtime &);
+    void    plan_prompt(const lookup_site &, const lookup &, ggml_tensor * routes, expert_runtime &);
+    void    send_routes(const lookup_site &, const std::vector<int32_t> & slots, ggml_tensor * routes, expert_runtime &);
+    void    fetch_input(const lookup_site &, expert_runtime &);
+    int64_t run_job(const lookup_site &, expert_runtime &);
 
     cache_policy &           policy_;
     std::vector<group_banks> groups_;

@@ -1,6 +1,6 @@
 #include "group_banks.h"
 
-#include "../context/meter.h"
+#include "../context/runtime.h"
 
 #include <algorithm>
 #include <numeric>
@@ -56,23 +56,23 @@ void group_banks::upload(int32_t layer, const std::vector<placed> & fills) const
     });
 }
 
-bool group_banks::stage(int32_t layer, const std::vector<placed> & fills, meter & meter) const {
-    const uint64_t staged = meter.counts().staged_bytes;
+bool group_banks::stage(int32_t layer, const std::vector<placed> & fills, expert_runtime & runtime) const {
+    const uint64_t staged = runtime.meter.counts().staged_bytes;
     for_each_run(banks_, experts_[layer], fills, [&](ggml_tensor * bank, size_t to, const ggml_tensor * host, size_t from, size_t size) {
-        meter.uploads().upload(backend_, { bank, to, host, from, size });
+        runtime.uploads.upload(backend_, { bank, to, host, from, size });
     });
-    return meter.counts().staged_bytes > staged;
+    return runtime.meter.counts().staged_bytes > staged;
 }
 
-void group_banks::prefetch(int32_t layer, const std::vector<placed> & fills, meter & meter) {
+void group_banks::prefetch(int32_t layer, const std::vector<placed> & fills, expert_runtime & runtime) {
     for (const placed & fill : fills) {
         for_each_run(banks_, experts_[layer], { fill }, [&](ggml_tensor * bank, size_t to, const ggml_tensor * host, size_t from, size_t size) {
-            prefetches_[fill.slot] = meter.uploads().prefetch(backend_, { bank, to, host, from, size });
+            prefetches_[fill.slot] = runtime.uploads.prefetch(backend_, { bank, to, host, from, size });
         });
-        meter.add(layer, &cache_stats::decode_upload_bytes, expert_bytes());
-        meter.counts().prefetched_bytes += expert_bytes();
+        runtime.meter.add(layer, &cache_stats::decode_upload_bytes, expert_bytes());
+        runtime.meter.counts().prefetched_bytes += expert_bytes();
     }
-    meter.uploads().advance_prefetches();
+    runtime.uploads.advance_prefetches();
 }
 
 void group_banks::await(int32_t slot, uploader & uploads) {
@@ -82,7 +82,7 @@ void group_banks::await(int32_t slot, uploader & uploads) {
 }
 
 group_banks::loan group_banks::borrow(int32_t layer, const std::vector<int32_t> & hits, const std::vector<int32_t> & misses,
-                                      meter & meter) {
+                                      expert_runtime & runtime) {
     std::vector<int32_t> slots = policy_.slots(layer), wanted = misses;
     const auto is_displaced    = [&](int32_t expert) { return slots[expert] >= n_slots_ - n_borrowed_; };
     // A hit in a borrowed slot needs one too.
@@ -97,13 +97,13 @@ group_banks::loan group_banks::borrow(int32_t layer, const std::vector<int32_t> 
         slots[expert] = n_slots_ - n_borrowed_ + fills.size();
         fills.push_back({ expert, slots[expert] });
     }
-    meter.add(layer, &cache_stats::prefill_upload_bytes, misses.size() * expert_bytes());
-    meter.add(layer, &cache_stats::restored_bytes, (wanted.size() - misses.size()) * expert_bytes());
+    runtime.meter.add(layer, &cache_stats::prefill_upload_bytes, misses.size() * expert_bytes());
+    runtime.meter.add(layer, &cache_stats::restored_bytes, (wanted.size() - misses.size()) * expert_bytes());
     return { slots, fills };
 }
 
 // Nothing else runs meanwhile, so this is where a prompt times the link.
-void group_banks::restore(meter & meter) {
+void group_banks::restore(expert_runtime & runtime) {
     if (n_borrowed_ == 0) {
         return;
     }
@@ -117,16 +117,16 @@ void group_banks::restore(meter & meter) {
                 fills.push_back({ expert, policy_.slots(layer)[expert] });
             }
         }
-        stage(layer, fills, meter);
-        meter.add(layer, &cache_stats::restored_bytes, fills.size() * expert_bytes());
+        stage(layer, fills, runtime);
+        runtime.meter.add(layer, &cache_stats::restored_bytes, fills.size() * expert_bytes());
         total += fills.size() * expert_bytes();
     }
-    meter.uploads().finish();
+    runtime.uploads.finish();
     ggml_backend_synchronize(backend_);
     n_borrowed_ = 0;
     if (total > 0) {
-        meter.add(layout_.layers[0], &cache_stats::prefill_timed_bytes, total);
-        meter.add(layout_.layers[0], &cache_stats::prefill_timed_ns, now_ns() - start);
+        runtime.meter.add(layout_.layers[0], &cache_stats::prefill_timed_bytes, total);
+        runtime.meter.add(layout_.layers[0], &cache_stats::prefill_timed_ns, now_ns() - start);
     }
 }
 

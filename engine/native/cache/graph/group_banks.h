@@ -6,7 +6,7 @@
 
 namespace expertd {
 
-class meter;
+class expert_runtime;
 
 // Queues a copy of consecutive experts within a device, between two tensors whose experts have one shape.
 void copy_slots(ggml_backend_t, ggml_tensor * source, int64_t from, ggml_tensor * target, int64_t to, int64_t count);
@@ -28,10 +28,10 @@ class group_banks {
     void upload(int32_t layer, const std::vector<placed> &) const;
 
     // The same for a prompt. True if workers have some of them, which the device must then wait for.
-    bool stage(int32_t layer, const std::vector<placed> &, meter &) const;
+    bool stage(int32_t layer, const std::vector<placed> &, expert_runtime &) const;
 
     // Uploads in the background. Before a slot is read or written in any other way, `await` it.
-    void prefetch(int32_t layer, const std::vector<placed> &, meter &);
+    void prefetch(int32_t layer, const std::vector<placed> &, expert_runtime &);
     void await(int32_t slot, uploader &);
 
     struct loan {
@@ -39,10 +39,10 @@ class group_banks {
         std::vector<placed>  fills; // to upload
     };
 
-    loan borrow(int32_t layer, const std::vector<int32_t> & hits, const std::vector<int32_t> & misses, meter &);
+    loan borrow(int32_t layer, const std::vector<int32_t> & hits, const std::vector<int32_t> & misses, expert_runtime &);
 
     // Returns once the borrowed slots hold what the policy says.
-    void restore(meter &);
+    void restore(expert_runtime &);
 
   private:
     const cache_policy &       policy_;

@@ -1,7 +1,6 @@
 #include "workers.h"
 
-#include "../../emulator/hooks.h"
-#include "../context/meter.h"
+#include "../context/clock.h"
 
 #include <algorithm>
 #include <condition_variable>
