@@ -18,6 +18,7 @@ WORKDIR /src
 FROM tools AS native
 ENV EXPERTD_PORTABLE=1
 COPY engine/native native
+COPY engine/protocol/counters.py protocol/
 
 FROM native AS native-cpu
 ARG EXPERTD_CMAKE_ARGS

@@ -11,6 +11,7 @@ import json
 import os
 import platform
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -180,6 +181,16 @@ def apply_patches(tree: Path, patches: Path = PATCHES, peer: bool = False) -> No
         sys.exit("The patches do not fit this source: move them onto it with `make rebase SOURCE=...`.")
 
 
+def counter_fields() -> str:
+    """The counters that the C++ writes, as a header. Their one definition is the reader's."""
+    names = runpy.run_path(str(HERE.parent / "protocol" / "counters.py"))
+    lines = ["#pragma once", "#include <cstdint>", "namespace expertd {"]
+    lines.append(f"constexpr int max_layers = {names['MAX_LAYERS']};")
+    for struct, record in ("cache_stats", "CacheStats"), ("totals", "Totals"):
+        lines.append(f"struct {struct} {{ uint64_t {', '.join(names[record]._fields)}; }};")
+    return "\n".join([*lines, "}", ""])
+
+
 def prepare(source: Path, tree: Path, stock: bool, peer: bool = False) -> None:
     with tempfile.TemporaryDirectory(dir=tree.parent) as folder:
         fresh = unpack(source, Path(folder))
@@ -188,6 +199,7 @@ def prepare(source: Path, tree: Path, stock: bool, peer: bool = False) -> None:
         if peer or not stock:
             apply_patches(fresh, peer=peer)
             shutil.copytree(HERE, fresh / "expertd", ignore=shutil.ignore_patterns("*.py", "__pycache__"))
+            (fresh / "expertd" / "counter_fields.h").write_text(counter_fields())
         mirror(fresh, tree)
 
 

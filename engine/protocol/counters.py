@@ -1,4 +1,4 @@
-"""The engine's measurements. `CacheStats` and `Totals` mirror native/cache/policy/counters.h."""
+"""The engine's measurements. The build makes the C++ structs from `CacheStats` and `Totals`."""
 
 import ctypes
 import mmap
