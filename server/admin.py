@@ -1,9 +1,10 @@
-"""The admin routes: the cache's settings, and tuning jobs. The app puts its key in front of them."""
+"""The admin routes: the cache's settings, tuning jobs, and loading models. They need the admin key."""
 
+import asyncio
 from typing import Annotated
 from urllib.parse import urlencode
 
-from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Query, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 from starlette.datastructures import MutableHeaders
@@ -13,8 +14,9 @@ from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.cache.target import Origin
 from expertd.engine.protocol.config import GIB, POLICIES
 from expertd.engine.protocol.counters import ratio
-from expertd.engine.protocol.errors import EngineUnavailable
-from expertd.server.api.core.route import served
+from expertd.engine.protocol.errors import EngineUnavailable, UserError
+from expertd.engine.protocol.text import Json
+from expertd.server.router.routes import Models
 from expertd.server.served_model import ServedModel
 from expertd.tuning.jobs.job import Job
 from expertd.tuning.jobs.offer import CannotApply
@@ -51,6 +53,10 @@ class TuneRequest(_Strict):
 
 class ApplyRequest(_Strict):
     max_size_mib: Mebibytes | None = Field(None, description="Refuse a recommendation that is larger.")
+
+
+class ModelChoice(BaseModel):
+    model: str
 
 
 class CacheState(BaseModel):
@@ -116,11 +122,10 @@ class JsonRoute(APIRoute):
 
 
 async def _model(
-    request: Request, model: Annotated[str | None, Query(description="Which of several.")] = None
+    models: Models, model: Annotated[str | None, Query(description="Which of several.")] = None
 ) -> ServedModel:
     """An admin route loads none of several models, since that may unload another."""
-    loaded: ServedModel = await served(request, may_load=False)
-    return loaded
+    return await models.hold(model, autoload=False)
 
 
 CurrentModel = Annotated[ServedModel, Depends(_model)]
@@ -151,6 +156,7 @@ async def _job(id: str, tuner: CurrentTuner) -> Job:
 NamedJob = Annotated[Job, Depends(_job)]
 
 router = APIRouter(prefix="/admin", tags=["admin"], route_class=JsonRoute)
+loading_router = APIRouter(tags=["models"], route_class=JsonRoute)  # for a server of several
 
 
 @router.get("/cache")
@@ -218,3 +224,23 @@ async def cancel_job(job: NamedJob, tuner: CurrentTuner) -> Job:
     """Answers once the old settings are back. A job that has ended stays as it is."""
     await tuner.cancel(job)
     return job
+
+
+@loading_router.post("/models/load")
+async def load_model(choice: ModelChoice, models: Models, wait: bool = False) -> Json:
+    """Answers at once, or with `wait` once the model has loaded or failed to."""
+    loading = models.load(entry := models.find(choice.model))
+    if wait:
+        await asyncio.wait([loading])
+        if entry.failure:
+            raise UserError(f"{entry.name} did not load: {entry.failure.cause}")
+    return {"success": True}
+
+
+@loading_router.post("/models/unload")
+async def unload_model(choice: ModelChoice, models: Models, wait: bool = False) -> Json:
+    """Running requests finish first. Answers at once, or with `wait` once the model has gone."""
+    unloading = models.unload(models.find(choice.model))
+    if wait:
+        await asyncio.wait([unloading])
+    return {"success": True}

@@ -2,19 +2,23 @@
 
 from importlib import metadata
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from expertd.server import admin, api
+from expertd.engine.client.state import State
+from expertd.server import admin
+from expertd.server.api import dialects
+from expertd.server.api.core.exceptions import UnknownModel
+from expertd.server.api.envelopes import install_error_handlers
 from expertd.server.api.openai.responses.store import ResponseStore
 from expertd.server.middleware.auth import ClosedRoutes, Guard, Keys
 from expertd.server.middleware.origins import Origins
-from expertd.server.router import routes as router_routes
+from expertd.server.router import routes
+from expertd.server.router.metrics import RouterCollector
 from expertd.server.router.router import ModelRouter
-from expertd.server.served_model import current_model
-from expertd.server.service import Service
+from expertd.server.router.routes import Models
 from expertd.server.status_page import routes as status_page
 
 monitoring = APIRouter(tags=["monitoring"])
@@ -22,8 +26,16 @@ monitoring = APIRouter(tags=["monitoring"])
 
 @monitoring.get("/health", responses={503: {"description": "Loading, restarting or failed."}})
 @monitoring.get("/v1/health", include_in_schema=False)
-async def health(request: Request) -> JSONResponse:
-    return (await current_model(request)).health.response()
+async def health(models: Models, model: str | None = None) -> JSONResponse:
+    """The server's, or that of one of several models. It loads none."""
+    try:
+        health = (models.find(model) if model else models).health
+    except UnknownModel:
+        raise UnknownModel("There is no such model.") from None  # a health check lists none
+    body: dict[str, str] = {"status": "ok" if health.state is State.READY else health.state}
+    if health.reason:
+        body["reason"] = health.reason
+    return JSONResponse(body, 200 if health.serves else 503)
 
 
 @monitoring.get("/health/live")
@@ -32,33 +44,23 @@ async def live() -> dict[str, str]:
 
 
 @monitoring.get("/metrics", response_class=PlainTextResponse)
-async def metrics(request: Request) -> Response:
-    model = await current_model(request)
-    return Response(generate_latest(model.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+async def metrics(models: Models, model: str | None = None) -> Response:
+    entries = [models.find(model)] if model else list(models.entries.values())
+    return Response(generate_latest(RouterCollector(models, entries)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 def create_app(
-    service: Service | ModelRouter,
-    keys: Keys,
-    origins: Origins,
-    closed: ClosedRoutes | None = None,
-    responses: ResponseStore | None = None,
+    models: ModelRouter, keys: Keys, origins: Origins, closed: ClosedRoutes, responses: ResponseStore | None
 ) -> FastAPI:
     # FastAPI's documentation pages would fetch their scripts from outside.
     app = FastAPI(title="expertd", version=metadata.version("expertd"), docs_url=None, redoc_url=None)
-    app.state.responses = responses
-    if isinstance(service, ModelRouter):
-        app.state.models = service
-        app.include_router(router_routes.router)
-    else:
-        app.state.model = getattr(service, "model", service)  # a caller's own service may hold the parts
-        # Released names, for other programs. The project reads `model`.
-        app.state.service, app.state.inference = service, service.inference
-        app.state.engine, app.state.tuner = service.engine, service.tuner
-    for router in (api.router, admin.router, monitoring, status_page.router):
+    app.state.models, app.state.responses = models, responses
+    for router in (dialects.router, routes.router, admin.router, monitoring, status_page.router):
         app.include_router(router)
-    api.install_error_handlers(app)
-    app.add_middleware(Guard, keys=keys, origins=origins, closed=closed or ClosedRoutes())
+    if not models.sole:
+        app.include_router(admin.loading_router)
+    install_error_handlers(app)
+    app.add_middleware(Guard, keys=keys, origins=origins, closed=closed)
     if origins.cors_origins:  # outermost: a preflight carries no key, and a page must be able to read a 401
         app.add_middleware(
             CORSMiddleware,

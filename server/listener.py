@@ -1,4 +1,4 @@
-"""One run of the server: the socket, the signals, and the service behind them."""
+"""One run of the server: the socket, the signals, and the models behind them."""
 
 import asyncio
 import ipaddress
@@ -14,7 +14,6 @@ from functools import partial
 import uvicorn
 from fastapi import FastAPI
 
-from expertd.engine.models.files import resolve
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
 from expertd.server import state
@@ -26,7 +25,6 @@ from expertd.server.middleware.connection_limit import ACCEPTED_AT_ONCE, Connect
 from expertd.server.middleware.origins import Origins
 from expertd.server.monitoring.refusals import Throttle
 from expertd.server.router.router import ModelRouter
-from expertd.server.service import Service
 from expertd.server.settings import sources
 from expertd.server.settings.schema import Settings
 
@@ -58,9 +56,9 @@ def serve(settings: Settings, flagged: Collection[str] = ()) -> int:
     api_keys = sources.api_keys(settings)
     with _bind(settings.host, settings.port) as listener:  # first, to find a port in use before a download
         keys = _keys(settings, api_keys, listener.getsockname()[0])
-        with _service(settings, flagged) as service, _responses(settings) as responses:
-            app = create_app(service, keys, settings.pick(Origins), settings.pick(ClosedRoutes), responses)
-            asyncio.run(_run(service, app, listener, settings))
+        with closing(ModelRouter(settings, flagged)) as models, _responses(settings) as responses:
+            app = create_app(models, keys, settings.pick(Origins), settings.pick(ClosedRoutes), responses)
+            asyncio.run(_run(models, app, listener, settings))
     return 0
 
 
@@ -100,20 +98,6 @@ def _responses(settings: Settings) -> Iterator[ResponseStore | None]:
         yield store
 
 
-@contextmanager
-def _service(settings: Settings, flagged: Collection[str]) -> Iterator[Service | ModelRouter]:
-    if not settings.model:
-        with closing(ModelRouter(settings, flagged)) as router:
-            yield router
-        return
-    if settings.models_dir or settings.models_preset:
-        log.warning("A model was named, so --models-dir and --models-preset are ignored.")
-    model = resolve(settings.model, file=settings.hf_file, offline=settings.offline)
-    model = state.identify(settings.state_dir, model, serving=True)
-    with state.claim_folder(settings.state_dir, model.fingerprint) as folder:
-        yield Service(settings, model, folder)
-
-
 def _bind(host: str, port: int) -> socket.socket:
     try:
         family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
@@ -131,9 +115,7 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _run(
-    service: Service | ModelRouter, app: FastAPI, listener: socket.socket, settings: Settings
-) -> None:
+async def _run(models: ModelRouter, app: FastAPI, listener: socket.socket, settings: Settings) -> None:
     grace_seconds, limit, throttle = (
         settings.shutdown_seconds,
         ConnectionLimit(settings.max_queue),
@@ -159,7 +141,7 @@ async def _run(
         timeout_graceful_shutdown=int(grace_seconds) + GOODBYE_SECONDS + 1,
     )
     server, stopping = _Server(config), asyncio.Event()
-    starting = asyncio.create_task(service.start())
+    starting = asyncio.create_task(models.start())
 
     def on_signal(number: int) -> None:
         if stopping.is_set():
@@ -176,11 +158,11 @@ async def _run(
         if not stopping.is_set():
             starting.result()
             address = f"[{host}]" if ":" in host else host
-            log.info("Serving %s at http://%s:%d", service.name, address, port)
+            log.info("Serving %s at http://%s:%d", models.name, address, port)
             await stopping.wait()
             log.info("Stopping once the running requests end. A second signal stops at once.")
     finally:
         server.should_exit = True
         await asyncio.wait([serving], timeout=grace_seconds)
-        await service.stop()
+        await models.stop()
         await serving

@@ -2,13 +2,12 @@
 
 import asyncio
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-from fastapi import Depends, Request
-from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry
 
 from expertd.engine.client.client import HOPELESS
+from expertd.engine.client.state import State
 from expertd.engine.client.supervisor import SHUTTING_DOWN, Engine
 from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.models.digests import weights_of
@@ -20,7 +19,6 @@ from expertd.engine.protocol.text import BadInput, Options, Raw
 from expertd.server.api.core.defaults import Defaults
 from expertd.server.api.core.inference import Inference
 from expertd.server.api.core.owners import Owners
-from expertd.server.api.core.route import served
 from expertd.server.engine_config import engine_config
 from expertd.server.files import read_text
 from expertd.server.limits import Limits
@@ -35,26 +33,17 @@ from expertd.tuning.routing_log.writer import RoutingLog, name_machine
 
 
 class Health(NamedTuple):
-    status: str  # ok, sleeping, loading, restarting or failed; with several models, unloaded too
+    state: State
     reason: str | None = None  # why requests fail. Anyone may read it.
 
     @property
     def serves(self) -> bool:
-        return self.status in ("ok", "sleeping", "unloaded")
-
-    def response(self) -> JSONResponse:
-        body = {"status": self.status} | ({"reason": self.reason} if self.reason else {})
-        return JSONResponse(body, 200 if self.serves else 503)
+        return self.state in (State.READY, State.SLEEPING, State.UNLOADED)
 
 
 class ServedModel:
     def __init__(
-        self,
-        settings: Settings,
-        files: ModelFiles,
-        folder: Path,
-        registry: CollectorRegistry,
-        metrics: RequestMetrics | None = None,
+        self, name: str, settings: Settings, files: ModelFiles, folder: Path, metrics: RequestMetrics
     ) -> None:
         hot_set = HotSetFile(folder / "hot-set", files.fingerprint)
         config = engine_config(settings, files.paths, hot_set, logged_lengths(folder / "routing"))
@@ -86,15 +75,15 @@ class ServedModel:
             settings.autotune_interval,
             settings.trial_seconds,
         )
-        self.registry = registry
-        registry.register(EngineCollector(self.engine, lambda: self.health.status == "failed"))
-        registry.register(TuningCollector(self.tuner))
+        self.registry = CollectorRegistry()
+        self.registry.register(EngineCollector(self.engine, lambda: self.health.state is State.FAILED))
+        self.registry.register(TuningCollector(self.tuner))
         self.inference = Inference(
             self.engine,
             self.text,
-            next(iter(settings.aliases), files.name),
+            name,
             settings.pick(Defaults, sampling=settings.sampling(), grammar=grammar),
-            metrics or RequestMetrics(registry),
+            metrics,
             limits := settings.pick(Limits),
             settings.log_prompts,
             settings.aliases,
@@ -112,15 +101,12 @@ class ServedModel:
 
     @property
     def health(self) -> Health:
-        engine = self.engine
         if not self._started:
-            return Health("loading")
-        failure = engine.failure
+            return Health(State.LOADING)
+        state, failure = self.engine.state, self.engine.failure
         if reason := self.text.failure or (failure if failure != HOPELESS else None):
-            return Health("failed", reason)
-        if engine.sleep.asleep:
-            return Health("sleeping")
-        return Health("ok") if engine.ready else Health("restarting", failure)
+            return Health(State.FAILED, reason)
+        return Health(state, failure if state is State.RESTARTING else None)
 
     async def start(self) -> None:
         """Raises UserError. The engine's comes first: it knows more about a model that will not load."""
@@ -163,12 +149,3 @@ class ServedModel:
         await asyncio.to_thread(self.inference.owners.keep_salt)
         if self.log:
             await asyncio.to_thread(self.log.close)
-
-
-async def current_model(request: Request) -> ServedModel:
-    """The model that a request is for."""
-    model: ServedModel = await served(request)
-    return model
-
-
-CurrentModel = Annotated[ServedModel, Depends(current_model)]

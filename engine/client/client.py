@@ -48,7 +48,7 @@ HOPELESS = "The engine cannot be restarted: see the server's log."
 class EngineClient:
     # Known once the model has loaded.
     placement: Placement
-    layout: Layout | None
+    layout: Layout | None = None
 
     def __init__(
         self, config: EngineConfig, on_routing: Callable[[CacheCheckpoint | Step], None] | None = None

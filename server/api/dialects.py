@@ -1,8 +1,11 @@
 """The dialects that are served. A new one is a router in this list."""
 
+from fastapi import APIRouter
+
 from expertd.server.api.anthropic import messages
-from expertd.server.api.llama_server import completion, retrieval, tokens
+from expertd.server.api.llama_server import completion, retrieval, slots, tokens
 from expertd.server.api.openai import chat, completions, embeddings
+from expertd.server.api.openai.errors import ERROR_RESPONSES
 from expertd.server.api.openai.responses import routes as responses
 
 DIALECTS = (
@@ -15,3 +18,7 @@ DIALECTS = (
     completion.router,
     tokens.router,
 )
+
+router = APIRouter(tags=["inference"], responses=ERROR_RESPONSES)
+for _routes in (*DIALECTS, responses.stored_router, slots.router):
+    router.include_router(_routes)

@@ -16,12 +16,10 @@ class Connection(H11Protocol):
     no way to drop a connection that still holds unsent bytes.
     """
 
-    def __init__(
-        self, timeout_seconds: float, limit: ConnectionLimit | None = None, **arguments: Any
-    ) -> None:
+    def __init__(self, timeout_seconds: float, limit: ConnectionLimit, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._timeout_seconds = timeout_seconds
-        self._limit = limit or ConnectionLimit()
+        self._limit = limit
         self._timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]

@@ -24,7 +24,7 @@ def raise_file_limit() -> None:
 class ConnectionLimit:
     """Past the bound, a new connection takes the place of the one whose client has been silent longest."""
 
-    def __init__(self, max_queue: int = 0) -> None:
+    def __init__(self, max_queue: int) -> None:
         self._most = MOST_CONNECTIONS + max_queue
         self._open: set[asyncio.Transport] = set()
         self._silent: OrderedDict[asyncio.Transport, None] = OrderedDict()

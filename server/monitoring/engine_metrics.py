@@ -35,7 +35,7 @@ class RecentBandwidth:
 
 
 class EngineCollector(Collector):
-    def __init__(self, engine: Engine, has_failed: Callable[[], bool] = lambda: False) -> None:
+    def __init__(self, engine: Engine, has_failed: Callable[[], bool]) -> None:
         self._engine, self._has_failed = engine, has_failed
         self._bandwidth = RecentBandwidth()
         self._prefill_bandwidth = RecentBandwidth()

@@ -35,7 +35,7 @@ class Throttle:
 class RefusalLog:
     """Each status has its own allowance, so that strangers' 401s do not hide a client's 400."""
 
-    def __init__(self, keys: Iterable[str] = ()) -> None:
+    def __init__(self, keys: Iterable[str]) -> None:
         self._keys = sorted(filter(None, keys), key=len, reverse=True)  # one may hold another
         self._throttle = Throttle()
 

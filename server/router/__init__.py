@@ -1,1 +1,1 @@
-"""Several models behind one port: which there are, and which of them are loaded."""
+"""The models that are served, one or several: their list, their turns and their memory budget."""

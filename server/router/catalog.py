@@ -12,7 +12,7 @@ from expertd.server.settings.schema import Settings
 
 @dataclass(frozen=True)
 class Listing:
-    name: str
+    name: str  # empty for a model that is served alone, which answers to any name
     preset: Preset
     mistake: str | None = None  # in its preset: it is listed, and does not load
     is_twin: bool = False  # an earlier listing has the same weights
@@ -24,6 +24,8 @@ class Listing:
 
 def list_models(settings: Settings, flagged: Collection[str] = ()) -> list[Listing]:
     """`flagged` are the settings that came from the command line, and so beat a preset. Raises UserError."""
+    if settings.model:
+        return [Listing("", Preset(settings))]
     settings, flagged = settings.model_copy(update={"alias": None}), set(flagged) - {"alias"}
     found = _in_folder(settings.models_dir) if settings.models_dir else {}
     if not (settings.models_dir or settings.models_preset):

@@ -4,12 +4,12 @@ import asyncio
 import hashlib
 import time
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry
 
+from expertd.engine.client.state import State
 from expertd.engine.models.files import resolve
 from expertd.engine.protocol.cache.target import CacheTarget
 from expertd.engine.protocol.placement import Footprint
@@ -57,11 +57,11 @@ class Entry:
         return self.listing.name
 
     @property
-    def status(self) -> str:
-        """In llama-server's words."""
+    def state(self) -> State:
+        """Whether it is loaded, however well it is."""
         if self.is_open or (self.model and self.model.ready and not self.loading):
-            return "loaded"
-        return "loading" if self.loading else "sleeping" if self.asleep else "unloaded"
+            return State.READY
+        return State.LOADING if self.loading else State.SLEEPING if self.asleep else State.UNLOADED
 
     @property
     def has_failed(self) -> bool:
@@ -72,10 +72,10 @@ class Entry:
         if self.is_open and self.model:
             return self.model.health
         if self.loading:
-            return Health("loading")
+            return Health(State.LOADING)
         if self.has_failed:
-            return Health("failed", "The model did not load: the server's log says why.")
-        return Health("sleeping" if self.asleep else "unloaded")
+            return Health(State.FAILED, "The model did not load: the server's log says why.")
+        return Health(State.SLEEPING if self.asleep else State.UNLOADED)
 
     @property
     def refuses(self) -> bool:
@@ -108,7 +108,7 @@ class Entry:
                 answer.set_exception(error)
 
     def build(self) -> ServedModel:
-        """The model's parts, not yet started. It may download, so call it on a thread."""
+        """The model's parts, not yet started. It blocks, and may download."""
         listing, given = self.listing, self.listing.preset.settings
         files = resolve(given.model or "", file=given.hf_file, offline=given.offline)
         files = state.identify(given.state_dir, files, serving=True)
@@ -117,10 +117,8 @@ class Entry:
             key += "-" + hashlib.sha256(self.name.encode()).hexdigest()[:8]
         if key not in self._folders:
             self._folders[key] = self._locks.enter_context(state.claim_folder(given.state_dir, key))
-        # The router puts it to sleep, so that the others get its memory.
-        settings = given.model_copy(update={"alias": None, "sleep_idle_seconds": None})
-        files = replace(files, name=self.name)
-        model = ServedModel(settings, files, self._folders[key], CollectorRegistry(), self.metrics)
+        name = self.name or next(iter(given.aliases), files.name)
+        model = ServedModel(name, given, files, self._folders[key], self.metrics)
         if self._measured != (listing, model.digests):
             self._measured, self.footprint = (listing, model.digests), None
         owner = model.engine.cache_owner

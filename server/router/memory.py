@@ -23,7 +23,7 @@ class SharedMemory:
     def __init__(self, most_models: int) -> None:
         self._most_models = most_models
         self._claims: dict[Entry, Footprint] = {}  # of the models that are loaded or loading
-        self._emulated = tempfile.TemporaryDirectory(prefix="expertd-")
+        self._emulated: tempfile.TemporaryDirectory[str] | None = None
 
     async def measure(self, entry: Entry, model: ServedModel) -> None:
         """Raises UserError. What is free is looked at again whenever no model is loaded."""
@@ -81,7 +81,8 @@ class SharedMemory:
         self._tell_emulated_cards(entries)
 
     def close(self) -> None:
-        self._emulated.cleanup()
+        if self._emulated:
+            self._emulated.cleanup()
 
     def _claim(self, entry: Entry) -> Footprint:
         return _with_patch(self._claims[entry], entry)
@@ -97,6 +98,7 @@ class SharedMemory:
             write_whole(self._taken_file(entry), b"%d" % (int(sum(held.values()) - own) // MIB))
 
     def _taken_file(self, entry: Entry) -> Path:
+        self._emulated = self._emulated or tempfile.TemporaryDirectory(prefix="expertd-")
         return Path(self._emulated.name, str(id(entry)))
 
 

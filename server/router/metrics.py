@@ -1,4 +1,4 @@
-"""One page of metrics for all models, in which each model's series carry its name."""
+"""One page of metrics for all models, in which each model's series carry its name if there are several."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from expertd.engine.client.state import State
 from expertd.server.monitoring.families import counter, gauge
 from expertd.server.router.entry import Entry
 from expertd.server.router.router import ModelRouter
@@ -20,6 +21,10 @@ class RouterCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self.router.registry.collect()
+        if self.router.sole:
+            yield from self.router.sole.registry.collect()
+            yield from self.entries[0].registry.collect()
+            return
         merged: dict[str, Metric] = {}
         for name, family in self._families():
             whole = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
@@ -35,7 +40,7 @@ class RouterCollector(Collector):
 
 
 def _of(entry: Entry) -> Iterator[Metric]:
-    yield gauge("model_loaded", "1 while the model is loaded.", entry.status == "loaded")
+    yield gauge("model_loaded", "1 while the model is loaded.", entry.state is State.READY)
     yield gauge("model_load_failed", "1 if its last load failed.", entry.has_failed)
     yield gauge("model_requests_waiting", "Requests that wait for it to load.", len(entry.waiting))
     yield counter("model_loads", "Times that it was loaded.", entry.loads)

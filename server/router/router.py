@@ -11,10 +11,11 @@ from typing import Any
 from anyio import to_thread
 from prometheus_client import CollectorRegistry, ProcessCollector
 
+from expertd.engine.client.state import State
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.engine.protocol.text import BadInput
 from expertd.engine.system import logs
-from expertd.server.api.core.admission import Admission
+from expertd.server.api.core.body_reader import BodyReader
 from expertd.server.api.core.exceptions import Overloaded, UnknownModel
 from expertd.server.limits import Limits
 from expertd.server.monitoring.request_metrics import Meter, RequestMetrics
@@ -30,8 +31,12 @@ SHOWN_CHARS = 80  # of a name that is not known
 
 
 class ModelRouter:
+    """A model that the operator named is `sole`: it answers to any name, has the machine to itself, and is
+    never unloaded. The server does not start without it.
+    """
+
     def __init__(self, settings: Settings, flagged: Collection[str] = ()) -> None:
-        """Raises UserError."""
+        """It may download the sole model. Raises UserError."""
         self.settings, self._flagged = settings, flagged
         self.entries: dict[str, Entry] = {}
         self._adopt(list_models(settings, flagged))
@@ -41,32 +46,42 @@ class ModelRouter:
                 f"no model was named, and none was found in {places or 'the Hugging Face cache'}: "
                 "run `expertd serve MODEL`, or `expertd demo` for the starter model"
             )
+        self.sole: ServedModel | None = None
+        if entry := self.entries.get(""):
+            if settings.models_dir or settings.models_preset:
+                log.warning("A model was named, so --models-dir and --models-preset are ignored.")
+            self.sole = entry.model = entry.build()
+            entry.is_open = True
         self.ready = False
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         self.unrouted = CollectorRegistry()  # for requests that are refused before their model is known
         self.metrics = RequestMetrics(self.unrouted)
-        # It only bounds the bodies that are being read: each model has its own queue.
-        self.admission = Admission(settings.pick(Limits), settings.parallel)
+        self.bodies = BodyReader(settings.pick(Limits))
         self._memory = SharedMemory(settings.models_max)
         self._turn = asyncio.Lock()  # for a load or an unload. It is fair, so no model starves.
         self._tasks: set[asyncio.Task[None]] = set()
 
     @property
     def name(self) -> str:
-        return ", ".join(self.entries)
+        return self.sole.inference.model_name if self.sole else ", ".join(self.entries)
 
     @property
     def health(self) -> Health:
         """One model's fault does not make the server unhealthy, as long as another can serve."""
+        if self.sole:
+            return self.sole.health
         if not self.ready:
-            return Health("loading")
+            return Health(State.LOADING)
         if all(entry.refuses or entry.listing.mistake for entry in self.entries.values()):
-            return Health("failed", "No model can serve: the server's log says why.")
-        return Health("ok")
+            return Health(State.FAILED, "No model can serve: the server's log says why.")
+        return Health(State.READY)
 
     async def start(self) -> None:
-        """A model that fails to load here is listed as failed, and the rest are served."""
+        """Raises UserError. One of several that fails here is listed as failed, and the rest are served."""
+        if self.sole:
+            await self.sole.start()
+            return
         first = [entry for entry in self.entries.values() if entry.listing.preset.at_startup]
         if 0 < self.settings.models_max < len(first):
             raise UserError(f"{len(first)} models have load-on-startup: raise --models-max, or load fewer")
@@ -75,6 +90,9 @@ class ModelRouter:
         self.ready = True
 
     async def stop(self) -> None:
+        if self.sole:
+            await self.sole.stop()
+            return
         self.ready = False
         for task in (tasks := list(self._tasks)):
             task.cancel()
@@ -96,6 +114,8 @@ class ModelRouter:
 
     def find(self, name: str | None) -> Entry:
         """By its name, else by an alias, else by either in another letter case."""
+        if self.sole:
+            return self.entries[""]
         entries = self.entries.values()
         known = {alias: entry for entry in entries for alias in entry.listing.aliases} | self.entries
         if name and (entry := known.get(name) or {k.lower(): v for k, v in known.items()}.get(name.lower())):
@@ -107,31 +127,25 @@ class ModelRouter:
             raise BadInput(f"This server has several models, so name one in `model`. {names}", "model")
         raise UnknownModel(f"There is no model {name[:SHOWN_CHARS]!r}. {names}")
 
-    async def hold(self, name: str | None, autoload: bool | None, meter: Meter | None = None) -> ServedModel:
-        """The model, which then stays loaded until the calling task ends."""
+    async def hold(self, name: str | None, autoload: bool, meter: Meter | None = None) -> ServedModel:
+        """The model, which then stays loaded until the calling task ends. Only a metered request is a use."""
         entry, task = self.find(name), asyncio.current_task()
         assert task
-        logs.model.set(entry.name)
         if meter:
             meter.count_in(entry.metrics)
+        if self.sole:
+            return self.sole
+        logs.model.set(entry.name)
+        if meter:
             task.add_done_callback(lambda _: setattr(entry, "used_at", time.monotonic()))
-        if entry.is_open and entry.model:
+        if entry.is_open and (model := entry.model):
             entry.use(task)
-            return entry.model
-        autoload = autoload is not False and (entry.asleep or not self.settings.no_models_autoload)
-        if not autoload and not entry.loading:
-            raise BadInput(f"The model {entry.name} is not loaded: POST /models/load loads it.", "model")
-        if entry.refuses:
-            raise _not_loaded(entry)
-        settings = entry.listing.preset.settings
-        if len(entry.waiting) >= settings.parallel + settings.max_queue:
-            raise Overloaded(f"The queue is full, at {settings.max_queue} requests (--max-queue).")
-        answer = entry.waiting[task] = asyncio.Future[ServedModel]()
-        self.load(entry)
-        try:
-            return await answer
-        finally:
-            del entry.waiting[task]
+        else:
+            model = await self._wait_for(entry, task, autoload)
+        if meter:
+            model.engine.sleep.hold()
+            task.add_done_callback(lambda _: model.engine.sleep.release())
+        return model
 
     def load(self, entry: Entry) -> asyncio.Task[None]:
         """The task ends with the model open, or with `entry.failure` set."""
@@ -166,6 +180,22 @@ class ModelRouter:
         task.add_done_callback(self._tasks.discard)
         return task
 
+    async def _wait_for(self, entry: Entry, task: asyncio.Task[object], autoload: bool) -> ServedModel:
+        autoload = autoload and (entry.asleep or not self.settings.no_models_autoload)
+        if not autoload and not entry.loading:
+            raise BadInput(f"The model {entry.name} is not loaded: POST /models/load loads it.", "model")
+        if entry.refuses:
+            raise _not_loaded(entry)
+        settings = entry.listing.preset.settings
+        if len(entry.waiting) >= settings.parallel + settings.max_queue:
+            raise Overloaded(f"The queue is full, at {settings.max_queue} requests (--max-queue).")
+        answer = entry.waiting[task] = asyncio.Future[ServedModel]()
+        self.load(entry)
+        try:
+            return await answer
+        finally:
+            del entry.waiting[task]
+
     async def _load(self, entry: Entry) -> None:
         try:
             await entry.gone.wait()
@@ -174,9 +204,10 @@ class ModelRouter:
             # It may download: so outside the turn, and on a thread that does not hold up the exit.
             model = await to_thread.run_sync(entry.build, abandon_on_cancel=True)
             model.engine.files.advice = "The new file is served from the model's next load."
-            model.engine.files.on_refusal = partial(self._outdated, entry, model)
+            put_to_sleep = partial(self._put_to_sleep, entry, model)
+            model.engine.sleep.on_asleep = model.engine.files.on_refusal = put_to_sleep
             try:
-                async with self._turn:
+                async with self._turn, model.engine.sleep.keep_awake():
                     await self._bring_in(entry, model)
             finally:
                 if not entry.is_open:
@@ -213,7 +244,6 @@ class ModelRouter:
                 starting.result()
                 entry.open()
                 log.info("The model is loaded")
-                self._spawn(entry, self._doze(entry))
         finally:
             entry.starting = None
             if not entry.is_open:
@@ -239,25 +269,11 @@ class ModelRouter:
                 await self._stop(entry)
                 await self._memory.divide()
 
-    def _outdated(self, entry: Entry, model: ServedModel) -> None:
-        """A child cannot start again on the old files. The next request loads the new ones, wholly."""
+    def _put_to_sleep(self, entry: Entry, model: ServedModel) -> None:
+        """The others get its memory. Its next request loads it anew, from the files as they are then."""
         if entry.is_open and entry.model is model:
             entry.asleep = True
             self._spawn(entry, self._unload(entry))
-
-    async def _doze(self, entry: Entry) -> None:
-        if not (seconds := entry.listing.preset.settings.sleep_idle_seconds):
-            return
-        loads, left = entry.loads, seconds
-        while left > 0:
-            await asyncio.sleep(left)
-            if not (entry.is_open and entry.model and entry.loads == loads):
-                return
-            busy = not entry.idle.is_set() or entry.model.engine.sleep.wanted.is_set()
-            left = seconds if busy else entry.used_at + seconds - time.monotonic()
-        log.info("The model is idle, and sleeps until its next request")
-        entry.asleep = True
-        await self._unload(entry)
 
     async def _stop(self, entry: Entry) -> None:
         entry.is_open = False

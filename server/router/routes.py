@@ -1,29 +1,19 @@
-"""The routes that differ where there are several models. They go ahead of the single model's."""
+"""The models and their context lengths, in each place where clients look for them."""
 
-import asyncio
+from dataclasses import asdict
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Request, Response
-from fastapi.responses import JSONResponse, PlainTextResponse
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-from pydantic import BaseModel
+from fastapi import APIRouter, Depends, Request
 
-from expertd.engine.protocol.errors import UserError
-from expertd.engine.protocol.text import Json
-from expertd.server.admin import JsonRoute
-from expertd.server.api.core.exceptions import UnknownModel
-from expertd.server.api.core.route import served
-from expertd.server.api.openai.models import describe_model, properties
+from expertd.engine.client.state import State
+from expertd.engine.protocol.text import Json, Options
+from expertd.server.api.core.inference import Inference
+from expertd.server.api.core.route import current_inference
+from expertd.server.api.openai.errors import ERROR_RESPONSES
 from expertd.server.router.entry import Entry
-from expertd.server.router.metrics import RouterCollector
 from expertd.server.router.router import ModelRouter
-from expertd.server.status_page.routes import figures_of
 
-router = APIRouter(tags=["models"], route_class=JsonRoute)
-
-
-class ModelChoice(BaseModel):
-    model: str
+router = APIRouter(tags=["inference"], responses=ERROR_RESPONSES)
 
 
 async def _router(request: Request) -> ModelRouter:
@@ -36,93 +26,79 @@ Models = Annotated[ModelRouter, Depends(_router)]
 
 @router.get("/models")
 @router.get("/v1/models")
-async def list_all_models(models: Models, reload: bool = False) -> Json:
+async def list_models(models: Models, reload: bool = False) -> Json:
     """It loads none. `reload` looks for models again."""
     if reload:
         await models.rescan()
-    return {"object": "list", "data": [_describe(entry) for entry in models.entries.values()]}
+    return {"object": "list", "data": [_describe(models, entry) for entry in models.entries.values()]}
 
 
 @router.get("/v1/models/{model:path}")
-async def show_model(model: str, models: Models) -> Json:
-    return _describe(models.find(model))
-
-
-@router.post("/models/load")
-async def load_model(choice: ModelChoice, models: Models, wait: bool = False) -> Json:
-    """Answers at once, or with `wait` once the model has loaded or failed to."""
-    loading = models.load(entry := models.find(choice.model))
-    if wait:
-        await asyncio.wait([loading])
-        if entry.failure:
-            raise UserError(f"{entry.name} did not load: {entry.failure.cause}")
-    return {"success": True}
-
-
-@router.post("/models/unload")
-async def unload_model(choice: ModelChoice, models: Models, wait: bool = False) -> Json:
-    """Running requests finish first. Answers at once, or with `wait` once the model has gone."""
-    unloading = models.unload(models.find(choice.model))
-    if wait:
-        await asyncio.wait([unloading])
-    return {"success": True}
+async def retrieve_model(model: str, models: Models) -> Json:
+    """A server of one model answers to any name, as it does in a completion request."""
+    return _describe(models, models.find(model))
 
 
 @router.get("/props")
-async def router_properties(request: Request, models: Models, model: str | None = None) -> Json:
-    """A model's, or with none the router's, by which llama-server's clients tell that it is one."""
-    if model:
-        return await properties((await served(request)).inference)
-    settings = models.settings
+async def properties(request: Request, models: Models, model: str | None = None) -> Json:
+    """The part of llama-server's reply that describes a model, or with no name a server of several."""
+    if not (model or models.sole):
+        autoload = not models.settings.no_models_autoload
+        return {"role": "router", "max_instances": models.settings.models_max, "models_autoload": autoload}
+    inference = await current_inference(request)
+    n_ctx, info = inference.context_length(), inference.text.info
+    flags = asdict(inference.defaults.fill_options(Options()))
+    params = info.sampling_defaults | flags.pop("sampling")
+    params |= {name: value for name, value in flags.items() if value is not None}
     return {
-        "role": "router",
-        "max_instances": settings.models_max,
-        "models_autoload": not settings.no_models_autoload,
+        "default_generation_settings": {
+            "n_ctx": n_ctx,
+            "params": params | {"n_predict": inference.defaults.n_predict or -1},
+        },
+        "total_slots": inference.engine.config.parallel,
+        "model_alias": inference.model_name,
+        "modalities": {"vision": inference.attachments.sees, "audio": False},
+        "chat_template": info.chat_template,
+        "chat_template_caps": info.chat_template_caps,
+        "bos_token": info.bos_token,
+        "eos_token": info.eos_token,
     }
 
 
-@router.get("/health")
-@router.get("/v1/health")
-async def router_health(models: Models, model: str | None = None) -> JSONResponse:
-    """The server's, or one model's. It loads none."""
-    try:
-        return (models.find(model) if model else models).health.response()
-    except UnknownModel:
-        raise UnknownModel("There is no such model.") from None  # a health check lists none
+def listed_state(entry: Entry) -> str:
+    """As the status page's list of models shows it."""
+    return State.FAILED if entry.has_failed and not entry.loading else _status(entry)
 
 
-@router.get("/metrics", response_class=PlainTextResponse)
-async def router_metrics(models: Models, model: str | None = None) -> Response:
-    entries = [models.find(model)] if model else list(models.entries.values())
-    return Response(generate_latest(RouterCollector(models, entries)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+def _status(entry: Entry) -> str:
+    """In llama-server's words."""
+    return "loaded" if entry.state is State.READY else entry.state
 
 
-@router.get("/status", include_in_schema=False)
-async def router_status(request: Request, models: Models, model: str | None = None) -> JSONResponse:
-    """With no name, of a loaded model with a cache, or else of the one that was used last."""
-    entries = models.entries.values()
-    entry = models.find(model) if model else max(entries, key=_interest, default=None) or models.find(None)
-    figures: Json = figures_of(entry.model) if entry.model else {"model": entry.name, "state": _state(entry)}
-    figures["models"] = [{"name": each.name, "state": _state(each)} for each in entries]
-    return JSONResponse(figures, headers={"Cache-Control": "no-store"})
-
-
-def _interest(entry: Entry) -> tuple[bool, bool, float]:
-    return bool(entry.is_open and entry.model and entry.model.engine.layout), entry.is_open, entry.used_at
-
-
-def _state(entry: Entry) -> str:
-    return "failed" if entry.has_failed and not entry.loading else entry.status
-
-
-def _describe(entry: Entry) -> Json:
+def _describe(models: ModelRouter, entry: Entry) -> Json:
+    if models.sole:
+        return _describe_loaded(models.sole.inference)
     described: Json = {"id": entry.name, "object": "model", "created": entry.created, "owned_by": "expertd"}
     sees = entry.listing.preset.settings.mmproj is not None
     if entry.model and entry.model.ready:
-        described |= describe_model(entry.model.inference)
+        described |= _describe_loaded(entry.model.inference)
         sees = entry.model.inference.attachments.sees
+    failed = {"failed": True} if listed_state(entry) is State.FAILED else {}
     return described | {
         "aliases": list(entry.listing.aliases),
-        "status": {"value": entry.status} | ({"failed": True} if _state(entry) == "failed" else {}),
+        "status": {"value": _status(entry)} | failed,
         "architecture": {"input_modalities": ["text", *["image"] * sees], "output_modalities": ["text"]},
+    }
+
+
+def _describe_loaded(inference: Inference) -> Json:
+    n_ctx = inference.context_length()
+    return {
+        "id": inference.model_name,
+        "aliases": list(inference.aliases),
+        "object": "model",
+        "created": inference.created,
+        "owned_by": "expertd",
+        "max_model_len": n_ctx,
+        "meta": {"n_ctx": n_ctx, "n_vocab": inference.text.info.n_vocab},
     }

@@ -5,16 +5,19 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from fastapi import APIRouter, HTTPException, Request
+from fastapi import APIRouter, HTTPException
 from fastapi.responses import FileResponse, JSONResponse
 
+from expertd.engine.client.state import State
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.cache.snapshot import read_use
 from expertd.engine.protocol.config import POLICIES
 from expertd.engine.protocol.routing import Layout
 from expertd.engine.protocol.text import Json
 from expertd.server.admin import CacheState
-from expertd.server.served_model import ServedModel, current_model
+from expertd.server.router.entry import Entry
+from expertd.server.router.routes import Models, listed_state
+from expertd.server.served_model import ServedModel
 
 SHOWN_JOBS = 20
 
@@ -46,12 +49,24 @@ async def static(name: str) -> FileResponse:
 
 
 @router.get("/status")
-async def status(request: Request) -> JSONResponse:
-    return JSONResponse(figures_of(await current_model(request)), headers={"Cache-Control": "no-store"})
+async def status(models: Models, model: str | None = None) -> JSONResponse:
+    """With no name, of a loaded model with a cache, or else of the one that was used last."""
+    entries = models.entries.values()
+    entry = models.find(model) if model else max(entries, key=_interest, default=None) or models.find(None)
+    figures: Json = {"model": entry.name, "state": listed_state(entry)}
+    if entry.model:
+        figures = _figures(entry.model)
+    if not models.sole:
+        figures["models"] = [{"name": each.name, "state": listed_state(each)} for each in entries]
+    return JSONResponse(figures, headers={"Cache-Control": "no-store"})
 
 
-def figures_of(model: ServedModel) -> Json:
-    figures: Json = {"model": model.inference.model_name, "state": "loading"}
+def _interest(entry: Entry) -> tuple[bool, bool, float]:
+    return bool(entry.is_open and entry.model and entry.model.engine.layout), entry.is_open, entry.used_at
+
+
+def _figures(model: ServedModel) -> Json:
+    figures: Json = {"model": model.inference.model_name, "state": State.LOADING}
     if model.tuner.started:
         figures |= _serving(model) | _cache(model) | _tuning(model)
     return figures
@@ -60,7 +75,7 @@ def figures_of(model: ServedModel) -> Json:
 def _serving(model: ServedModel) -> Json:
     engine, placement, health = model.engine, model.engine.placement, model.health
     return {
-        "state": "ready" if health.status == "ok" else health.status,
+        "state": health.state,
         "reason": health.reason,
         "restarts": engine.restarts,
         "cpu": {"core_wait": engine.core_wait, "contended": engine.contended},

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from bench.harness.servers import serve, wait_until
 from expertd.engine.protocol.config import MIB
-from expertd.server.api.core.admission import LARGEST_BODIES_AT_ONCE, SMALL_BYTES, Admission, ValueCounter
+from expertd.server.api.core.body_reader import LARGEST_BODIES_AT_ONCE, SMALL_BYTES, BodyReader, ValueCounter
 from expertd.server.api.core.exceptions import Overloaded
 from expertd.server.limits import Limits
 from tests.chats import function, user
@@ -135,15 +135,15 @@ def test_a_full_queue_gives_429_until_a_place_is_free(strict, requests, n):
 
 
 def test_large_bodies_share_a_budget_that_small_ones_do_not_need():
-    intake = Admission(Limits(max_body_mib=1), parallel=1)
+    bodies = BodyReader(Limits(max_body_mib=1))
     with ExitStack() as stack:
         for _ in range(LARGEST_BODIES_AT_ONCE):
-            stack.enter_context(intake.room())(MIB)
-        with intake.room() as hold:
+            stack.enter_context(bodies.room())(MIB)
+        with bodies.room() as hold:
             hold(SMALL_BYTES)
             with pytest.raises(Overloaded):
                 hold(1)
-    with intake.room() as hold:
+    with bodies.room() as hold:
         hold(MIB)
 
 

@@ -32,7 +32,7 @@ class OutOfMemory(Crashed):
 
 
 class Link:
-    def __init__(self, child: Child, on_end: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, child: Child, on_end: Callable[[], None]) -> None:
         self.child, self.alive = child, True
         self._on_end = on_end
         self._ids = itertools.count()

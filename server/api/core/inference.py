@@ -39,20 +39,20 @@ class Inference:
         defaults: Defaults,
         metrics: RequestMetrics,
         limits: Limits,
-        log_prompts: bool = False,
-        aliases: Sequence[str] = (),
-        attachments: Attachments | None = None,
-        owners: Owners | None = None,
+        log_prompts: bool,
+        aliases: Sequence[str],
+        attachments: Attachments,
+        owners: Owners,
     ) -> None:
         self.engine = engine
         self.text = text
         self.model_name = model_name
         self.aliases = aliases
-        self.owners = owners or Owners()
+        self.owners = owners
         self.defaults = defaults
         self.metrics = metrics
         self.limits = limits
-        self.attachments = attachments or Attachments(limits)
+        self.attachments = attachments
         self.admission = Admission(limits, engine.config.parallel, lambda: engine.abandoned_bytes)
         self._log_prompts = log_prompts
         self.created = int(time.time())

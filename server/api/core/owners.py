@@ -18,7 +18,7 @@ class Owners:
     Owners are saved with conversations, so they come from a slow, salted hash.
     """
 
-    def __init__(self, folder: Path | None = None, *, shared: bool = False) -> None:
+    def __init__(self, folder: Path | None, *, shared: bool = False) -> None:
         """The `folder` of saved conversations keeps the salt. With `shared`, all keys are one."""
         self._folder, self._shared = folder, shared
         self._salt: str | None = None
@@ -48,7 +48,12 @@ class Owners:
             if self._folder:
                 with suppress(OSError, ValueError):
                     self._salt = first_written(self._folder / SALT_FILE, secrets.token_hex(16))
-        return hashlib.scrypt(key.encode(), salt=self._salt.encode(), n=2**14, r=8, p=1)
+        return stretch(key, self._salt.encode())
+
+
+def stretch(key: str, salt: bytes) -> bytes:
+    """A password's hash, since people choose keys that can be guessed. Stored data depends on its costs."""
+    return hashlib.scrypt(key.encode(), salt=salt, n=2**14, r=8, p=1)
 
 
 def key_of(owner: str) -> str:

@@ -12,7 +12,7 @@ from starlette.routing import Match, Route
 from starlette.types import Scope
 
 from expertd.engine.protocol.text import Json
-from expertd.server.api.core.admission import Admission
+from expertd.server.api.core.body_reader import BodyReader
 from expertd.server.api.core.exceptions import fault_of
 from expertd.server.api.core.inference import Inference
 from expertd.server.monitoring.refusals import refusal_log
@@ -21,46 +21,45 @@ from expertd.server.monitoring.request_metrics import Meter, RequestMetrics
 Envelope = Callable[[Exception, str | None], Json]  # from an error and the request's id to a response's body
 
 
-class Models(Protocol):
-    """A server's several models, at `app.state.models`. It reads a body before the model is known."""
+class Served(Protocol):
+    inference: Inference
 
-    admission: Admission
+
+class Models(Protocol):
+    """The model router, at `app.state.models`."""
+
+    bodies: BodyReader
     metrics: RequestMetrics
 
-    async def hold(self, name: str | None, autoload: bool | None, meter: Meter | None = None) -> Any: ...
+    @property
+    def sole(self) -> Served | None: ...
+
+    async def hold(self, name: str | None, autoload: bool, meter: Meter | None = None) -> Served: ...
 
 
 class MeteredRoute(APIRoute):
     """Meters a request from before its body is read, so that a refusal is counted and logged too.
 
-    Admission reads the body, since FastAPI would take any size and validate it on the event loop. The
-    endpoint gets it as a dependency, in the argument that must be named `body`.
+    FastAPI would read a body of any size, and validate it on the event loop. So it only documents the
+    endpoint's argument `body`, and the handler gets that from our own reader, as a dependency.
     """
 
-    def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
-        self._shape = inspect.signature(endpoint).parameters["body"].annotation
-        options["name"] = options.get("name") or endpoint.__name__
-        super().__init__(path, partial(endpoint, body=Depends(_body)), **options)
-
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
+        shape = inspect.signature(self.endpoint).parameters["body"].annotation
+        handle = APIRoute(self.path, partial(self.endpoint, body=Depends(_body))).get_route_handler()
 
         async def metered(request: Request) -> Response:
-            models = _models(request)
-            door = models or await _inference(request)
-            meter = request.state.meter = Meter(door.metrics)
+            models: Models = request.app.state.models
+            meter = request.state.meter = Meter(models.metrics)
             meter.api_key, meter.several_keys = request.state.api_key, request.state.several_keys
             try:
-                if not models:
-                    door.admission.admit()
-                with door.admission.room() as hold:
-                    body, size = await door.admission.read(request, self._shape, hold)
+                # Where the body cannot name another model, a full queue refuses before it is read.
+                inference = await _admit(request, None) if models.sole else None
+                with models.bodies.room() as hold:
+                    body, size = await models.bodies.read(request, shape, hold)
                     request.state.body = body
-                    if models:
-                        name = getattr(body, "model", None) or request.query_params.get("model")
-                        request.state.model = await models.hold(name, _autoload(request), meter)
-                        request.state.model.inference.admission.admit()
-                    (inference := await _inference(request)).admission.reserve(size)
+                    inference = inference or await _admit(request, getattr(body, "model", None))
+                    inference.admission.reserve(size)
                     await inference.engine.check_files()
                     return await handle(request)
             except Exception as error:
@@ -78,43 +77,30 @@ class DialectRouter(APIRouter):
     """
 
     def __init__(self, envelope: Envelope, unserved: Sequence[str] = (), **options: Any) -> None:
-        super().__init__(**options)
+        super().__init__(route_class=MeteredRoute, **options)
         self.envelope = envelope
         self._unserved = [Route(path, self.not_found) for path in unserved]
-
-    def add_api_route(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
-        """FastAPI documents only a body that it would read itself, so a plain route follows for OpenAPI."""
-        served: dict[str, Any] = {"route_class_override": MeteredRoute, "include_in_schema": False}
-        super().add_api_route(path, endpoint, **options | served)
-        super().add_api_route(path, endpoint, **options)  # never runs: the first match wins
 
     def owns(self, scope: Scope) -> bool:
         """Whatever the method, and before routing too."""
         return any(route.matches(scope)[0] is not Match.NONE for route in (*self.routes, *self._unserved))
 
 
-async def served(request: Request, *, may_load: bool = True) -> Any:
-    """The `ServedModel` that a request is for. No route reaches a model in any other way."""
-    if not (models := _models(request)):
-        state = request.app.state  # a caller's own app may hold the parts itself
-        return getattr(state, "model", state)
-    if not hasattr(request.state, "model"):
-        name = request.query_params.get("model")
-        request.state.model = await models.hold(name, may_load and _autoload(request))
-    return request.state.model
+async def current_inference(request: Request) -> Inference:
+    """Of the model that the request is for."""
+    return getattr(request.state, "inference", None) or await _hold(request, None, None)
 
 
-def _models(request: Request) -> Models | None:
-    return getattr(request.app.state, "models", None)
+async def _hold(request: Request, name: str | None, meter: Meter | None) -> Inference:
+    models: Models = request.app.state.models
+    query = request.query_params
+    autoload = (query.get("autoload") or "1").lower() in ("true", "1")
+    return (await models.hold(name or query.get("model"), autoload, meter)).inference
 
 
-def _autoload(request: Request) -> bool | None:
-    asked = request.query_params.get("autoload")
-    return asked.lower() in ("true", "1") if asked else None
-
-
-async def _inference(request: Request) -> Inference:
-    inference: Inference = (await served(request)).inference
+async def _admit(request: Request, name: str | None) -> Inference:
+    inference = request.state.inference = await _hold(request, name, request.state.meter)
+    inference.admission.admit()
     return inference
 
 
@@ -128,5 +114,5 @@ async def _body(request: Request) -> BaseModel:
     return body
 
 
-CurrentInference = Annotated[Inference, Depends(_inference)]
+CurrentInference = Annotated[Inference, Depends(current_inference)]
 CurrentMeter = Annotated[Meter, Depends(_meter)]

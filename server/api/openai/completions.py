@@ -105,7 +105,7 @@ class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, run: InferenceRun, request: CompletionRequest, echoes: Sequence[Echo] = ()) -> None:
+    def __init__(self, run: InferenceRun, request: CompletionRequest, echoes: Sequence[Echo]) -> None:
         """`echoes` has one for each prompt, or none."""
         super().__init__(run, request)
         self._scored = request.logprobs is not None

@@ -3,7 +3,7 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -13,20 +13,14 @@ import psutil
 import pytest
 from fastapi.testclient import TestClient
 from openai.types.chat import ChatCompletionChunk
-from prometheus_client import CollectorRegistry
 
 from bench.harness.servers import serve, wait_until
 from expertd.engine.client.state import State
-from expertd.engine.client.supervisor import Engine
-from expertd.engine.client.text.helper import TextHelper
-from expertd.engine.protocol.config import EngineConfig
-from expertd.server.api.core.defaults import Defaults
-from expertd.server.api.core.inference import Inference
 from expertd.server.app import create_app
-from expertd.server.limits import Limits
-from expertd.server.middleware.auth import Keys
+from expertd.server.middleware.auth import ClosedRoutes, Keys
 from expertd.server.middleware.origins import Origins
-from expertd.server.monitoring.request_metrics import RequestMetrics
+from expertd.server.router.router import ModelRouter
+from expertd.server.settings.schema import Settings
 from tests.chats import both_ways, chat, refusal, user
 from tests.parrot import drone, say
 
@@ -206,15 +200,12 @@ def test_an_engine_failure_is_an_error_event_in_a_stream_and_a_503_otherwise(par
 
 
 @pytest.mark.parametrize("engine_is_first", [False, True])
-def test_every_route_says_503_until_the_model_has_loaded(parrot_model, engine_is_first):
-    engine, text = Engine(EngineConfig((parrot_model,))), TextHelper((parrot_model,))
+def test_every_route_says_503_until_the_model_has_loaded(parrot_model, engine_is_first, tmp_path):
+    models = ModelRouter(Settings(model=str(parrot_model), state_dir=tmp_path))
     if engine_is_first:
-        engine.placement, engine.state = SimpleNamespace(n_ctx=256), State.READY
-    inference = Inference(engine, text, "parrot", Defaults(), RequestMetrics(CollectorRegistry()), Limits())
-    app = create_app(
-        SimpleNamespace(inference=inference, engine=engine, tuner=None), Keys("unused"), Origins()
-    )
-    with TestClient(app, base_url="http://localhost") as http:
+        models.sole.engine.placement, models.sole.engine.state = SimpleNamespace(n_ctx=256), State.READY
+    app = create_app(models, Keys("unused"), Origins(), ClosedRoutes(), None)
+    with closing(models), TestClient(app, base_url="http://localhost") as http:
         responses = [http.get(path) for path in ("/v1/models", "/v1/models/parrot", "/props")]
         responses.append(http.post("/v1/chat/completions", json={"messages": user("Hi"), "stream": True}))
         responses.append(http.post("/v1/completions", json={"prompt": "Hi"}))

@@ -2,7 +2,9 @@ import codecs
 import logging
 import re
 import subprocess
-from types import SimpleNamespace
+import tempfile
+from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,10 +15,12 @@ from starlette.requests import Request
 from bench.harness.servers import ADMIN_KEY, expertd, serve, wait_until
 from expertd.server import state
 from expertd.server.app import create_app
-from expertd.server.middleware.auth import Keys
+from expertd.server.middleware.auth import ClosedRoutes, Keys
 from expertd.server.middleware.origins import Origins
 from expertd.server.monitoring import refusals
 from expertd.server.monitoring.request_metrics import Meter, RequestMetrics
+from expertd.server.router.router import ModelRouter
+from expertd.server.settings.schema import Settings
 from tests.engine.cards import eventually
 
 FLAGS = ("--device", "cpu", "-t", "1", "-c", "1024")
@@ -27,6 +31,7 @@ FOREIGN = "https://stranger.example"
 
 # Written out here, so that a route can only be opened on purpose.
 OPEN = {"/", "/health", "/v1/health", "/health/live", "/openapi.json"}
+ADMIN = ("/admin", "/models/load", "/models/unload")
 FIGURES = {"/metrics", "/status"}
 
 
@@ -35,11 +40,14 @@ def bearer(key):
 
 
 def route_table():
-    service = SimpleNamespace(inference=None, engine=None, tuner=None)
-    routes = iter_route_contexts(create_app(service, Keys("unused"), Origins()).routes)
+    """Of a server of several models, which has every route."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "never-loaded.gguf").touch()
+        with closing(ModelRouter(Settings(models_dir=folder, state_dir=folder))) as models:
+            app = create_app(models, Keys("unused"), Origins(), ClosedRoutes(), None)
     table = {
         (method, re.sub(r"\{.*?\}", "x", route.path))
-        for route in routes
+        for route in iter_route_contexts(app.routes)
         if not route.path.startswith("/static")
         for method in route.methods
     }
@@ -86,7 +94,7 @@ def test_each_route_opens_to_its_kind_of_key_alone(keyed, method, path):
         "api, as x-api-key": {"X-Api-Key": API_KEYS[1]},
     }
     api = {"api", "api, as x-api-key"}
-    expected = {"admin"} if path.startswith("/admin") else {"admin", "metrics"} if path in FIGURES else api
+    expected = {"admin"} if path.startswith(ADMIN) else {"admin", "metrics"} if path in FIGURES else api
     statuses = {
         name: keyed.http.request(method, path, headers=offer).status_code for name, offer in offers.items()
     }
@@ -241,7 +249,7 @@ async def test_a_flood_of_refusals_is_counted_and_hides_no_other_line(monkeypatc
 
     caplog.set_level(logging.INFO)
     monkeypatch.setattr(refusals, "WINDOW_SECONDS", 0)
-    log, metrics = refusals.RefusalLog(), RequestMetrics(registry := CollectorRegistry())
+    log, metrics = refusals.RefusalLog(()), RequestMetrics(registry := CollectorRegistry())
     for _ in range(100):
         refuse(503, "unavailable")
     refuse(400, "invalid_request")

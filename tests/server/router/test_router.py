@@ -9,6 +9,7 @@ import pytest
 from expertd.engine.client import process
 from expertd.engine.protocol.cache.target import fields_of
 from expertd.engine.protocol.text import BadInput
+from expertd.server.monitoring.request_metrics import Meter
 from expertd.server.router.router import ModelRouter
 from expertd.server.settings.schema import Settings
 from tests.engine.cards import eventually
@@ -31,7 +32,8 @@ async def test_models_max_and_sleep_unload_and_only_a_sleeper_loads_itself(synth
     )
 
     async def use(name):
-        model = await router.hold(name, autoload=True)
+        model = await router.hold(name, True, Meter(router.metrics))
+        assert model.engine.sleep.wanted.is_set()  # so it cannot fall asleep under the request
         return model.inference.model_name, model.engine.config.hot_set
 
     with closing(ModelRouter(settings)) as router:
@@ -41,10 +43,11 @@ async def test_models_max_and_sleep_unload_and_only_a_sleeper_loads_itself(synth
             first = await asyncio.create_task(use("a"))
             await router.load(b)
             await eventually(lambda: b.model is None)
-            assert (a.status, a.model, b.status) == ("unloaded", None, "sleeping")
+            assert (a.state, a.model, b.state) == ("unloaded", None, "sleeping")
             with pytest.raises(BadInput, match="a is not loaded"):
                 await asyncio.create_task(use("a"))
             second = await asyncio.create_task(use("b"))
+            await eventually(lambda: b.model is None)
         finally:
             await router.stop()
     assert (first[0], second[0]) == ("a", "b")

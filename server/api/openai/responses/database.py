@@ -1,11 +1,12 @@
 """Stored responses in SQLite: the format, and its bounds. docs/formats.md describes it. Its calls block."""
 
-import hashlib
 import sqlite3
 import time
 from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
+
+from expertd.server.api.core.owners import stretch
 
 VERSION = 1
 
@@ -107,5 +108,5 @@ class ResponseDatabase:
 
 @cache
 def _owner(key: str, salt: bytes) -> bytes:
-    """A password's hash, since people choose keys that can be guessed. Without keys, there is one owner."""
-    return hashlib.scrypt(key.encode(), salt=salt, n=1 << 14, r=8, p=1, dklen=16) if key else b""
+    """Without keys, there is one owner."""
+    return stretch(key, salt)[:16] if key else b""

@@ -37,6 +37,9 @@ async def _session(request: Request, inference: CurrentInference) -> StoreSessio
     return StoreSession(request.app.state.responses, request.state.api_key, inference.limits)
 
 
+CurrentSession = Annotated[StoreSession, Depends(_session)]
+
+
 @stored_router.delete("/v1/responses/{id}")
 @stored_router.delete("/responses/{id}", include_in_schema=False)
 async def delete_response(id: str, request: Request) -> Json:
@@ -50,13 +53,9 @@ async def delete_response(id: str, request: Request) -> Json:
 @router.post("/v1/responses", responses=REPLY_RESPONSES)
 @router.post("/responses", include_in_schema=False)
 async def create_response(
-    body: ResponsesRequest,
-    inference: CurrentInference,
-    meter: CurrentMeter,
-    session: Annotated[StoreSession | None, Depends(_session)] = None,
+    body: ResponsesRequest, inference: CurrentInference, meter: CurrentMeter, session: CurrentSession
 ) -> Response:
-    if session:
-        body = await asyncio.to_thread(body.with_past, session)
+    body = await asyncio.to_thread(body.with_past, session)
     run = await inference.prepare(meter, [body.chat()], max_tokens=body.max_output_tokens, stream=body.stream)
     return ResponsesReply(run, body, session).response()
 
@@ -64,22 +63,17 @@ async def create_response(
 @router.post("/v1/responses/input_tokens")
 @router.post("/responses/input_tokens", include_in_schema=False)
 async def count_response_tokens(
-    body: ResponsesRequest,
-    inference: CurrentInference,
-    meter: CurrentMeter,
-    session: Annotated[StoreSession, Depends(_session)],
+    body: ResponsesRequest, inference: CurrentInference, meter: CurrentMeter, session: CurrentSession
 ) -> Response:
     body = await asyncio.to_thread(body.with_past, session)
     return token_count(meter.id, await inference.count(meter, body.chat()))
 
 
 class ResponsesReply(PartsReply):
-    def __init__(
-        self, run: InferenceRun, request: ResponsesRequest, session: StoreSession | None = None
-    ) -> None:
+    def __init__(self, run: InferenceRun, request: ResponsesRequest, session: StoreSession) -> None:
         super().__init__(run, request)
         self._tools = request.offered
-        self._settings = _settings(request) | {"store": bool(session and session.stores)}
+        self._settings = _settings(request) | {"store": session.stores}
         self._session = session
         self._sequence = count()
 
@@ -147,8 +141,7 @@ class ResponsesReply(PartsReply):
                 self._keep()
 
     def _keep(self) -> None:
-        if self._session:
-            self._session.keep(f"resp_{self.run.id}", [self._item(part) for part in self.parts])
+        self._session.keep(f"resp_{self.run.id}", [self._item(part) for part in self.parts])
 
     def _kind(self, part: Part) -> str:
         if isinstance(part.first, ToolCall):

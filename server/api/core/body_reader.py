@@ -1,0 +1,136 @@
+"""From a client's bytes to a validated body, in bounded memory and without holding up the streams."""
+
+import asyncio
+import json
+import math
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from fastapi import Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ValidationError
+from starlette.exceptions import HTTPException
+
+from expertd.engine.protocol.config import MIB
+from expertd.engine.protocol.text import BadInput
+from expertd.server.api.core.exceptions import Location, Overloaded, field_name
+from expertd.server.limits import Limits
+
+SMALL_BYTES = 64 << 10  # such a body is parsed in less time than a decode step, and always has room
+LARGEST_BODIES_AT_ONCE = 4
+VALUE_BYTES = 64  # of a JSON value, once it is parsed
+
+
+class ValueCounter:
+    """Counts a JSON text's values as it arrives: parsed, `[]` takes 30 times its size. Never too few."""
+
+    def __init__(self) -> None:
+        self.values = 1
+        self._in_string = False
+        self._escape = b""  # a backslash that ended the last chunk
+
+    def add(self, chunk: bytes) -> None:
+        plain = (self._escape + chunk).replace(b"\\\\", b"").replace(b'\\"', b"")
+        self._escape = b"\\" if plain.endswith(b"\\") else b""
+        parts = plain.split(b'"')
+        outside = b"".join(parts[self._in_string :: 2])
+        self._in_string ^= len(parts) % 2 == 0
+        self.values += sum(map(outside.count, b",[{"))
+
+
+class BodyReader:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._held_bytes = 0
+        self._parser = ThreadPoolExecutor(1, "large-bodies")  # each more would take a share of the GIL
+
+    @contextmanager
+    def room(self) -> Iterator[Callable[[int], None]]:
+        """Yields the call that counts more of a body against the memory that all bodies share."""
+        held = 0
+
+        def hold(count: int) -> None:
+            nonlocal held
+            held += count
+            self._held_bytes += count
+            budget = LARGEST_BODIES_AT_ONCE * self._limits.max_body_mib * MIB
+            if held > SMALL_BYTES and self._held_bytes > budget:
+                raise Overloaded("Too many large requests are arriving at once.")
+
+        try:
+            yield hold
+        finally:
+            self._held_bytes -= held
+
+    async def read(
+        self, request: Request, shape: type[BaseModel], hold: Callable[[int], None]
+    ) -> tuple[BaseModel, int]:
+        """The body, and about the bytes that it takes."""
+        limits, data, counter = self._limits, bytearray(), ValueCounter()
+        self._check_size(int(request.headers.get("content-length", 0)))
+        async for chunk in request.stream():
+            self._check_size(len(data) + len(chunk))
+            hold(len(chunk))
+            counter.add(chunk)
+            if counter.values > limits.max_json_values:
+                raise limits.refusal("max_json_values", "The body has too many JSON values")
+            data += chunk
+        size = len(data) + counter.values * VALUE_BYTES
+        if len(data) <= SMALL_BYTES:
+            return self._parse(data, shape), size
+        return await asyncio.wrap_future(self._parser.submit(self._parse, data, shape)), size
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._limits.max_body_mib) * MIB:
+            raise HTTPException(413, f"The body is too large: the limit is {limit} MiB (--max-body-mib).")
+
+    def _parse(self, data: bytearray, shape: type[BaseModel]) -> BaseModel:
+        try:
+            text = data.decode("utf-8-sig")
+            data.clear()
+            body = json.loads(text)
+        except json.JSONDecodeError as error:
+            raise BadInput(f"The body is not valid JSON: {error.msg} at character {error.pos}.") from None
+        except UnicodeDecodeError as error:
+            raise BadInput(f"The body is not UTF-8, at byte {error.start}.") from None
+        except ValueError:
+            raise BadInput("The body has a number with too many digits.") from None
+        except RecursionError:
+            raise self._too_deep(()) from None
+        if not isinstance(body, dict):
+            raise BadInput("The body must be a JSON object.")
+        self._limits.check_counts(body)
+        self._check(body, ())
+        try:
+            return shape.model_validate(body)
+        except ValidationError as error:
+            problems = [{**each, "loc": ("body", *each["loc"])} for each in error.errors(include_url=False)]
+            raise RequestValidationError(problems, body=body) from None
+
+    def _check(self, value: Any, location: Location) -> None:
+        """Refuses what Python's JSON reader lets through and nothing after it can take."""
+        if isinstance(value, str):
+            try:
+                value.isascii() or value.encode()
+            except UnicodeEncodeError:
+                raise _bad(location, "holds half of a UTF-16 surrogate pair. Send whole characters") from None
+        elif isinstance(value, float) and not math.isfinite(value):
+            raise _bad(location, "must be a finite number")
+        elif isinstance(value, dict | list):
+            if len(location) >= self._limits.max_json_depth:
+                raise self._too_deep(location)
+            if isinstance(value, dict):
+                self._check("".join(value), location)
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                self._check(item, (*location, key))
+
+    def _too_deep(self, location: Location) -> BadInput:
+        param = field_name(location[:1]) or None
+        return self._limits.refusal("max_json_depth", f"{param or 'The body'} is nested too deeply", param)
+
+
+def _bad(location: Location, problem: str) -> BadInput:
+    param = field_name(location)
+    return BadInput(f"{param or 'The body'} {problem}.", param or None)
