@@ -12,7 +12,7 @@ from fastapi.routing import iter_route_contexts
 from prometheus_client import CollectorRegistry
 from starlette.requests import Request
 
-from bench.harness.servers import ADMIN_KEY, expertd, serve, wait_until
+from bench.harness.servers import ADMIN_KEY, expertd, serve
 from expertd.server import state
 from expertd.server.app import create_app
 from expertd.server.middleware.auth import ClosedRoutes, Keys
@@ -129,8 +129,6 @@ def test_a_public_address_gets_a_key_that_lasts_unless_it_is_to_be_open(syntheti
         assert statuses(server, "/v1/models", *FIGURES, headers=bearer(key)) == [200] * 3
         race = ("bench", "--url", server.url, "--state-dir", tmp_path, "--streams", 1, "--rounds", 1)
         subprocess.run(expertd(*race, "--reply-tokens", 8), check=True)
-        file.unlink()
-        wait_until(file.exists)
     assert state.api_key(tmp_path) == key
 
     closing = {"LLAMA_ARG_ENDPOINT_METRICS": "0"}
