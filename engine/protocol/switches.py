@@ -1,4 +1,7 @@
-"""The speed work that --disable turns off. None of it changes what a model computes."""
+"""The speed work that --disable turns off. None of it changes what a model computes.
+
+A switch belongs here only if turning it off can show something on a card.
+"""
 
 from typing import Literal
 
@@ -7,11 +10,8 @@ Feature = Literal[
     "pipeline",  # a large batch uploads the next layer's experts while this layer computes
     "staging",  # pageable experts go through a pinned ring, from threads of their own
     "kv-gathering",  # attention that takes no list of cells still leaves out idle conversations
-    "idle-parking",  # an idle conversation moves to host RAM while others run, and the cache gets its memory
     "shared-slots",  # a looped model's passes share an expert's slot
     "split-batches",  # the CPU and the link share the misses of a prompt's batch
     "background-admission",  # the CPU computes a pageable miss, and a thread uploads it for later
-    "prompt-mask",  # a prompt's attention mask is written by a faster loop than llama.cpp's
-    "window-slices",  # a long chunk attends to a sliding window in slices; it needs prompt-mask
-    "late-checkpoints",  # a sliding window's checkpoint is taken after the batch, which so need not end there
+    "window-slices",  # a long chunk attends to a sliding window in slices
 ]

@@ -61,7 +61,7 @@ class Worker:
         config = setup.config
         self._memory = MemoryManager(loaded.workspaces, placement, self._cache, config, self._counters)
         self._reported_moves = 0
-        pool = _make_pool(loaded, memory, self._memory, config.disable)
+        pool = _make_pool(loaded, memory, self._memory)
         self._archive = open_archive(config, placement, pool)
         self._pause = None if config.ubatch_size else PauseLimit(config.max_pause_seconds)
         propose = drafter.propose if drafter else None
@@ -204,18 +204,16 @@ class Worker:
         return CacheStatus(settings, largest_mib, checkpoint, refusal, shortfall, self._memory.use())
 
 
-def _make_pool(loaded: Loaded, memory: Memory, mover: MemoryManager, disabled: tuple[str, ...]) -> Pool:
+def _make_pool(loaded: Loaded, memory: Memory, mover: MemoryManager) -> Pool:
     placement, (workspace, *drafts) = loaded.placement, loaded.workspaces
-    rewinds = workspace.movable and not (
-        drafts or is_recurrent(loaded.model) or "late-checkpoints" in disabled
-    )
+    rewinds = workspace.movable and not (drafts or is_recurrent(loaded.model))
     return Pool(
         memory,
         llama.llama_n_seq_max(loaded.context),
         placement.n_ctx,
         placement.cache_ram_mib * MIB,
         mover,
-        parks_idle=bool(placement.kv_step and placement.cacheable) and "idle-parking" not in disabled,
+        parks_idle=bool(placement.kv_step and placement.cacheable),
         rewind=workspace.rewound if rewinds else None,
     )
 

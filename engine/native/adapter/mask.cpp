@@ -52,7 +52,7 @@ void fill(const llama_kv_cache & kv, const llama_ubatch & batch, ggml_tensor * m
 bool can_fill(const llama_kv_cache & kv, const llama_ubatch & batch) {
     const bool is_text = batch.token && !batch.is_mixed(); // an image's tokens share positions
     return batch.n_tokens >= fewest_tokens && is_text && kv.n_stream == 1 && !kv.hparams.use_alibi &&
-           kv.swa_type != LLAMA_SWA_TYPE_SYMMETRIC && enabled("prompt-mask");
+           kv.swa_type != LLAMA_SWA_TYPE_SYMMETRIC;
 }
 
 // A slice's list has room for one cell at each position. Gemma 4's graph copies rows out of the mask.

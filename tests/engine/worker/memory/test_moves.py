@@ -83,7 +83,8 @@ def model(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 async def calm(model):
-    still = {"kv_step": 0, "ubatch_size": 128, "disable": ("kv-gathering", "prompt-mask")}
+    # llama.cpp itself writes the mask of a chunk this small.
+    still = {"kv_step": 0, "ubatch_size": 31, "disable": ("kv-gathering",)}
     async with running(model, ctx_size=2048, parallel=1, cache_ram=0, **still) as engine:
         yield engine
 
