@@ -32,7 +32,7 @@ from expertd.tuning.analysis.answers import analyse
 from expertd.tuning.jobs.store import Key, Store
 from expertd.tuning.reports.report import AnalysisRequest, NeedsProbes, Report
 from expertd.tuning.routing_log.trace import find_segments, read_trace
-from expertd.tuning.routing_log.writer import RoutingLog, name_machine
+from expertd.tuning.routing_log.writer import RoutingLog, digest_flags
 
 FINGERPRINT = "92dab58f32679792"  # of the tiny model that they were written for
 
@@ -102,7 +102,8 @@ def test_an_older_engines_times_give_advice_until_there_are_new_ones(second_log)
     for settings in (CacheSettings(4, 0.0), CacheSettings(4, 0.0, VALUE)):
         server.run(settings, Router(layout, seed=len(server.records)).chat(100, streams=4))
     (header,) = find_segments(second_log).values()
-    log = RoutingLog(second_log, FINGERPRINT, 1 << 30, header.machine)
+    log = RoutingLog(second_log, FINGERPRINT, 1 << 30)
+    log.machine = header.machine
     for record in server.records:
         log.append(record)
     log.close()
@@ -126,7 +127,7 @@ def test_an_older_engines_times_give_advice_until_there_are_new_ones(second_log)
 def test_the_same_flags_name_the_machine_as_in_a_stored_log(flags, stored):
     """Or the tuner would pass over that log as another machine's."""
     config = engine_config(load_settings(parse(["serve", *flags.split()])), ())
-    assert name_machine(config) == stored
+    assert digest_flags(config) == stored
 
 
 def test_the_hot_set_fills_a_cache(folder):

@@ -20,7 +20,7 @@ if package := find_spec("llama_cpp"):
 
 import llama_cpp.llama_cpp as llama  # noqa: E402
 
-__all__ = ["llama", "quiet", "recent_errors"]
+__all__ = ["llama"]  # others get the bindings from here
 
 # llama.cpp reports why a call failed only through its log.
 recent_errors: deque[str] = deque(maxlen=16)

@@ -66,9 +66,7 @@ def resolve(
     return ModelFiles(name, tuple(header.path for header in headers), sample_of(headers))
 
 
-def resolve_head(
-    spec: str, kind: str, *, file: str | None = None, offline: bool = False, update: bool = False
-) -> tuple[Path, ...]:
+def resolve_head(spec: str, kind: str, *, file: str | None, offline: bool, update: bool) -> tuple[Path, ...]:
     """The head that the model's repo keeps apart from it. Empty if there is none, or the model has one."""
     if not (repo := _as_repo(spec, file)):
         return ()

@@ -40,20 +40,20 @@ _PATTERN_PART = re.compile(
 )
 
 
-def relax(schema: Json | bool, unenforced: list[str] | None = None, path: str = "response") -> Json:
+def relax(schema: Json | bool, unenforced: list[str], path: str = "response") -> Json:
     """Drops what a grammar cannot express. A dropped constraint goes into the description, for the model.
 
     `unenforced` gets each constraint that a reply may break, as "path: keyword".
     """
     root = schema if isinstance(schema, dict) else {}
-    relaxed: Json = _relax(_inline_root(root), root, path, [] if unenforced is None else unenforced)
+    relaxed: Json = _relax(_inline_root(root), root, path, unenforced)
     if json.dumps(f"#/$defs/{_ROOT}") in json.dumps(relaxed):
         itself = {key: value for key, value in relaxed.items() if key != "$defs"}
         relaxed["$defs"] = {**relaxed.get("$defs", {}), _ROOT: itself}
     return relaxed
 
 
-def relax_parameters(schema: Any, unenforced: list[str] | None = None, path: str = "") -> Json:
+def relax_parameters(schema: Any, unenforced: list[str], path: str) -> Json:
     """Formats that write each argument apart need the arguments as the properties of one object."""
     if not isinstance(schema, dict) or not schema:
         return {"type": "object", "properties": {}}

@@ -19,8 +19,6 @@ from expertd.tuning.reports.figures import FittedSpeeds, Prediction
 from expertd.tuning.reports.forecast import Forecast, Upgrade
 from expertd.tuning.routing_log.trace import is_mct, read_trace
 
-__all__ = ["ASSUMED", "Forecast", "make_plan"]
-
 # For a trace with no timings: about a desktop with a PCIe 4 card and unpinned memory.
 ASSUMED = {"upload_gibs": 10.0, "cpu_gibs": 40.0, "step_ms": 12.0}
 PARTS = (0.05, 0.1, 0.2, 0.3, 0.5, 0.75, 1.0)  # of the experts

@@ -49,14 +49,14 @@ def render_speeds(speeds: FittedSpeeds, markdown: bool) -> str:
     return render_table(rows, markdown)
 
 
-def render_prediction(prediction: Prediction, with_speed: bool = True) -> str:
+def render_prediction(prediction: Prediction, with_speed: bool) -> str:
     speed = f", {prediction.tokens_per_second:.1f} tokens/s" * with_speed
     hits = f", {prediction.hit_rate:.0%} hits" * bool(prediction.settings.size_mib)
     return f"{prediction.settings}{speed}{hits}"
 
 
 def render_grid(
-    table: Sequence[Prediction], marked: CacheSettings, markdown: bool, against: Prediction | None = None
+    table: Sequence[Prediction], marked: CacheSettings, markdown: bool, against: Prediction | None
 ) -> str:
     """Speeds, or with `against` the gains over that."""
 

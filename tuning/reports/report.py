@@ -71,7 +71,7 @@ class Comparison:
     core_wait: float = 0.0  # the highest among the compared steps
 
 
-def render_report(report: Report, markdown: bool, change: Change | None = None) -> str:
+def render_report(report: Report, markdown: bool, change: Change | None) -> str:
     summary = summarize(report, change)
     lost = change is not None and change.outcome == "rolled_back" and change.new == report.classlru
     parts = [

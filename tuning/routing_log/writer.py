@@ -25,18 +25,19 @@ SEGMENTS = 8  # the bound is met by deleting about an eighth of the log at a tim
 _log = logging.getLogger(__name__)
 
 
-def name_machine(config: EngineConfig, placement: Placement | None = None) -> str:
+def name_machine(config: EngineConfig, placement: Placement) -> str:
     """Differs between two starts whose steps would take different times under the same cache settings.
 
     It is a digest of the flags and, after a hyphen, one of what they came to: `auto` may find another card.
     """
-    devices = config.device, config.rpc, config.emulation, config.n_gpu_layers, config.tensor_split
-    host = config.threads, config.threads_batch, config.load_mode, config.no_host
-    if placement is None:
-        return _digest(devices, host)
     found = placement.devices, placement.plan.n_gpu_layers, placement.load_mode, placement.pinned
     options = config.numa, config.swa_full, config.no_kv_offload, config.no_op_offload, *config.disable
-    return f"{_digest(devices, host)}-{_digest(found, options)}"
+    return f"{digest_flags(config)}-{_digest(found, options)}"
+
+
+def digest_flags(config: EngineConfig) -> str:
+    devices = config.device, config.rpc, config.emulation, config.n_gpu_layers, config.tensor_split
+    return _digest(devices, (config.threads, config.threads_batch, config.load_mode, config.no_host))
 
 
 def _digest(*parts: object) -> str:
@@ -44,11 +45,11 @@ def _digest(*parts: object) -> str:
 
 
 class RoutingLog:
-    def __init__(self, folder: Path, fingerprint: str, max_bytes: int, machine: str = "") -> None:
+    def __init__(self, folder: Path, fingerprint: str, max_bytes: int) -> None:
         self.folder = folder
         self.failed = False  # the last write did
         self._quiet_until = 0.0
-        self.machine = machine  # of the records that are appended from now on
+        self.machine = ""  # of the records that are appended from now on
         self._fingerprint, self._max_bytes = fingerprint, max_bytes
         self._in_force: CacheCheckpoint | None = None
         self._refused = self._lost = 0  # records: one count for each thread
@@ -58,7 +59,7 @@ class RoutingLog:
         self._file: BinaryIO | None = None
         self._head = 0  # bytes that the open segment began with: a snapshot can outweigh many steps
         self._written: CacheCheckpoint | None = None
-        self._written_machine = machine
+        self._written_machine = ""
         self._segments: deque[tuple[Path, int]] = deque()  # ours and closed, with their sizes
         self._thread = threading.Thread(target=self._run, name="routing-log", daemon=True)
         self._thread.start()

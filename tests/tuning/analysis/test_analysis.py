@@ -381,7 +381,8 @@ def test_easier_traffic_does_not_hide_a_harmful_change(tmp_path):
 def test_reads_only_the_recent_steps_of_this_machine(tmp_path, monkeypatch):
     server = Simulation(SMALL, SLOW_CPU)
     server.run(HALF, Router(SMALL).chat(100))
-    elsewhere = RoutingLog(tmp_path, FINGERPRINT, 1 << 30, machine="another card")
+    elsewhere = RoutingLog(tmp_path, FINGERPRINT, 1 << 30)
+    elsewhere.machine = "another card"
     for record in server.records:
         elsewhere.append(record)
     elsewhere.close()
