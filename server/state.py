@@ -100,14 +100,14 @@ def _write_once(path: Path, line: str) -> None:
 
 
 @contextmanager
-def repeating(chore: Callable[[], None], seconds: float) -> Iterator[None]:
+def repeating(task: Callable[[], None], seconds: float) -> Iterator[None]:
     """On a thread, since a disk can be slow. Those who write to a broken one report it."""
     done = threading.Event()
 
     def run() -> None:
         while not done.wait(seconds):
             with suppress(OSError):
-                chore()
+                task()
 
     (thread := threading.Thread(target=run, name="state-folder", daemon=True)).start()
     try:

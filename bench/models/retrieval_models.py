@@ -12,7 +12,7 @@ from pathlib import Path
 
 from bench.models.vision_model import converter
 from expertd.engine.models.download import hub
-from expertd.engine.models.download.storage import take_turn
+from expertd.engine.models.download.storage import wait_for_lock
 from expertd.engine.system.paths import cache_dir
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2", "1110a243fdf4706b3f48f1d95db1a4f5529b4d41"
@@ -24,7 +24,7 @@ _POOLING_FILES = ("modules.json", "1_Pooling/config.json")
 
 def converted() -> tuple[Path, Path]:
     folder = cache_dir() / "models" / f"MiniLM-L6-v2-{EMBEDDER[1][:8]}-{RERANKER[1][:8]}"
-    with take_turn(folder.with_suffix(".lock"), "converting the embedder and the reranker"):
+    with wait_for_lock(folder.with_suffix(".lock"), "converting the embedder and the reranker"):
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 _convert(Path(scratch)).rename(folder)

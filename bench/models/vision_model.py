@@ -12,7 +12,7 @@ from pathlib import Path
 
 from engine.native import build
 from expertd.engine.models.download import hub
-from expertd.engine.models.download.storage import take_turn
+from expertd.engine.models.download.storage import wait_for_lock
 from expertd.engine.system.paths import cache_dir
 
 REPO = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -26,7 +26,7 @@ _FILES = ("model.safetensors", *(f"{name}.json" for name in _CONFIGS + _TOKENIZE
 
 def converted() -> tuple[Path, Path]:
     folder = cache_dir() / "models" / f"{REPO.partition('/')[2]}-{REVISION[:8]}"
-    with take_turn(folder.with_suffix(".lock"), f"converting {REPO}"):
+    with wait_for_lock(folder.with_suffix(".lock"), f"converting {REPO}"):
         if not folder.exists():
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                 _convert(Path(scratch)).rename(folder)

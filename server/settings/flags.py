@@ -133,9 +133,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model_argument", nargs="?", metavar="MODEL", help="This is the same as --model.")
     parser.add_argument("--usage", action="help", **hidden)
     parser.add_argument("--version", action="version", version=metadata.version("expertd"), **hidden)
-    for flag, (name, turns) in FLAGS.items():
-        if turns is not None:
-            parser.add_argument(flag, dest=name, action="store_const", const=turns, **hidden)
+    for flag, (name, const) in FLAGS.items():
+        if const is not None:
+            parser.add_argument(flag, dest=name, action="store_const", const=const, **hidden)
         elif name == "flash_attn" or is_harmless(name):  # the value may be left out
             parser.add_argument(flag, dest=name, nargs="?", const="on", **hidden)
         else:

@@ -50,7 +50,7 @@ def put(source: Source, flag: str, given: Given) -> None:
     elif flag in FLAGS and truth is None:
         raise UserError(f"cannot be {given.value!r}: it should be true or false")
     elif flag in FLAGS and (truth or not is_harmless(FLAGS[flag].name)):
-        source[FLAGS[flag].name] = given._replace(value=truth == FLAGS[flag].turns)
+        source[FLAGS[flag].name] = given._replace(value=truth == FLAGS[flag].const)
     elif truth is not False:
         raise UserError(f"is llama-server's {llama_unsupported.named(flag)}, which is unsupported: remove it")
     elif opposite in FLAGS:

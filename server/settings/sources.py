@@ -257,6 +257,6 @@ def _read_toml(path: Path, mistakes: list[str]) -> dict[str, Any]:
     except UserError as error:
         mistakes.append(str(error))
     except tomllib.TOMLDecodeError as error:
-        fix = "Write each setting once, as in port = 8080, jinja = true or model = 'in plain quotes'"
+        fix = "Write each setting once, with plain spaces and quotes, as in jinja = true or model = 'a.gguf'"
         mistakes.append(f"{path} is not valid TOML: {error}. {fix}.")
     return {}

@@ -90,7 +90,7 @@ HARMLESS_WITH_VALUE = """
 
 class Flag(NamedTuple):
     name: str  # what it sets: a setting, one of LOAD_SWITCHES or, if it is harmless, the flag itself
-    turns: bool | None = None  # what a switch sets that to; None for a flag that takes a value
+    const: bool | None = None  # what a switch sets that to; None for a flag that takes a value
 
 
 def flags_of(name: str) -> list[str]:
@@ -103,7 +103,7 @@ def opposites_of(name: str) -> list[str]:
 
 
 def takes_value(flag: str) -> bool:
-    return flag in FLAGS and FLAGS[flag].turns is None
+    return flag in FLAGS and FLAGS[flag].const is None
 
 
 def is_harmless(name: str) -> bool:
@@ -116,13 +116,13 @@ def repeats(name: str) -> bool:
     return name == "alias" or (field is not None and get_origin(field.annotation) is tuple)
 
 
-def _turns(name: str) -> bool | None:
+def _const(name: str) -> bool | None:
     return True if name in LOAD_SWITCHES or Settings.model_fields[name].annotation is bool else None
 
 
 FLAGS = {
     **{
-        flag: Flag(name, _turns(name))
+        flag: Flag(name, _const(name))
         for name in (*Settings.model_fields, *LOAD_SWITCHES)
         for flag in flags_of(name)
     },

@@ -175,7 +175,7 @@ def test_tune_takes_a_model(server):
     assert (refusal.status_code, "has no recommendation" in refusal.text) == (409, True)
 
 
-def test_two_that_cannot_share_take_turns_and_running_requests_finish_first(server):
+def test_two_that_cannot_share_wait_for_locks_and_running_requests_finish_first(server):
     def waiting(model):
         return server.metrics()[f'expertd_model_requests_waiting{{model_name="{model}"}}']
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from expertd.engine.llama.library import llama
-from expertd.engine.models.download.storage import progress_bar, require_space, take_turn
+from expertd.engine.models.download.storage import progress_bar, require_space, wait_for_lock
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system.files import publish
@@ -43,7 +43,7 @@ def convert(source: Path, target: Path) -> None:
     `target` appears whole or not at all.
     """
     partial = target.with_suffix(".partial")
-    with take_turn(target.with_suffix(".lock"), f"converting {target.name}"):
+    with wait_for_lock(target.with_suffix(".lock"), f"converting {target.name}"):
         if target.exists():
             return
         partial.unlink(missing_ok=True)

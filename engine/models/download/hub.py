@@ -15,7 +15,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from expertd.engine.models import gguf_names
-from expertd.engine.models.download.storage import progress_bar, require_space, take_turn
+from expertd.engine.models.download.storage import progress_bar, require_space, wait_for_lock
 from expertd.engine.models.selection import Selection
 from expertd.engine.models.snapshots import MAIN, Snapshots, repo_folder
 from expertd.engine.protocol.errors import UserError
@@ -78,7 +78,7 @@ def download(repo: str, revision: str, name: str) -> Path:
 def _download_blob(url: str, blob: Path, size: int, name: str) -> None:
     partial = blob.with_suffix(".incomplete")
     locks = Path(constants.HF_HUB_CACHE) / ".locks" / blob.parents[1].name
-    with take_turn(locks / f"{blob.name}.lock", f"downloading {name}"):
+    with wait_for_lock(locks / f"{blob.name}.lock", f"downloading {name}"):
         if blob.exists():
             return
         blob.parent.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from expertd.engine.protocol.errors import UserError
 from expertd.engine.system.files import SHARED, lock
 
 
-def take_turn(path: Path, activity: str) -> BinaryIO:
+def wait_for_lock(path: Path, activity: str) -> BinaryIO:
     """Takes the lock, and says so if it has to wait."""
     path.parent.mkdir(parents=True, exist_ok=True)
     try:

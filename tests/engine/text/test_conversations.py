@@ -41,7 +41,7 @@ def crossings(monkeypatch):
     return pids
 
 
-async def test_choices_share_one_crossing_even_if_they_take_turns(helper, crossings):
+async def test_choices_share_one_crossing_even_if_they_wait_for_locks(helper, crossings):
     prompt = await helper.prepare(CHAT)
     for _ in range(3):
         assert (await read(helper, prompt, REPLY))[1:] == READ

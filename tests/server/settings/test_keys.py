@@ -37,11 +37,11 @@ def load(*words):
 def rounds():
     """Every flag, in lists that set nothing twice. The value of a switch is None."""
     by_setting = {}
-    for flag, (name, turns) in FLAGS.items():
+    for flag, (name, const) in FLAGS.items():
         if flag != "--config":
             choices = choices_of(name) if name in Settings.model_fields else []
             value = VALUES.get(name, choices[1] if choices else "9")
-            by_setting.setdefault(name, []).append((flag, value if turns is None else None))
+            by_setting.setdefault(name, []).append((flag, value if const is None else None))
     yield [by_setting[name].pop() for name in RIVALS]
     yield by_setting.pop("models_dir") + by_setting.pop("models_preset")  # which no model may stand beside
     yield by_setting.pop("direct_io")[:1]  # alone, since --load-mode beats these
@@ -105,7 +105,7 @@ def test_the_log_names_the_keys_that_change_nothing(toml, caplog, monkeypatch): 
         ("port = 1\n--jinja", "jinja = true"),
         ("jinja = True\n", "jinja = true"),
         ("moe_cache_cpu_share = 0,5\n", "at line 1, column 24"),
-        (r'ot = "blk\.1=CPU"', "model = 'in plain quotes'"),
+        (r'ot = "blk\.1=CPU"', "model = 'a.gguf'"),
         ("alias = 7", "it should be text, in quotes"),
         ("moe_cache_cpu_share = '0,5'", "without a comma"),
         ("a = 'x'\nalias = 'y'", "set twice"),

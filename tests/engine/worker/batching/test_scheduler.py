@@ -122,7 +122,7 @@ def test_a_large_request_is_not_starved_by_endless_small_ones(seed):
     assert toy.events[large][-1].reason == "length"
 
 
-def test_streams_take_turns_when_they_outnumber_the_batch():
+def test_streams_wait_for_locks_when_they_outnumber_the_batch():
     toy = Toy(max_batch=3)
     for seed in range(4):
         toy.add(text(seed, 4), 100)
