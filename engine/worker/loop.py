@@ -85,6 +85,7 @@ class Worker:
             self._cache,
             drafter,
             routing=setup.report_routing,
+            overlaps=bool(placement.devices) and config.batch_reports,
             on_ended=runner.forget,
         )
         self._hot_set = HotSetSaver(self._cache, setup.config.hot_set)
@@ -167,7 +168,7 @@ class Worker:
 
     def _run(self, batch: Batch) -> tuple[list[list[Token | Failed]], StepCost]:
         before, piped = self._counters.stats(), self._counters.totals().pipelined_bytes
-        results, seconds = self._runner.run(batch)
+        results, seconds = self._runner.run(batch, self._reporter.send_due)
         stats = self._counters.stats().minus(before)
         if batch.phase == "decode":
             self._counters.add_decode_step(sum(map(len, results)), seconds, stats)

@@ -6,7 +6,7 @@ import time
 from expertd.engine.protocol.messages import Event, Token
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
 
-CROWDED_SECONDS = 0.1
+LONGEST_WAIT_SECONDS = 0.1
 
 
 class Outbox:
@@ -15,7 +15,7 @@ class Outbox:
     """
 
     def __init__(self, threads: int) -> None:
-        self._seconds = CROWDED_SECONDS if threads >= len(os.sched_getaffinity(0)) else 0.0
+        self._seconds = LONGEST_WAIT_SECONDS if threads >= len(os.sched_getaffinity(0)) else 0.0
         self._events: list[tuple[int, Event]] = []
         self._routing: list[Step | CacheCheckpoint] = []
         self._sent_at = 0.0
@@ -24,9 +24,12 @@ class Outbox:
         return bool(self._events or self._routing)
 
     @property
+    def can_wait(self) -> bool:
+        return all(isinstance(event, Token) for _, event in self._events)
+
+    @property
     def due(self) -> bool:
-        only_tokens = all(isinstance(event, Token) for _, event in self._events)
-        return not only_tokens or time.monotonic() - self._sent_at >= self._seconds
+        return not self.can_wait or time.monotonic() - self._sent_at >= self._seconds
 
     def add(self, events: list[tuple[int, Event]], routing: list[Step | CacheCheckpoint]) -> None:
         self._events += events

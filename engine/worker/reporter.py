@@ -11,7 +11,7 @@ from expertd.engine.system.child import Parent
 from expertd.engine.worker.batching.scheduler import Batch, Scheduler
 from expertd.engine.worker.cache.live import ExpertCache
 from expertd.engine.worker.drafts.drafter import Drafter
-from expertd.engine.worker.outbox import Outbox
+from expertd.engine.worker.outbox import LONGEST_WAIT_SECONDS, Outbox
 
 CHECKPOINT_BYTES = 4 * MIB  # of lookups between two checkpoints of the cache
 
@@ -38,12 +38,17 @@ class Reporter:
         drafter: Drafter | None,
         *,
         routing: bool,
+        overlaps: bool,
         on_ended: Callable[[int], None],
     ) -> None:
-        """`on_ended` gets the id of each request whose end has been reported."""
+        """`on_ended` gets the id of each request whose end has been reported.
+
+        With `overlaps`, a quick step's tokens wait for `send_due`, so that no device waits for the report.
+        """
         self._parent, self._outbox, self._on_ended = parent, outbox, on_ended
         self._scheduler, self._cache, self._drafter = scheduler, cache, drafter
         self._routing = routing and cache.layout is not None
+        self._overlaps = overlaps
         self._lookup_bytes = 0  # since the last checkpoint
 
     def scheduled(self, batch: Batch | None) -> None:
@@ -55,7 +60,12 @@ class Reporter:
 
     def delivered(self, batch: Batch, cost: StepCost) -> None:
         self._outbox.add(self._scheduler.take_events(), self._records(batch, cost) if self._routing else [])
-        if self._outbox.due or batch.phase == "prefill":
+        waits = self._overlaps and self._outbox.can_wait and cost.seconds < LONGEST_WAIT_SECONDS
+        if batch.phase == "prefill" or (self._outbox.due and not waits):
+            self._send()
+
+    def send_due(self) -> None:
+        if self._outbox and self._outbox.due:
             self._send()
 
     def moved(self, vram: VramUse, *, resized: bool) -> None:

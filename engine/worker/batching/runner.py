@@ -1,7 +1,7 @@
 """Runs a batch through llama.cpp and samples its tokens. For the engine process alone."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -37,8 +37,14 @@ class Runner:
         if self._images and (segment := batch.chunks[0].segment):
             self._images.encode(batch.chunks[0], segment)
 
-    def run(self, batch: Batch) -> tuple[list[list[Token | Failed]], float]:
-        """Each chunk's next tokens where it wants any, and the seconds until the logits were ready."""
+    def run(
+        self, batch: Batch, meanwhile: Callable[[], None] = lambda: None
+    ) -> tuple[list[list[Token | Failed]], float]:
+        """Each chunk's next tokens where it wants any, and the seconds until the logits were ready.
+
+        llama.cpp waits for the device at every cached layer. Only after the last is this thread free, while
+        the device multiplies by the whole vocabulary. That is when `meanwhile` is called.
+        """
         segment = batch.chunks[0].segment
         outputs = self._fill_image(batch.chunks[0], segment) if segment else self._fill(batch)
         started = clock()
@@ -49,6 +55,7 @@ class Runner:
         if status:
             # The state of every sequence is in doubt now: only a restart is safe.
             raise RuntimeError(f"llama_process returned {status}: {' '.join(recent_errors)}")
+        meanwhile()
         llama.llama_synchronize(self._context)
         seconds = clock() - started
         return [
