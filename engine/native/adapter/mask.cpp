@@ -12,7 +12,7 @@
 namespace expertd {
 namespace {
 
-constexpr uint32_t fewest_tokens = 32, fewest_in_a_slice = 128, list_padding = 256;
+constexpr uint32_t fewest_in_a_slice = 128, list_padding = 256;
 
 // The first position that a token at `position` attends to.
 llama_pos window_start(const llama_kv_cache & kv, llama_pos position) {
@@ -31,13 +31,14 @@ template <typename Value>
 void fill(const llama_kv_cache & kv, const llama_ubatch & batch, ggml_tensor * mask, const int32_t * rows, Value masked) {
     const llama_kv_cells & cells     = kv.v_cells[0];
     const int64_t          n_columns = mask->ne[0], slice_tokens = batch.n_tokens / mask->ne[3];
+    const bool             lists_own = rows && mask->ne[3] >= batch.n_seqs_unq; // so each list is of one sequence
     std::vector<llama_pos> positions(n_columns); // -1 where the column is not of the token's sequence
     for (int64_t token = 0; token < batch.n_tokens; ++token) {
         const llama_seq_id sequence = batch.seq_id[token][0];
         if (token % slice_tokens == 0 || sequence != batch.seq_id[token - 1][0]) {
             for (int64_t column = 0; column < n_columns; ++column) {
                 const int32_t cell = rows ? rows[token / slice_tokens * n_columns + column] : column;
-                positions[column]  = cell >= 0 && cells.seq_has(cell, sequence) ? cells.pos_get(cell) : -1;
+                positions[column]  = cell >= 0 && (lists_own || cells.seq_has(cell, sequence)) ? cells.pos_get(cell) : -1;
             }
         }
         const llama_pos   last = batch.pos[token], first = window_start(kv, last);
@@ -51,8 +52,7 @@ void fill(const llama_kv_cache & kv, const llama_ubatch & batch, ggml_tensor * m
 
 bool can_fill(const llama_kv_cache & kv, const llama_ubatch & batch) {
     const bool is_text = batch.token && !batch.is_mixed(); // an image's tokens share positions
-    return batch.n_tokens >= fewest_tokens && is_text && kv.n_stream == 1 && !kv.hparams.use_alibi &&
-           kv.swa_type != LLAMA_SWA_TYPE_SYMMETRIC;
+    return is_text && kv.n_stream == 1 && !kv.hparams.use_alibi && kv.swa_type != LLAMA_SWA_TYPE_SYMMETRIC;
 }
 
 // A slice's list has room for one cell at each position. Gemma 4's graph copies rows out of the mask.
