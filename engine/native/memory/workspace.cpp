@@ -36,7 +36,7 @@ workspace::workspace(llama_context & ctx, const llama_memory_params & params, ui
 // Given a list of cells, CUDA reads only those of an F16 cache. Any other type it first converts, from the first cell to
 // the last that attention may meet (launch_fattn in fattn-common.cuh).
 bool workspace::attends_to_all() const {
-    const bytes_by_type kv        = ctx_.get_memory()->memory_breakdown();
+    const bytes_by_type kv        = full_cache() ? full_cache()->memory_breakdown() : bytes_by_type{};
     const bool          on_device = std::any_of(kv.begin(), kv.end(), [](const auto & part) { return !ggml_backend_buft_is_host(part.first); });
     const bool          converts  = on_device && (params_.type_k != GGML_TYPE_F16 || params_.type_v != GGML_TYPE_F16);
     const llm_arch      arch      = ctx_.get_model().arch; // these two have a mask for each head, which cannot go with a list of cells
