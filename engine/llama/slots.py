@@ -1,11 +1,16 @@
 """How the cache would divide a size into slots, asked of its own code with no model loaded."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import cache
 
 from expertd.engine.llama import bridge
 from expertd.engine.protocol.config import CacheSettings
-from expertd.engine.protocol.routing import Layout
+from expertd.engine.protocol.placement import CacheShape
+from expertd.engine.protocol.routing import Group, Layout
+
+_FEWEST_SLOTS = CacheSettings(0, 0.5)  # for a size: with a share, classlru sets some aside
 
 
 def count_slots(layout: Layout, settings: CacheSettings) -> list[int]:
@@ -14,9 +19,33 @@ def count_slots(layout: Layout, settings: CacheSettings) -> list[int]:
 
 
 def smallest_mib(layout: Layout, settings: CacheSettings) -> int:
-    """The smallest size at which some layers are cached, at this share."""
+    """The smallest size at which some layers are cached, under this policy."""
+    return _smallest_mib(layout, CacheSettings(0, float(settings.has_cpu_part), settings.policy))
 
-    def caches(size_mib: int) -> bool:
-        return any(count_slots(layout, replace(settings, size_mib=size_mib, room_mib=None)))
 
-    return bisect_left(range(1 << 24), True, key=caches)
+@cache
+def cache_shape(layout: Layout) -> CacheShape:
+    def mib_for(wanted: Callable[[Group], int]) -> int:
+        def is_enough(slots: list[int]) -> bool:
+            return all(n >= wanted(each) for n, each in zip(slots, layout.groups, strict=True) if each.split)
+
+        return _first_mib(layout, _FEWEST_SLOTS, is_enough)
+
+    return CacheShape(
+        parts={group.device: group.split / group.split_sum for group in layout.groups if group.split},
+        one_token_mib=mib_for(lambda _: layout.n_used),
+        prompts_mib=2 * mib_for(lambda group: group.n_expert),  # one layer's are the least
+        complete_mib=mib_for(lambda group: group.n_expert * len(group.layers)),
+    )
+
+
+@cache
+def _smallest_mib(layout: Layout, settings: CacheSettings) -> int:
+    return _first_mib(layout, settings, any)
+
+
+def _first_mib(layout: Layout, settings: CacheSettings, is_enough: Callable[[list[int]], bool]) -> int:
+    def will_do(size_mib: int) -> bool:
+        return is_enough(count_slots(layout, replace(settings, size_mib=size_mib)))
+
+    return bisect_left(range(1 << 24), True, key=will_do)

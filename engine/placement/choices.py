@@ -26,7 +26,6 @@ from expertd.engine.protocol.placement import (
     Placement,
     Plan,
     Speeds,
-    cache_size_for,
     first_cells,
     round_up,
 )
@@ -96,8 +95,6 @@ def place(
         # Repacked weights are a copy, which cannot be paged in from the file.
         repack=not (machine.devices and model.experts) and ram_holds,
         devices=tuple(map(str, machine.devices)),
-        pinned=pinned_part == 1,
-        speeds=None,
         reasons=(),
         pinned_part=pinned_part,
         pinned_layers=pinned_layers,
@@ -120,11 +117,9 @@ def uploads_prompts(config: EngineConfig, machine: Machine, cacheable: bool) -> 
 
 
 def _with_cache(planner: Planner, plan: Plan) -> Plan:
-    """Counts on the cache to serve prompts, where it has room for two layers' experts. One is the least."""
+    """Counts on the cache to serve prompts, where it has the room."""
     needs = planner.measure(cached := replace(plan, cached=True))
-    two_layers = 2 * max(planner.model.experts[layer].count for layer in needs.cacheable)
-    enough = cache_size_for(two_layers, planner.model, cached, needs)
-    return cached if planner.cache_room(cached) >= enough else plan
+    return cached if planner.cache_room(cached) >= needs.cache.prompts_mib * MIB else plan
 
 
 def _largest_chunk(planner: Planner, plan: Plan) -> int | None:
@@ -186,7 +181,7 @@ def with_pinning(placement: Placement, pinned: float) -> Placement:
     reasons = (*placement.reasons, f"The experts in RAM are {state}{why}.")
     # A pageable upload holds up the thread that would start the CPU's part.
     cache = replace(placement.cache, terms=ValueTerms(overlap=PINNED_OVERLAP * pinned))
-    return replace(placement, cache=cache, pinned=pinned == 1, pinned_part=float(pinned), reasons=reasons)
+    return replace(placement, cache=cache, pinned_part=float(pinned), reasons=reasons)
 
 
 def with_prefetch(placement: Placement, config: EngineConfig, device: Device) -> Placement:
@@ -205,18 +200,17 @@ def _cache_ram_mib(asked: int | None, spare_mib: int) -> int:
 
 def _cache_mib(planner: Planner, plan: Plan, at_rest: Plan, asked: int | None) -> int:
     """A size that is asked for must fit beside the whole context. Any other gives way as that fills."""
-    model, needs = planner.model, planner.measure(plan)
+    needs = planner.measure(plan)
     flexible = planner.config.moe_cache_flexible
     if asked and not needs.cacheable and not flexible:
         raise UserError(
             "--moe-cache-mib has nothing to cache, since no layer runs on a GPU with its experts in RAM: "
             "leave out -ngl, -ncmoe and -ot, or leave out the cache."
         )
-    smallest = math.ceil(cache_size_for(model.n_used, model, plan, needs) / MIB)
+    smallest = needs.cache.one_token_mib
     largest = planner.cache_room(plan if asked and not flexible else at_rest) // MIB
     if asked is None:
-        complete = math.ceil(cache_size_for(None, model, plan, needs) / MIB)
-        return min(largest, complete) if largest >= smallest else 0
+        return min(largest, needs.cache.complete_mib) if largest >= smallest else 0
     if asked and flexible:
         return min(largest, max(asked, smallest)) if largest >= smallest else 0
     if asked and largest < smallest:

@@ -1,10 +1,12 @@
 """The search for a plan that fits the machine. Pure: it learns what a plan takes from `measure`."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
 
+from expertd.engine.placement.allocation import Target, divide
 from expertd.engine.protocol.config import GIB, MIB, EngineConfig
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import (
@@ -13,8 +15,6 @@ from expertd.engine.protocol.placement import (
     Needs,
     Plan,
     ProjectorNeeds,
-    cache_fractions,
-    cache_size_for,
     round_up,
 )
 
@@ -95,8 +95,9 @@ class Planner:
 
     def cache_room(self, plan: Plan) -> int:
         """The largest cache of which every device can hold its part."""
-        room, fractions = self._room(plan), cache_fractions(plan, self.measure(plan))
-        return int(min((room[device] / fraction for device, fraction in fractions.items()), default=0))
+        needs = self.measure(plan)
+        target = Target(math.inf if needs.cacheable else 0, needs.cache.parts)
+        return int(divide(self.usable, target, needs.devices).cache)
 
     def cacheable_bytes(self, plan: Plan) -> int:
         return self.model.experts_bytes(self.measure(plan).cacheable)
@@ -141,7 +142,7 @@ class Planner:
         room = self._room(plan)
         spare = {
             device: room[device] * (1 - CACHE_KEEPS) if asked is None else room[device] - asked * MIB * part
-            for device, part in cache_fractions(plan, needs).items()
+            for device, part in needs.cache.parts.items()
         }
         residents: list[int] = []
         while short > 0 and spare:
@@ -168,11 +169,11 @@ class Planner:
     def _spare(self, first: Plan, longer: Plan) -> list[float]:
         """What each device and the RAM have left, when a context longer than the first is full."""
         config, needs = self.config, self.measure(first)
-        cache = cache_size_for(self.model.n_used, self.model, first, needs) + MIB
+        cache = needs.cache.one_token_mib * MIB
         if config.moe_cache_mib == 0 or (config.moe_cache_mib and not config.moe_cache_flexible):
             cache = config.moe_cache_mib * MIB
-        cache, fractions = min(cache, self.cache_room(first)), cache_fractions(first, needs)
-        devices = [room - cache * fractions.get(index, 0) for index, room in enumerate(self._room(longer))]
+        cache, parts = min(cache, self.cache_room(first)), needs.cache.parts
+        devices = [room - cache * parts.get(index, 0) for index, room in enumerate(self._room(longer))]
         # Idle conversations need RAM too. Where it is short already, only the attention mask may grow.
         ram = max((self.usable_ram - needs.host) / 2, self.machine.ram / 64)
         return [*devices, ram - (self.measure(longer).host - needs.host)]

@@ -39,7 +39,7 @@ class HotSetFile:
     def encode(self, snapshot: bytes) -> bytes:
         return _HEAD.pack(MAGIC, VERSION, self.fingerprint.encode(), zlib.crc32(snapshot)) + snapshot
 
-    def reject(self, cause: UserError) -> None:
+    def reject(self, cause: Exception) -> None:
         try:
             fate = f"It is kept as {set_aside(self.path).name}"
         except OSError:

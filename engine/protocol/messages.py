@@ -156,8 +156,8 @@ class Setup(NamedTuple):
     config: EngineConfig
     counters_fd: int
     report_routing: bool
-    cache: CacheOverrides | CacheSettings | None  # to be fitted to the placement
-    limit_mib: int | None = None  # as in ChangeCache
+    cache: CacheOverrides  # to be fitted to the placement
+    limit_mib: int | None  # as in ChangeCache
 
 
 class Submit(NamedTuple):
@@ -173,7 +173,7 @@ class Cancel(NamedTuple):
 class ChangeCache(NamedTuple):
     overrides: CacheOverrides
     exact: bool  # a size that does not fit is refused; otherwise the largest that does is taken
-    limit_mib: int | None = None  # what other models leave the cache when the context is full
+    limit_mib: int | None  # what other models leave the cache when the context is full
 
 
 class Peek:
@@ -189,7 +189,7 @@ class CacheStatus(NamedTuple):
     largest_mib: int
     checkpoint: CacheCheckpoint | None
     refusal: str | None
-    shortfall: str | None = None  # why the cache is smaller than was wished
+    shortfall: str | None = None  # why the cache is smaller than was wanted
     vram: VramUse | None = None
 
 

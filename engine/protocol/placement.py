@@ -1,8 +1,7 @@
 """Placement's plain data: what a machine has, what a model takes of it, and what was chosen. In bytes."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 from expertd.engine.protocol.config import CacheSettings, DraftConfig
 
@@ -39,10 +38,14 @@ class Machine:
 
 @dataclass(frozen=True)
 class Speeds:
+    """The machine's. They are measured at start, and the engine follows them while it serves."""
+
     upload_gibs: float
     cpu_gibs: float  # of expert weights, while computing with them
     pinned: bool = False  # most experts are, so that uploads run beside the CPU's work
     device_gibs: float | None = None  # as `cpu_gibs`, for the device
+    prompt_upload_gibs: float | None = None  # a prompt's pageable experts are staged, which is faster
+    prompt_device_gibs: float | None = None  # of experts, counted for each token, with all else of its layer
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Experts:
     kind: str  # their types and shapes; layers of one kind on one device share their cache slots
     each: int  # bytes of one expert
     count: int
+    type: str = "q4_K"  # of the last matrix
 
     @property
     def size(self) -> int:
@@ -93,6 +97,16 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class CacheShape:
+    """Where a cache would be, and the sizes from which it holds so many of each kind of expert."""
+
+    parts: Mapping[int, float] = field(default_factory=dict)  # of it, by device
+    one_token_mib: int = 0
+    prompts_mib: int = 0  # from here on it can be counted on to serve prompts too
+    complete_mib: int = 0
+
+
+@dataclass(frozen=True)
 class Needs:
     """What a plan takes without a cache, as llama.cpp measures it."""
 
@@ -102,6 +116,7 @@ class Needs:
     host_buffers: int
     cacheable: dict[int, int]  # the device of each layer that runs on one with its experts in RAM
     movable: bool = False  # the KV cache and the compute buffers can be resized while serving
+    cache: CacheShape = CacheShape()
 
     @property
     def host(self) -> int:
@@ -125,23 +140,25 @@ class Placement:
     load_mode: str
     repack: bool  # rearranged weights are faster on the CPU, but no cache can read them
     devices: tuple[str, ...]  # empty on the CPU alone
-    pinned: bool  # all experts in RAM. `place` says what it intends; the loader, what the buffers are
-    speeds: Speeds | None  # measured only to choose the share
     reasons: tuple[str, ...]  # for all but `cache`, which a saved tuning result may replace
-    pinned_part: float = 0.0  # of the cacheable experts' bytes; intended and then found, like `pinned`
-    pinned_layers: tuple[int, ...] = ()  # whose experts are to be pinned, also where the rest is mapped
+    pinned_part: float  # of the cacheable experts' bytes: what `place` intends, then what the loader finds
+    pinned_layers: tuple[int, ...]  # whose experts are to be pinned, also where the rest is mapped
+    kv_step: int  # tokens by which the KV cache grows towards `n_ctx`; 0 where all of it is allocated
+    largest_chunk: int | None  # that a prompt may get; None where every one gets `n_ubatch`
+    projector_bytes: int  # on the first device
+    cacheable_bytes: int  # of the experts of the `cacheable` layers
+    automatic_cache_mib: int | None  # the size without --moe-cache-mib, where that was given
     drafts: DraftConfig | None = None  # those that it has room for
-    kv_step: int = 0  # tokens by which the KV cache grows towards `n_ctx`; 0 where all of it is allocated
-    largest_chunk: int | None = None  # that a prompt may get; None where every one gets `n_ubatch`
-    link_gibs: float | None = None  # measured only where prompts upload experts
-    projector_bytes: int = 0  # on the first device
-    cacheable_bytes: int = 0  # of the experts of the `cacheable` layers
-    automatic_cache_mib: int | None = None  # the size without --moe-cache-mib, where that was given
+    speeds: Speeds | None = None  # at start; measured only where a choice depends on them
 
     @property
     def first_cells(self) -> int:
         """The KV cache's size at start, and its least."""
         return first_cells(self.n_ctx, self.kv_step, self.n_ubatch)
+
+    @property
+    def pinned(self) -> bool:
+        return self.pinned_part == 1
 
     @property
     def mostly_pinned(self) -> bool:
@@ -173,25 +190,3 @@ def mixed_gibs(pinned_part: float, gibs: Callable[[bool], float]) -> float:
     """The link's speed over experts of which a part is pinned, from that for pinned and pageable ones."""
     parts = {True: pinned_part, False: 1 - pinned_part}
     return 1 / sum(part / gibs(pinned) for pinned, part in parts.items() if part)
-
-
-def cache_fractions(plan: Plan, needs: Needs) -> dict[int, float]:
-    """The part of the cache that llama.cpp gives each device: its part of the tensor split."""
-    weights = {device: plan.tensor_split[device] for device in needs.cacheable.values()}
-    return {device: weight / sum(weights.values()) for device, weight in weights.items()}
-
-
-def cache_size_for(slots: int | None, model: Model, plan: Plan, needs: Needs) -> int:
-    """The smallest cache with `slots` slots for every kind of layer; for None, a slot for every expert."""
-    layers = Counter((device, model.experts[layer]) for layer, device in needs.cacheable.items())
-    on_device: Counter[int] = Counter()
-    for (device, experts), count in layers.items():
-        on_device[device] += count * experts.size
-    fractions = cache_fractions(plan, needs)
-    spare, padding = model.n_used + 1, 4096  # llama.cpp's own slots, and the alignment of its banks
-
-    def size(device: int, experts: Experts, count: int) -> float:
-        part = fractions[device] * count * experts.size / on_device[device]
-        return (((slots or count * experts.count) + spare) * experts.each + padding) / part
-
-    return int(max((size(*kind, count) for kind, count in layers.items()), default=0))

@@ -55,6 +55,11 @@ class Layout:
     def host_bytes(self) -> int:
         return sum(group.host_bytes for group in self.groups)
 
+    @property
+    def token_bytes(self) -> int:
+        """Of the experts that one token uses."""
+        return self.n_used * sum(len(group.layers) * group.expert_bytes for group in self.groups)
+
 
 @dataclass(frozen=True, slots=True)
 class CacheCheckpoint:

@@ -4,7 +4,6 @@ from contextlib import suppress
 
 from expertd.engine.llama.bridge import clock
 from expertd.engine.llama.library import llama
-from expertd.engine.protocol.cache.target import CacheOverrides, fields_of
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.counters import Counters
 from expertd.engine.protocol.errors import UserError
@@ -60,7 +59,6 @@ class Worker:
         memory = drafter.memory if drafter else Sequences(model, context)
         config = setup.config
         self._memory = MemoryManager(loaded.workspaces, placement, self._cache, config, self._counters)
-        self._reported_moves = 0
         pool = _make_pool(loaded, memory, self._memory)
         self._archive = open_archive(config, placement, pool)
         self._pause = None if config.ubatch_size else PauseLimit(config.max_pause_seconds)
@@ -89,12 +87,11 @@ class Worker:
             on_ended=runner.forget,
         )
         self._hot_set = HotSetSaver(self._cache, setup.config.hot_set)
-        overrides = CacheOverrides(**fields_of(setup.cache)) if setup.cache else CacheOverrides()
-        self._memory.limit(setup.limit_mib)
-        shortfall = self._cache.fit(overrides.over(placement.cache))
-        self._cache.finds_share = overrides.cpu_share is None
+        status = self._change(ChangeCache(setup.cache, False, setup.limit_mib))
         self._hot_set.restore()
-        parent.send(Ready(placement, self._cache.layout, self._cache_status(shortfall=shortfall)))
+        parent.send(
+            Ready(placement, self._cache.layout, status._replace(checkpoint=self._reporter.checkpoint()))
+        )
 
     def serve(self) -> None:
         with suppress(EOFError, ConnectionError):
@@ -126,10 +123,10 @@ class Worker:
                 self._scheduler.cancel(id)
             case Peek():
                 self._parent.send(Snapshot(self._cache.checkpoint().snapshot))
-            case ChangeCache(overrides, exact, limit_mib):
+            case ChangeCache():
                 self._reporter.flush()  # its checkpoint must follow the steps before it
-                self._memory.limit(limit_mib)
-                self._parent.send(self._change(overrides, exact))
+                # After a refusal too: going back may have rebuilt the cache.
+                self._parent.send(self._change(message)._replace(checkpoint=self._reporter.checkpoint()))
 
     def _step(self) -> None:
         began = clock()
@@ -162,9 +159,8 @@ class Worker:
         return True
 
     def _report_moves(self) -> None:
-        if self._reported_moves < self._memory.moves:
-            self._reported_moves = self._memory.moves
-            self._reporter.moved(self._memory.use(), resized=self._cache.take_resized())
+        if move := self._memory.take_move():
+            self._reporter.moved(move.vram, resized=move.resized)
 
     def _run(self, batch: Batch) -> tuple[list[list[Token | Failed]], StepCost]:
         before, piped = self._counters.stats(), self._counters.totals().pipelined_bytes
@@ -185,27 +181,18 @@ class Worker:
         pipelined = self._counters.totals().pipelined_bytes > piped
         return results, StepCost(seconds, stats, lookups, retimed, rejected, pipelined=pipelined)
 
-    def _change(self, overrides: CacheOverrides, exact: bool) -> CacheStatus:
-        settings, shortfall = overrides.over(self._loaded.placement.cache), None
-        self._memory.before_change()
+    def _change(self, asked: ChangeCache) -> CacheStatus:
+        memory, refusal, shortfall = self._memory, None, None
+        memory.limit(asked.limit_mib)
         try:
-            if exact:
-                self._cache.change(settings)
-            else:
-                shortfall = self._cache.fit(settings)
+            shortfall = memory.change(asked.overrides.over(self._loaded.placement.cache), exact=asked.exact)
+            self._cache.finds_share = asked.overrides.cpu_share is None
         except UserError as error:
-            return self._cache_status(refusal=str(error))
-        self._cache.finds_share = overrides.cpu_share is None
-        return self._cache_status(shortfall=shortfall)
-
-    def _cache_status(self, refusal: str | None = None, shortfall: str | None = None) -> CacheStatus:
-        # After a refusal too: going back may have rebuilt the cache.
-        checkpoint = self._reporter.checkpoint()
-        settings, largest_mib = self._cache.settings, self._cache.largest_mib()
-        return CacheStatus(settings, largest_mib, checkpoint, refusal, shortfall, self._memory.use())
+            refusal = str(error)
+        return CacheStatus(self._cache.settings, memory.largest_mib, None, refusal, shortfall, memory.use())
 
 
-def _make_pool(loaded: Loaded, memory: Memory, mover: MemoryManager) -> Pool:
+def _make_pool(loaded: Loaded, memory: Memory, manager: MemoryManager) -> Pool:
     placement, (workspace, *drafts) = loaded.placement, loaded.workspaces
     rewinds = workspace.movable and not (drafts or is_recurrent(loaded.model))
     return Pool(
@@ -213,7 +200,7 @@ def _make_pool(loaded: Loaded, memory: Memory, mover: MemoryManager) -> Pool:
         llama.llama_n_seq_max(loaded.context),
         placement.n_ctx,
         placement.cache_ram_mib * MIB,
-        mover,
+        manager,
         parks_idle=bool(placement.kv_step and placement.cacheable),
         rewind=workspace.rewound if rewinds else None,
     )

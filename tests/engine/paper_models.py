@@ -3,15 +3,39 @@
 test_loader.py checks the sums against the real measurements.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import accumulate
+from math import ceil
 
 from bench.models.shapes import SHAPES, tensors
 from expertd.engine.protocol.config import MIB
-from expertd.engine.protocol.placement import Experts, Model, Needs
+from expertd.engine.protocol.placement import CacheShape, Experts, Model, Needs
 
 MASK_BYTES = 1024  # for each token of context: a 16-bit row for each token of a ubatch
 ACTIVATIONS = 64 * MIB
+
+
+def cache_shape(model, plan, cacheable):
+    if not cacheable:
+        return CacheShape()
+    devices = set(cacheable.values())
+    parts = {
+        device: plan.tensor_split[device] / sum(plan.tensor_split[d] for d in devices) for device in devices
+    }
+    groups = Counter((device, model.experts[layer]) for layer, device in cacheable.items())
+
+    def mib_for(slots):
+        def size(device, experts, layers):
+            on_device = model.experts_bytes(layer for layer, home in cacheable.items() if home == device)
+            part = parts[device] * layers * experts.size / on_device
+            return (slots(experts, layers) + model.n_used + 1) * experts.each / part
+
+        return ceil(max(size(*group, layers) for group, layers in groups.items()) / MIB)
+
+    one_token, one_layer = mib_for(lambda *_: model.n_used), mib_for(lambda experts, _: experts.count)
+    return CacheShape(
+        parts, one_token, 2 * one_layer, mib_for(lambda experts, layers: experts.count * layers)
+    )
 
 
 class PaperModel:
@@ -50,7 +74,15 @@ class PaperModel:
             ACTIVATIONS + MASK_BYTES * plan.n_ctx + self.largest_upload * bool(cacheable and not plan.cached)
         )
         totals = tuple(used and used + compute * 5 // 4 for used in devices)
-        return Needs(totals, context, host_weights, host_buffers, cacheable, movable=True)
+        return Needs(
+            totals,
+            context,
+            host_weights,
+            host_buffers,
+            cacheable,
+            True,
+            cache_shape(self.model, plan, cacheable),
+        )
 
     def _device(self, plan, layer):
         rank = layer - (self.shape.layers + 1 - plan.n_gpu_layers)

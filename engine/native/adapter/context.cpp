@@ -1,6 +1,7 @@
 #include "context.h"
 
 #include "../cache/context/runtime.h"
+#include "llama-model.h"
 
 #include <utility>
 
@@ -15,6 +16,18 @@ bytes_by_type by_type(const scratch_sizes & sizes) {
         }
     }
     return result;
+}
+
+// Of the graph that a context has just measured.
+bytes_by_type measured_scratch(const llama_context & ctx) {
+    scratch_sizes sizes;
+    grow_scratch(sizes, ctx.sched.get(), ctx.gf_res_reserve->get_gf());
+    return by_type(sizes);
+}
+
+// One that holds every expert and has a CPU part, with no memory.
+llama_moe_cache_ptr outline_cache(const llama_context & ctx) {
+    return std::make_unique<llama_moe_cache>(ctx.model, true, ctx.backend_ptrs, ctx.backend_buft, SIZE_MAX, 1.0f);
 }
 
 } // namespace
@@ -53,9 +66,11 @@ void reserve_buffers(llama_context & ctx, uint32_t n_chunk) {
 }
 
 compute_memory held_compute(const llama_context & ctx) {
-    compute_memory held{ {}, {}, by_type(ctx.runtime->scratch()) };
+    const bool     is_outline = ctx.model.no_alloc();
+    compute_memory held{ {}, {}, is_outline ? measured_scratch(ctx) : by_type(ctx.runtime->scratch()) };
     for (size_t i = 0; ctx.sched && i < ctx.backend_ptrs.size(); ++i) {
-        held.buffers[ctx.backend_buft[i]] += ggml_backend_sched_get_buffer_size(ctx.sched.get(), ctx.backend_ptrs[i]);
+        held.buffers[ctx.backend_buft[i]] +=
+            is_outline ? ctx.backend_buf_exp_size[i] : ggml_backend_sched_get_buffer_size(ctx.sched.get(), ctx.backend_ptrs[i]);
         held.lookahead[ctx.backend_buft[i]] += ctx.runtime->uploads.held_bytes(ctx.backend_ptrs[i]);
     }
     return held;
@@ -69,23 +84,15 @@ compute_memory measure_compute(llama_context & ctx, llama_memory_i & memory, uin
     ggml_backend_sched_ptr serving = std::exchange(
         ctx.sched, ggml_backend_sched_ptr(ggml_backend_sched_new(ctx.backend_ptrs.data(), ctx.backend_buft.data(), bytes.size(),
                                                                  ctx.graph_max_nodes(), cparams.pipeline_parallel, cparams.op_offload)));
-    llama_moe_cache_ptr hidden = with_cache ? nullptr : std::move(ctx.moe_cache);
+    llama_moe_cache_ptr cache = std::exchange(ctx.moe_cache, with_cache ? outline_cache(ctx) : nullptr);
     ctx.graph_reserve(n_chunk, cparams.n_seq_max, std::min(n_chunk, cparams.n_outputs_max), memory.init_full().get(), true, bytes.data());
     compute_memory measured{ {}, ctx.runtime->uploads.lookahead_bytes(ctx.model, n_chunk), measured_scratch(ctx) };
-    if (hidden) {
-        ctx.moe_cache = std::move(hidden);
-    }
-    ctx.sched = std::move(serving);
+    ctx.moe_cache = std::move(cache);
+    ctx.sched     = std::move(serving);
     for (size_t i = 0; i < bytes.size(); ++i) {
         measured.buffers[ctx.backend_buft[i]] += bytes[i];
     }
     return measured;
-}
-
-bytes_by_type measured_scratch(const llama_context & ctx) {
-    scratch_sizes sizes;
-    grow_scratch(sizes, ctx.sched.get(), ctx.gf_res_reserve->get_gf());
-    return by_type(sizes);
 }
 
 } // namespace expertd

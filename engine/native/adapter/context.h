@@ -31,12 +31,10 @@ struct compute_memory {
     bytes_by_type scratch;   // see memory/scratch.h
 };
 
+// For a model that was loaded with no_alloc, what it would hold.
 compute_memory held_compute(const llama_context &);
 
 // For chunks of this size on `memory`, which need hold no data. It allocates nothing.
 compute_memory measure_compute(llama_context &, llama_memory_i & memory, uint32_t n_chunk, bool with_cache);
-
-// The scratch memory that the graph which a context has just measured would take.
-bytes_by_type measured_scratch(const llama_context &);
 
 } // namespace expertd

@@ -1,7 +1,9 @@
 // The live cache, for engine/worker/cache/live.py, and replay, for engine/tools/replay.py.
 
+#include "adapter/context.h"
 #include "base64.hpp"
 #include "bridge/reply.h"
+#include "cache/context/layers.h"
 #include "cache/context/live.h"
 #include "cache/context/switches.h"
 #include "cache/cpu/pool.h"
@@ -84,31 +86,23 @@ EXPERTD_API const char * expertd_configure(const char * request) {
     });
 }
 
+EXPERTD_API const char * expertd_cache_layout(const llama_context * ctx, const char * request) {
+    return reply(request, [&](const common_json &) { return write_layout(find_layout(ctx->get_model(), backends_of(*ctx))); });
+}
+
 EXPERTD_API const char * expertd_cache_open(llama_context * ctx, counters * counts, const char * request) {
     return reply(request, [&](const common_json & args) {
         if (args.at("counters_size").get<uint64_t>() != sizeof(counters)) {
             throw std::runtime_error("the engine's libraries are from another version of expertd: install it again");
         }
-        return address(new live_cache(*ctx, *counts, args.at("margin_mib").get<uint64_t>() * mib));
-    });
-}
-
-EXPERTD_API const char * expertd_cache_describe(const live_cache * cache, const char * request) {
-    return reply(request, [&](const common_json &) {
-        const auto & groups = cache->layout().groups;
+        const auto *         cache  = new live_cache(*ctx, *counts, args.at("margin_mib").get<uint64_t>() * mib);
+        const cache_layout & layout = cache->layout();
         return common_json{
-            { "layout", write_layout(cache->layout()) },
-            { "pipeline_from", pipeline_from(groups.empty() ? 0 : groups[0].n_expert, cache->layout().n_used) },
+            { "handle", address(cache) },
             { "max_batch", cache->max_batch() },
-            { "max_mib", cache->layout().max_mib },
-            { "is_on", cache->is_on() },
+            { "max_mib", layout.max_mib },
+            { "pipeline_from", pipeline_from(layout.groups.empty() ? 0 : layout.groups[0].n_expert, layout.n_used) },
         };
-    });
-}
-
-EXPERTD_API const char * expertd_cache_largest_mib(const live_cache * cache, const char * request) {
-    return reply(request, [&](const common_json & args) {
-        return cache->largest_size(args.at("margin_mib").get<uint64_t>() * mib) / mib;
     });
 }
 
@@ -122,8 +116,13 @@ EXPERTD_API const char * expertd_cache_save(const live_cache * cache, const char
 
 EXPERTD_API const char * expertd_cache_change(live_cache * cache, const char * request) {
     return reply(request, [&](const common_json & args) {
-        cache->change(read_settings(args), read_snapshot(args));
-        return nullptr;
+        common_json refusal = nullptr;
+        try {
+            cache->change(read_settings(args), read_snapshot(args));
+        } catch (const std::exception & error) {
+            refusal = std::string(error.what());
+        }
+        return common_json{ { "refusal", refusal }, { "is_on", cache->is_on() }, { "max_batch", cache->max_batch() } };
     });
 }
 

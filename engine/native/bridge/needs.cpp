@@ -1,16 +1,12 @@
-// What a model and its context take, and where. It works the same on a model loaded with no_alloc,
-// except that it then adds the scratch memory that is to come.
+// A model's experts, and where they are. It works the same on a model loaded with no_alloc.
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 
-#include "adapter/context.h"
-#include "adapter/kv_cache.h"
 #include "bridge/pinned.h"
 #include "bridge/reply.h"
 #include "llama-ext.h"
-#include "llama-memory.h"
 #include "llama-model.h"
 
 using expertd::is_pinned;
@@ -18,9 +14,6 @@ using expertd::reply;
 
 namespace {
 
-// ggml lays a compute buffer out again when a graph's shape changes. A smaller graph can pack worse than the
-// one that was reserved for, and then the buffer grows in the middle of a prompt. A quarter more is kept.
-constexpr size_t COMPUTE_GROWTH_DIVISOR = 4;
 constexpr int POPULATE_READ = 22;  // MADV_POPULATE_READ, which older headers lack and older kernels refuse
 
 // The device's place among the model's, or -1 for the CPU.
@@ -98,43 +91,5 @@ EXPERTD_API const char * expertd_read_in(const llama_model * model, const char *
             }
         }
         return nullptr;
-    });
-}
-
-EXPERTD_API const char * expertd_memory_use(const llama_context * context, const char * request) {
-    return reply(request, [context](const common_json & args) {
-        const bool with_weights = args.value("weights", true);  // a second context on one model adds none
-        const llama_model * model = llama_get_model(context);
-        std::vector<size_t> devices(llama_model_n_devices(model));
-        size_t device_context = 0;
-        size_t host_weights = 0;
-        size_t host_buffers = 0;
-        auto state = llama_get_memory(context) ? llama_get_memory(context)->memory_breakdown()
-                                               : std::map<ggml_backend_buffer_type_t, size_t>{};
-        auto scratch = model->no_alloc() ? expertd::measured_scratch(*context) : decltype(state){};
-        for (auto [type, used] : llama_get_memory_breakdown(context)) {
-            used.context = state[type];  // without the expert cache
-            const int device = index_of(model, ggml_backend_buft_get_device(type));
-            const size_t weights = with_weights ? used.model : 0;
-            if (device < 0 || ggml_backend_buft_is_host(type)) {
-                host_weights += weights;
-                host_buffers += used.context + used.compute;
-            } else {
-                devices[device] += weights + used.context + used.compute + used.compute / COMPUTE_GROWTH_DIVISOR;
-                devices[device] += scratch[type];
-                device_context += used.context;
-            }
-        }
-        // These tables stay on disk in every load mode, and a token reads a few of their rows.
-        for (const ggml_tensor * table : model->can_prefetch) {
-            host_weights -= with_weights ? ggml_nbytes(table) : 0;
-        }
-        return common_json::object({
-            { "devices", devices },
-            { "context", device_context },
-            { "host_weights", host_weights },
-            { "host_buffers", host_buffers },
-            { "movable", !expertd::movable_caches(llama_get_memory(context)).empty() },
-        });
     });
 }

@@ -147,7 +147,7 @@ EXPERTD_API const char * expertd_time_staging(const char * request) {
         size_t free = 0;
         size_t total = 0;
         ggml_backend_dev_memory(device, &free, &total);
-        const size_t size = std::clamp<size_t>(free / 2, 4096, SOURCE);
+        const size_t size = std::clamp<size_t>(std::min(free / 2, ggml_backend_buft_get_max_size(ggml_backend_dev_buffer_type(device))), 4096, SOURCE);
 
         const auto on_host = new_context();
         const auto on_device = new_context();

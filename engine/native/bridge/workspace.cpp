@@ -33,6 +33,14 @@ common_json write_use(const workspace::use_by_type & by_type, const common_json 
 
 } // namespace
 
+EXPERTD_API const char * expertd_memory_use(const llama_context * ctx, const char * request) {
+    return reply(request, [&](const common_json & args) { return write_use(memory_use(*ctx), args); });
+}
+
+EXPERTD_API const char * expertd_is_movable(const llama_context * ctx, const char * request) {
+    return reply(request, [&](const common_json &) { return !movable_caches(ctx->get_memory()).empty(); });
+}
+
 EXPERTD_API const char * expertd_workspace_open(llama_context * ctx, const llama_context_params * made_with, const char * request) {
     return reply(request, [&](const common_json & args) {
         const llama_memory_params params{ made_with->type_k, made_with->type_v, made_with->swa_full, made_with->ctx_type, nullptr, false };
@@ -48,10 +56,6 @@ EXPERTD_API const char * expertd_workspace_open(llama_context * ctx, const llama
 EXPERTD_API bool expertd_workspace_has_buffers(const workspace * space) { return space->has_buffers(); }
 
 EXPERTD_API uint32_t expertd_workspace_used_cells(const workspace * space) { return space->used_cells(); }
-
-EXPERTD_API const char * expertd_workspace_held(const workspace * space, const char * request) {
-    return reply(request, [&](const common_json & args) { return write_use(space->held(), args); });
-}
 
 EXPERTD_API const char * expertd_workspace_measure(workspace * space, const char * request) {
     return reply(request, [&](const common_json & args) {

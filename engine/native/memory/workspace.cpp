@@ -15,9 +15,9 @@ void enter(workspace::use_by_type & uses, size_t workspace::use::*field, const b
     }
 }
 
-workspace::use_by_type use_of(const llama_memory_i & memory, const compute_memory & compute) {
+workspace::use_by_type use_of(const llama_memory_i * memory, const compute_memory & compute) {
     workspace::use_by_type uses;
-    enter(uses, &workspace::use::kv, memory.memory_breakdown());
+    enter(uses, &workspace::use::kv, memory ? memory->memory_breakdown() : bytes_by_type{});
     enter(uses, &workspace::use::buffers, compute.buffers);
     enter(uses, &workspace::use::lookahead, compute.lookahead);
     enter(uses, &workspace::use::scratch, compute.scratch);
@@ -25,6 +25,20 @@ workspace::use_by_type use_of(const llama_memory_i & memory, const compute_memor
 }
 
 } // namespace
+
+workspace::use_by_type memory_use(const llama_context & ctx) {
+    const llama_model &    model = ctx.get_model();
+    workspace::use_by_type uses  = use_of(ctx.get_memory(), held_compute(ctx));
+    enter(uses, &workspace::use::weights, model.memory_breakdown());
+    if (const llama_moe_cache * cache = cache_of(ctx)) {
+        enter(uses, &workspace::use::cache, cache->memory_breakdown());
+    }
+    // These tables stay on disk in every load mode, and a token reads a few of their rows.
+    for (const ggml_tensor * table : model.can_prefetch) {
+        uses[ggml_backend_buffer_get_type(table->buffer)].weights -= ggml_nbytes(table);
+    }
+    return uses;
+}
 
 workspace::workspace(llama_context & ctx, const llama_memory_params & params, uint32_t n_ctx, uint32_t n_batch) :
     ctx_(ctx),
@@ -47,15 +61,6 @@ bool workspace::has_buffers() const { return ctx_.get_sched() != nullptr; }
 
 uint32_t workspace::used_cells() const { return full_cache()->get_cells(0).get_used(); }
 
-workspace::use_by_type workspace::held() const {
-    use_by_type uses = use_of(*ctx_.get_memory(), held_compute(ctx_));
-    enter(uses, &use::weights, ctx_.get_model().memory_breakdown());
-    if (const llama_moe_cache * cache = cache_of(ctx_)) {
-        enter(uses, &use::cache, cache->memory_breakdown());
-    }
-    return uses;
-}
-
 // As llama.cpp would make the memory for these sizes, with no data.
 llama_memory_ptr workspace::outline(sizes wanted) const {
     llama_cparams cparams = ctx_.get_cparams();
@@ -69,8 +74,9 @@ llama_memory_ptr workspace::outline(sizes wanted) const {
 }
 
 workspace::use_by_type workspace::measure(sizes wanted, bool with_cache) {
-    const llama_memory_ptr memory = outline(wanted);
-    return use_of(*memory, measure_compute(ctx_, *memory, wanted.n_chunk, with_cache));
+    const llama_memory_ptr resized = full_cache() ? outline(wanted) : nullptr;
+    llama_memory_i *       memory  = resized ? resized.get() : ctx_.get_memory();
+    return use_of(memory, measure_compute(ctx_, *memory, wanted.n_chunk, with_cache));
 }
 
 // A sliding window's size follows the chunk, so it may shrink while the full cache grows.

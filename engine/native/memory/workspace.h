@@ -33,9 +33,8 @@ class workspace {
     // Whether attention reads the cells of other sequences too, only to mask them.
     bool attends_to_all() const;
 
-    bool        has_buffers() const;
-    uint32_t    used_cells() const;
-    use_by_type held() const;
+    bool     has_buffers() const;
+    uint32_t used_cells() const;
 
     // All but `weights` and `cache`. It allocates nothing. A batch that no cache serves needs larger buffers.
     use_by_type measure(sizes, bool with_cache);
@@ -56,5 +55,8 @@ class workspace {
     const std::vector<llama_kv_cache *> caches_;
     std::optional<rewound_cells>        rewound_;
 };
+
+// What a context and its model hold. For a model that was loaded with no_alloc, it is what they would.
+workspace::use_by_type memory_use(const llama_context &);
 
 } // namespace expertd

@@ -11,10 +11,10 @@ class MemoryRequest(NamedTuple):
     largest: int = 0  # of the batches that prompts may go in
 
 
-class Allocation(NamedTuple):
+class BatchLimits(NamedTuple):
     limit: int  # the request's, or less where the KV cache could not grow
     chunk: int  # tokens in the largest batch; 0 where there is no memory to run one
 
 
 class Space(Protocol):
-    def provide(self, needs: MemoryRequest) -> Allocation: ...
+    def provide(self, needs: MemoryRequest) -> BatchLimits: ...

@@ -4,6 +4,7 @@ import logging
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from expertd.engine.llama.bridge import NativeError
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.hot_set import HotSetFile
 from expertd.engine.system.files import write_whole
@@ -27,8 +28,8 @@ class HotSetSaver:
         if self._file:
             try:
                 if snapshot := self._file.read():
-                    self._cache.load(snapshot)
-            except UserError as error:
+                    self._cache.apply(self._cache.settings, snapshot)
+            except (UserError, NativeError) as error:
                 self._file.reject(error)
 
     def stepped(self) -> None:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from expertd.engine.protocol.config import GIB
-from expertd.engine.protocol.counters import CacheStats, Totals
+from expertd.engine.protocol.counters import CacheStats, Counters, Totals
 from expertd.engine.protocol.placement import Speeds
+from expertd.engine.protocol.routing import Layout
 
 WINDOW_LOOKUPS = 2048  # at most about 30 of them are timed
 MIN_SAMPLE_NS = 500_000
@@ -60,6 +61,36 @@ class Timers:
             self._next_test = now + (self._clock() - now) / TEST_PART
         self._cpu_gibs = _follow(self._cpu_gibs, measured, CPU_WEIGHT)
         return True
+
+    def read_prompt(self, upload_gibs: float, device_gibs: float) -> None:
+        """Each is 0 if it was not timed."""
+        if self._probed and (upload_gibs or device_gibs):
+            self._probed = replace(
+                self._probed,
+                prompt_upload_gibs=_follow(self._probed.prompt_upload_gibs, upload_gibs),
+                prompt_device_gibs=_follow(self._probed.prompt_device_gibs, device_gibs),
+            )
+
+
+class PromptTimer:
+    """The link's speed and the device's, in the batches of prompts."""
+
+    def __init__(self, counters: Counters, layout: Layout | None, fewest_tokens: int) -> None:
+        """In a batch with fewer tokens, the counters do not tell the device's work from its waiting."""
+        self._counters, self._fewest_tokens = counters, fewest_tokens
+        self._token_bytes = layout.token_bytes if layout else 0
+        self._last = counters.prefilling(), counters.large_batches(), counters.totals()
+
+    def read(self) -> tuple[float, float]:
+        """Call it after each step."""
+        counters, (was, was_timed, was_totals) = self._counters, self._last
+        if (now := counters.prefilling()) == was:
+            return 0, 0
+        self._last = _, timed, totals = now, counters.large_batches(), counters.totals()
+        link, tokens = timed.minus(was_timed), now.tokens - was.tokens
+        busy_ns = now.ns - was.ns - (totals.prompt_wait_ns - was_totals.prompt_wait_ns)
+        device_gibs = _gibs(tokens * self._token_bytes, busy_ns) if tokens >= self._fewest_tokens else 0
+        return _gibs(link.timed_bytes, link.timed_ns), device_gibs
 
 
 class PrefetchTimer:

@@ -6,6 +6,7 @@ from typing import Any
 
 from expertd.engine.llama import bridge
 from expertd.engine.llama.library import llama
+from expertd.engine.placement.allocation import total
 from expertd.engine.protocol.config import Pooling
 from expertd.engine.protocol.counters import CacheStats, Counters
 from expertd.engine.protocol.messages import (
@@ -80,11 +81,6 @@ class EmbeddingWorker:
 
 
 def _vram_use(loaded: Loaded) -> VramUse:
-    """Its buffers count with the room that is kept for them to grow."""
-    used, placement = bridge.call("memory_use", loaded.context), loaded.placement
-    total = sum(used["devices"])
-    weights = total - sum(bridge.call("memory_use", loaded.context, weights=False)["devices"])
+    used, placement = total(loaded.workspaces[0].held()), loaded.placement
     kv_tokens = placement.n_ctx if llama.llama_get_memory(loaded.context) else 0
-    return VramUse(
-        weights, used["context"], total - weights - used["context"], 0, kv_tokens, placement.n_ubatch
-    )
+    return VramUse(used.weights, used.kv, used.buffers, 0, kv_tokens, placement.n_ubatch)

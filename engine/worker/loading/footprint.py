@@ -1,7 +1,6 @@
 """A short-lived process that works out what a model would take. It reads no weights."""
 
 import logging
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -15,8 +14,6 @@ from expertd.engine.protocol.placement import (
     RAM,
     Footprint,
     Machine,
-    cache_fractions,
-    cache_size_for,
     round_up,
 )
 from expertd.engine.system.child import Parent
@@ -43,7 +40,7 @@ def footprint(config: EngineConfig, machine: Machine) -> Footprint:
     planner = Planner(config, machine, model, partial(loader.measure, config, machine))
     needs, room_mib = planner.measure(plan), planner.cache_room(plan) // MIB
     if config.moe_cache_mib is None or config.moe_cache_flexible:
-        smallest_mib = math.ceil(cache_size_for(model.n_used, model, plan, needs) / MIB) + 1
+        smallest_mib = needs.cache.one_token_mib
         least_mib = min(size_mib, room_mib, max(smallest_mib, int(CACHE_KEEPS * min(size_mib, room_mib))))
     else:
         least_mib = size_mib
@@ -53,7 +50,7 @@ def footprint(config: EngineConfig, machine: Machine) -> Footprint:
         margin=placement.margin_mib * MIB,
         fixed=dict(zip(names, needs.devices, strict=True)),
         overhead={d.name: 0 if d.emulated or d.remote else DRIVER_CONTEXT_MIB * MIB for d in machine.devices},
-        parts={names[index]: part for index, part in cache_fractions(plan, needs).items() if size_mib},
+        parts={names[index]: part for index, part in needs.cache.parts.items() if size_mib},
         cache_mib=size_mib,
         least_mib=least_mib,
         lent_mib=max(0, placement.cache_room_mib - room_mib),

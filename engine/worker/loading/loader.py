@@ -12,6 +12,8 @@ from typing import Any
 
 from expertd.engine.llama import bridge
 from expertd.engine.llama.library import llama, quiet, recent_errors
+from expertd.engine.llama.slots import cache_shape
+from expertd.engine.placement.allocation import Use, together
 from expertd.engine.placement.choices import (
     place,
     uploads_prompts,
@@ -24,6 +26,7 @@ from expertd.engine.protocol.config import MIB, EngineConfig
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import (
     GRAIN,
+    CacheShape,
     Experts,
     Machine,
     Model,
@@ -31,17 +34,19 @@ from expertd.engine.protocol.placement import (
     Placement,
     Plan,
     ProjectorNeeds,
+    Speeds,
     round_up,
 )
 from expertd.engine.vision.projector import Projector
 from expertd.engine.worker.batching.sequences import is_recurrent
+from expertd.engine.worker.cache.live import find_layout
 from expertd.engine.worker.loading import draft_model, probe, vision
 from expertd.engine.worker.loading.default_drafts import place_with_drafts
 from expertd.engine.worker.loading.devices import find_machine
 from expertd.engine.worker.loading.draft_model import Draft
 from expertd.engine.worker.loading.failures import aborts_reported, explain
 from expertd.engine.worker.loading.params import allow_drafts, context_params, model_params
-from expertd.engine.worker.memory.workspace import Workspace
+from expertd.engine.worker.memory.workspace import Workspace, memory_use
 
 _log = logging.getLogger(__name__)
 
@@ -111,8 +116,9 @@ def _load_as_placed(config: EngineConfig, machine: Machine, placement: Placement
     workspaces = [open_workspace(context, serving)]
     if draft:
         extra_cells = llama.llama_n_ctx(draft.context) - placement.first_cells
+        its = context_params(config, at_start)
         workspaces.append(
-            open_workspace(draft.context, context_params(config, at_start), extra_cells=extra_cells)
+            open_workspace(draft.context, its, extra_cells=extra_cells, owns_model=draft.model != model)
         )
     return Loaded(
         model, context, placement, params, draft, tuple(workspaces), serving.n_outputs_max, projector
@@ -138,16 +144,24 @@ def _place(config: EngineConfig, machine: Machine, model: Model) -> Placement:
         too_small = config.ubatch_size and config.ubatch_size < GRAIN  # to be pipelined
         if too_small or not uploads_prompts(config, machine, bool(placement.cacheable)):
             return placement
-        link = probe.prompt_upload_gibs(machine.devices[0], pinned=placement.pinned_part)
-        if config.ubatch_size:
-            return replace(placement, link_gibs=link)
+        first = placement.cacheable[0]
+        speeds = _speeds(machine, placement, model.experts[first].type)
         if placement.largest_chunk:
             sizes = f"{placement.n_ubatch} to {placement.largest_chunk}"
+        elif config.ubatch_size:
+            return replace(placement, speeds=speeds)
         else:
-            placement = enlarge_chunk(placement, model, config.lengths, link, place_with)
+            placement = enlarge_chunk(placement, model, config.lengths, speeds, place_with)
             sizes = str(placement.n_ubatch)
+    link = speeds.prompt_upload_gibs
     reason = f"Prompts go in chunks of {sizes} tokens, for a link of {link:.3g} GiB/s; -ub sets it."
-    return replace(placement, link_gibs=link, reasons=(*placement.reasons, reason))
+    return replace(placement, speeds=speeds, reasons=(*placement.reasons, reason))
+
+
+def _speeds(machine: Machine, placement: Placement, weight_type: str) -> Speeds:
+    """Of the first device, which takes all the uploads of large batches."""
+    pinned, threads = placement.pinned_part, placement.threads
+    return probe.speeds(machine.devices[0], pinned=pinned, threads=threads, weight_type=weight_type)
 
 
 def describe(config: EngineConfig, machine: Machine | None = None) -> Model:
@@ -160,7 +174,8 @@ def describe(config: EngineConfig, machine: Machine | None = None) -> Model:
         if config.vision and machine:
             projector = vision.measure(config.vision, config, machine, model)
     experts = {
-        layer["layer"]: Experts(layer["kind"], layer["each"], layer["count"]) for layer in found["experts"]
+        layer["layer"]: Experts(layer["kind"], layer["each"], layer["count"], layer["type"])
+        for layer in found["experts"]
     }
     return Model(
         found["n_layer"], found["n_ctx_train"], found["n_used"], experts, recurrent, has_head, projector
@@ -174,20 +189,32 @@ def measure(config: EngineConfig, machine: Machine, plan: Plan) -> Needs:
             params.moe_cache_size, params.moe_cache_cpu_share = 1 << 50, config.moe_cache_cpu_share != 0
         context = _new_context(config, model, params)
         try:
-            uses = [bridge.call("memory_use", context), *_draft_use(config, machine, plan, model, context)]
+            found = [_use(machine, context), *_draft_use(config, machine, plan, model, context)]
+            layout = find_layout(context)
         finally:
             llama.llama_free(context)
         cacheable = {layer["layer"]: layer["device"] for layer in _cacheable(model)}
-    devices = tuple(map(sum, zip(*(used["devices"] for used in uses), strict=True)))
-    totals = {name: sum(used[name] for used in uses) for name in ("context", "host_weights", "host_buffers")}
+    *devices, host = together(uses for uses, _ in found)
     return Needs(
-        devices=devices, cacheable=cacheable, movable=all(used["movable"] for used in uses), **totals
+        devices=tuple(use.demand for use in devices),
+        context=sum(use.kv for use in devices),
+        host_weights=host.weights,
+        host_buffers=host.kv + host.buffers,
+        cacheable=cacheable,
+        movable=all(movable for _, movable in found),
+        cache=cache_shape(layout) if layout else CacheShape(),
     )
+
+
+def _use(machine: Machine, context: Any, with_weights: bool = True) -> tuple[list[Use], bool]:
+    """And whether its KV cache can be resized."""
+    names = [device.name for device in machine.devices]
+    return memory_use(context, names, with_weights=with_weights), bridge.call("is_movable", context)
 
 
 def _draft_use(config: EngineConfig, machine: Machine, plan: Plan, model: Any, context: Any) -> Iterator[Any]:
     if draft := _load_draft(config, machine, plan, model, context, no_alloc=True):
-        yield bridge.call("memory_use", draft.context, weights=draft.model != model)
+        yield _use(machine, draft.context, with_weights=draft.model != model)
         llama.llama_free(draft.context)
         if draft.model != model:
             llama.llama_model_free(draft.model)
@@ -229,15 +256,16 @@ def _settle(config: EngineConfig, machine: Machine, placement: Placement, model:
     sizes = [layer["each"] * layer["count"] for layer in layers]
     pinned = sum(size for size, layer in zip(sizes, layers, strict=True) if layer["pinned"])
     placement = with_pinning(placement, pinned / sum(sizes))
-    device, weight_type = machine.devices[layers[0]["device"]], layers[0]["type"]
-    placement = with_prefetch(placement, config, device)
-    if not placement.cache.size_mib or config.moe_cache_cpu_share is not None:
+    placement = with_prefetch(placement, config, machine.devices[layers[0]["device"]])
+    finds_share = placement.cache.size_mib and config.moe_cache_cpu_share is None
+    if not (finds_share or placement.speeds):
         return placement
-    room = placement.cache.size_mib * MIB // len(machine.devices)  # the cache has yet to take it
-    speeds = probe.speeds(
-        device, pinned=placement.pinned_part, threads=placement.threads, weight_type=weight_type, room=room
+    speeds = _speeds(machine, placement, layers[0]["type"])
+    return (
+        with_share(placement, speeds, config.moe_cache_policy)
+        if finds_share
+        else replace(placement, speeds=speeds)
     )
-    return with_share(placement, speeds, config.moe_cache_policy)
 
 
 def _serving_params(config: EngineConfig, placement: Placement, at_start: Plan) -> Any:

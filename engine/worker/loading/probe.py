@@ -1,6 +1,7 @@
 """Tries a device, and times how fast experts reach it and are computed. For child processes alone."""
 
 import logging
+from functools import cache
 from statistics import median
 
 from expertd.engine.llama import bridge
@@ -34,28 +35,26 @@ def pins(device: Device) -> bool:
     return device.can_pin and bool(bridge.call("pins", device=device.name))
 
 
-def speeds(device: Device, *, pinned: float, threads: int, weight_type: str, room: int) -> Speeds:
-    """The quick form, for start-up. It takes no more than `room` bytes of the device."""
-    cpu = cpu_gibs(threads=threads, weight_type=weight_type)
-    link = upload_gibs(device, pinned=pinned)
-    return Speeds(link, cpu, pinned > MOST, _device_gibs(device, weight_type, room))
+@cache  # placement asks for each of its trials, and the loader again for what turned out to be pinned
+def speeds(device: Device, *, pinned: float, threads: int, weight_type: str) -> Speeds:
+    """The quick form, for start-up. `pinned` is the part of the experts that is."""
+    direct = cache(lambda is_pinned: upload_gibs(device, pinned=is_pinned))
 
+    def in_prompts(is_pinned: bool) -> float:
+        staged = not is_pinned and _gibs("time_staging", device=device.name, seconds=QUICK)
+        return staged or direct(is_pinned)
 
-def upload_gibs(device: Device, *, pinned: float, seconds: float = QUICK) -> float:
-    """`pinned` is the part of the experts that is."""
-    return mixed_gibs(
-        pinned, lambda kind: _gibs("time_uploads", device=device.name, pinned=kind, seconds=seconds)
+    return Speeds(
+        upload_gibs=mixed_gibs(pinned, direct),
+        cpu_gibs=cpu_gibs(threads=threads, weight_type=weight_type),
+        pinned=pinned > MOST,
+        device_gibs=_device_gibs(device, weight_type),
+        prompt_upload_gibs=mixed_gibs(pinned, in_prompts),
     )
 
 
-def prompt_upload_gibs(device: Device, *, pinned: float) -> float:
-    """As `upload_gibs`, for a prompt, whose pageable experts are staged where they can be."""
-
-    def gibs(is_pinned: bool) -> float:
-        staged = not is_pinned and _gibs("time_staging", device=device.name, seconds=QUICK)
-        return staged or upload_gibs(device, pinned=is_pinned)
-
-    return mixed_gibs(pinned, gibs)
+def upload_gibs(device: Device, *, pinned: bool, seconds: float = QUICK) -> float:
+    return _gibs("time_uploads", device=device.name, pinned=pinned, seconds=seconds)
 
 
 def cpu_gibs(*, threads: int, weight_type: str = "q4_K", seconds: float = QUICK) -> float:
@@ -64,9 +63,10 @@ def cpu_gibs(*, threads: int, weight_type: str = "q4_K", seconds: float = QUICK)
     return _gibs("time_job", threads=threads, type=weight_type, size=size, seconds=seconds)
 
 
-def _device_gibs(device: Device, weight_type: str, room: int) -> float | None:
+def _device_gibs(device: Device, weight_type: str) -> float | None:
     """None where it cannot be measured: the policy then does without."""
-    request = {"device": device.name, "type": weight_type, "size": min(DEVICE_BYTES, room), "seconds": QUICK}
+    size = min(DEVICE_BYTES, bridge.call("free_bytes", devices=[device.name])[0] // 4)
+    request = {"device": device.name, "type": weight_type, "size": size, "seconds": QUICK}
     try:
         return _gibs("time_experts", on_cpu=False, **request)
     except UserError as error:

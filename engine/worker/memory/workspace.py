@@ -4,39 +4,38 @@ import ctypes
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from expertd.engine.llama import bridge
 from expertd.engine.llama.library import llama, quiet
+from expertd.engine.placement.allocation import Use
 from expertd.engine.placement.lending import Sizes
 
 
-class Use(NamedTuple):
-    """Bytes, on one device or on the host."""
-
-    weights: int
-    kv: int
-    buffers: int
-    cache: int
-    lookahead: int  # where a pipelined batch's experts arrive
-    scratch: int  # that the backend takes by itself, and keeps
-
-    @property
-    def movable(self) -> int:
-        """What the cache lends to."""
-        return self.kv + self.buffers + self.lookahead
+def memory_use(context: Any, devices: list[str], *, with_weights: bool = True) -> list[Use]:
+    """On each device, then on the host. With a model that holds no data, it is what they would take."""
+    uses = [Use(*use) for use in bridge.call("memory_use", context, devices=devices)]
+    return uses if with_weights else [use._replace(weights=0) for use in uses]
 
 
 class Workspace:
     def __init__(
-        self, context: Any, params: Any, devices: list[str], *, n_ctx: int, n_batch: int, extra_cells: int = 0
+        self,
+        context: Any,
+        params: Any,
+        devices: list[str],
+        *,
+        n_ctx: int,
+        n_batch: int,
+        extra_cells: int = 0,
+        owns_model: bool = True,
     ) -> None:
         """The context may have been made for less than `n_ctx` and `n_batch`, which are its limits from now.
 
         It always has `extra_cells` more than is asked for.
         """
-        self._devices, self._extra_cells = devices, extra_cells
-        self.model: int = llama.llama_get_model(context)
+        self._context, self._devices = context, devices
+        self._extra_cells, self._owns_model = extra_cells, owns_model
         self.first_chunk: int = llama.llama_n_ubatch(context)
         limits = {"n_ctx": n_ctx + extra_cells, "n_batch": n_batch}
         opened = bridge.call("workspace_open", context, ctypes.addressof(params), **limits)
@@ -57,17 +56,16 @@ class Workspace:
         return int(self._used(self._handle))
 
     def held(self) -> list[Use]:
-        """On each device, then on the host."""
-        return [Use(*use) for use in bridge.call("workspace_held", self._handle, devices=self._devices)]
+        """On each device."""
+        return memory_use(self._context, self._devices, with_weights=self._owns_model)[:-1]
 
-    def free_bytes(self) -> list[int]:
+    def free_bytes(self) -> list[float]:
         return list(bridge.call("free_bytes", devices=self._devices))
 
     def measure(self, sizes: Sizes, with_cache: bool) -> list[Use]:
         """The `kv`, `buffers` and `scratch` at these sizes, and the `lookahead` if it were asked for."""
-        return [
-            Use(*use) for use in self._call("measure", sizes, devices=self._devices, with_cache=with_cache)
-        ]
+        uses = self._call("measure", sizes, devices=self._devices, with_cache=with_cache)
+        return [Use(*use) for use in uses[:-1]]
 
     def release(self) -> None:
         """Frees the compute buffers. No batch may run until `reserve` has succeeded."""

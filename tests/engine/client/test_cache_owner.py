@@ -185,7 +185,7 @@ async def test_a_cache_whose_banks_cannot_be_cut_further_is_capped(tmp_path, mon
     async with running(model, device="emulated", cpu_moe=True, ctx_size=256, ubatch_size=32) as engine:
         assert engine.cache.size_mib == engine.largest_cache_mib == 12
         assert (await ask(engine, text(1, 8))).timings.cache.hits
-    assert "instead of 25: the device's largest buffer allows no more" in caplog.text
+    assert "instead of 26: the device's largest buffer allows no more" in caplog.text
 
 
 class Walk:

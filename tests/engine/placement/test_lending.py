@@ -2,23 +2,31 @@
 
 import pytest
 
-from expertd.engine.placement.lending import Lending, Outlook, Sizes, UploadCosts
+from expertd.engine.placement.allocation import Target, divide
+from expertd.engine.placement.costs import Costs
+from expertd.engine.placement.lending import Lending, Sizes
 from expertd.engine.protocol.config import GIB, MIB
+from expertd.engine.protocol.placement import Speeds
 
 EXPERT = 13_219_200
 LEAST, MOST = Sizes(4096, 512), Sizes(131_072, 12_288, lookahead=True)
 RESTING = Sizes(20_480, 512)
 
 
-def outlook(sizes):
+def allocation(sizes, scratch=0):
     mask = 2 * sizes.cells * sizes.chunk
-    taken = 36_864 * sizes.cells + 250_000 * sizes.chunk + mask + 2 * GIB * sizes.lookahead
-    return Outlook(9000 * MIB - taken, mask)
+    demand = 36_864 * sizes.cells + 250_000 * sizes.chunk + mask + 2 * GIB * sizes.lookahead + scratch
+    return divide([9000 * MIB], Target(9000 * MIB, {0: 1}), [demand])
 
 
 def lending(link_gibs=23, scratch=0):
-    costs = UploadCosts(36, 36 * 128 * EXPERT, 36 * 4 * EXPERT, link_gibs * GIB, 1536)
-    return Lending(LEAST, MOST, 4096, costs, outlook, lambda sizes: scratch * (sizes.chunk - LEAST.chunk))
+    def beside(sizes, after):
+        return allocation(sizes, scratch * ((after or LEAST).chunk - LEAST.chunk))
+
+    speeds = Speeds(link_gibs, cpu_gibs=link_gibs, device_gibs=1250)
+    return Lending(
+        LEAST, MOST, 4096, Costs(36, 36 * 128 * EXPERT, 36 * 4 * EXPERT, speeds, 0.5, 1536), beside
+    )
 
 
 def for_prompt(tokens, held=RESTING, largest=MOST.chunk, keeps=2 * GIB, link_gibs=23):
@@ -39,7 +47,7 @@ def test_nothing_is_borrowed_that_would_not_pay_for_its_moves():
 
 def test_a_chunk_keeps_within_the_pause_and_leaves_the_cache_its_part():
     assert for_prompt(17_400, largest=4096).chunk == 3584
-    assert outlook(for_prompt(17_400, keeps=5 * GIB)).cache >= 5 * GIB
+    assert allocation(for_prompt(17_400, keeps=5 * GIB)).cache >= 5 * GIB
     assert for_prompt(17_400, keeps=9 * GIB) == RESTING
 
 

@@ -17,7 +17,7 @@ from expertd.engine.placement.choices import (
 )
 from expertd.engine.protocol.config import GIB, MIB, UNLIMITED_MIB, EngineConfig
 from expertd.engine.protocol.errors import UserError
-from expertd.engine.protocol.placement import Device, Machine, Speeds, cache_fractions, mixed_gibs
+from expertd.engine.protocol.placement import Device, Machine, Speeds, mixed_gibs
 from tests.engine.paper_models import PaperModel
 
 GPT, QWEN, DENSE = PaperModel("gpt-oss-120b"), PaperModel("qwen3-30b-a3b"), PaperModel("tiny-dense")
@@ -36,11 +36,11 @@ def placed(paper, where, **flags):
 
 def left_on_cards(paper, where, placement, full=False):
     """At start, or with the context `full`."""
-    cached = not full and placement.cache.size_mib * MIB > 2 * paper.model.experts[0].size
+    cached = not full and placement.cache.size_mib >= paper.measure(placement.plan).cache.prompts_mib
     needs = paper.measure(
         replace(placement.plan, n_ctx=placement.n_ctx if full else placement.first_cells, cached=cached)
     )
-    parts = cache_fractions(placement.plan, needs)
+    parts = needs.cache.parts
     return [
         card.free - used - parts.get(n, 0) * placement.cache.size_mib * MIB
         for n, (card, used) in enumerate(zip(where.devices, needs.devices, strict=True))

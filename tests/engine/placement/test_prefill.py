@@ -6,8 +6,9 @@ from expertd.engine.placement.choices import place
 from expertd.engine.placement.prefill import enlarge_chunk
 from expertd.engine.protocol.config import GIB, MIB, CacheSettings, Emulation, EngineConfig, Lengths
 from expertd.engine.protocol.errors import UserError
-from expertd.engine.protocol.placement import Device, Experts, Machine, Model, Needs
+from expertd.engine.protocol.placement import Device, Experts, Machine, Model, Needs, Speeds
 from tests.engine.engines import finish, running, submit, text
+from tests.engine.paper_models import cache_shape
 
 MODEL = Model(36, 131_072, 4, dict.fromkeys(range(36), Experts("mxfp4", 13_219_200, 128)))  # gpt-oss-120b
 MACHINE = Machine((Device("CUDA0", "a card", 12 * GIB, 12 * GIB),), 128 * GIB, 16)
@@ -16,14 +17,16 @@ MACHINE = Machine((Device("CUDA0", "a card", 12 * GIB, 12 * GIB),), 128 * GIB, 1
 def placed(chunk, mib_per_token=0.7):
     def measure(plan):
         device = 3 * GIB + int(chunk * mib_per_token * MIB)
-        return Needs((device,), GIB, 57 * GIB, 0, dict.fromkeys(plan.host_layers, 0))
+        cacheable = dict.fromkeys(plan.host_layers, 0)
+        return Needs((device,), GIB, 57 * GIB, 0, cacheable, cache=cache_shape(MODEL, plan, cacheable))
 
     config = EngineConfig((), ubatch_size=chunk, ctx_size=32_768, n_gpu_layers=99, cpu_moe=True)
     return place(config, MACHINE, MODEL, measure)
 
 
 def chunk(lengths=None, link=12, place_with=placed):
-    return enlarge_chunk(placed(512), MODEL, lengths or Lengths(), link, place_with).n_ubatch
+    speeds = Speeds(link, cpu_gibs=link / 10, device_gibs=750)
+    return enlarge_chunk(placed(512), MODEL, lengths or Lengths(), speeds, place_with).n_ubatch
 
 
 def test_long_prompts_on_a_slow_link_get_large_chunks():

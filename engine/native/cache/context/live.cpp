@@ -6,7 +6,6 @@
 #include "runtime.h"
 
 #include <algorithm>
-#include <limits>
 #include <stdexcept>
 
 namespace expertd {
@@ -14,7 +13,7 @@ namespace expertd {
 live_cache::live_cache(llama_context & ctx, counters & counts, size_t margin) :
     ctx_(ctx),
     counts_(counts),
-    layout_(policy() ? policy()->layout() : find_layout(ctx.get_model(), backends_of(ctx))),
+    layout_(find_layout(ctx.get_model(), backends_of(ctx))),
     banks_(ctx, margin) {
     runtime_of(ctx_).meter.attach(counts_, layout_);
     count_slots();
@@ -39,28 +38,13 @@ int32_t live_cache::max_batch() const {
     return n_tokens;
 }
 
-size_t live_cache::largest_size(size_t margin) const {
-    auto   held    = cache_of(ctx_) ? cache_of(ctx_)->memory_breakdown() : std::map<ggml_backend_buffer_type_t, size_t>{};
-    double largest = layout_.groups.empty() ? 0 : std::numeric_limits<double>::max();
-    for (const group_layout & group : layout_.groups) {
-        ggml_backend_dev_t device = ctx_.get_model().dev_layer(group.layers[0]);
-        size_t             free, total;
-        ggml_backend_dev_memory(device, &free, &total);
-        const double room = double(free) + held[ggml_backend_dev_buffer_type(device)] - margin;
-        if (group.split > 0) {
-            largest = std::min(largest, std::max(room, 0.0) * group.split_sum / group.split);
-        }
-    }
-    return size_t(largest);
-}
-
 double live_cache::time_cpu() { return runtime_of(ctx_).time_cpu(ctx_.n_threads()); }
 
 snapshot live_cache::save() const { return policy() ? policy()->save() : parked_; }
 
 void live_cache::change(const cache_settings & wanted, snapshot hot) {
     ctx_.synchronize();
-    if (hot.empty() && policy() && policy()->adjust(wanted)) {
+    if (hot.empty() && (policy() ? policy()->adjust(wanted) : wanted.size == 0)) {
         return;
     }
     const cache_settings before  = policy() ? policy()->settings() : cache_settings{};
@@ -100,7 +84,6 @@ void live_cache::rebuild(const cache_settings & settings, const snapshot & hot, 
             throw std::runtime_error("no layer keeps its experts on the host");
         }
         policy()->load(hot);
-        layout_ = policy()->layout();
     }
     const int64_t start = now_ns();
     counts_.reload_bytes += banks_.fill();

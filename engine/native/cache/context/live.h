@@ -19,9 +19,6 @@ class live_cache {
     // The most tokens in a batch that every cached layer serves, with its CPU part if it has one.
     int32_t max_batch() const;
 
-    // The largest size that leaves `margin` bytes free on each device.
-    size_t largest_size(size_t margin) const;
-
     double time_cpu(); // as expert_runtime::time_cpu
 
     bool     is_on() const { return policy(); }

@@ -11,14 +11,28 @@ namespace expertd {
 // Writes each lookup to the file that LLAMA_MOE_CACHE_TRACE names, if any, in llama.cpp's format MCT1.
 class trace {
   public:
-    explicit trace(const cache_layout & layout) {
-        const char * path = std::getenv("LLAMA_MOE_CACHE_TRACE");
-        if (!path || !*path) {
-            return;
+    // A cache that only measures a graph looks nothing up, and so leaves the file alone.
+    explicit trace(const cache_layout & layout) : layout_(layout), path_(std::getenv("LLAMA_MOE_CACHE_TRACE")) {
+        if (is_on() && !std::ofstream(path_, std::ios::app)) {
+            throw std::runtime_error(std::string("LLAMA_MOE_CACHE_TRACE names ") + path_ + ", which cannot be written");
         }
-        if (file_.open(path, std::ios::binary); !file_) {
-            throw std::runtime_error(std::string("LLAMA_MOE_CACHE_TRACE names ") + path + ", which cannot be written");
+    }
+
+    void add(const lookup & asked) {
+        if (is_on()) {
+            if (!file_.is_open()) {
+                start(layout_);
+            }
+            put(asked.layer, asked.n_used);
+            put_list(asked.ids, asked.n_tokens * asked.n_used);
         }
+    }
+
+  private:
+    bool is_on() const { return path_ && *path_; }
+
+    void start(const cache_layout & layout) {
+        file_.open(path_, std::ios::binary);
         file_ << "MCT1";
         put(layout.n_layer, layout.n_used, uint32_t(layout.groups.size()));
         for (const group_layout & group : layout.groups) {
@@ -29,14 +43,6 @@ class trace {
         }
     }
 
-    void add(const lookup & asked) {
-        if (file_.is_open()) {
-            put(asked.layer, asked.n_used);
-            put_list(asked.ids, asked.n_tokens * asked.n_used);
-        }
-    }
-
-  private:
     template <typename... Numbers> void put(Numbers... numbers) {
         (file_.write(reinterpret_cast<const char *>(&numbers), sizeof(numbers)), ...);
     }
@@ -46,7 +52,9 @@ class trace {
         file_.write(reinterpret_cast<const char *>(numbers), count * sizeof(Number));
     }
 
-    std::ofstream file_;
+    const cache_layout & layout_;
+    const char *         path_;
+    std::ofstream        file_;
 };
 
 } // namespace expertd

@@ -98,7 +98,7 @@ def test_the_speeds_follow_the_timers():
         stats = stats.plus(window)
         assert timers.read_link(stats)
         assert timers.read_cpu(stats, pytest.fail)
-    assert astuple(timers.speeds) == pytest.approx((1, 5, False, 400), rel=0.01)
+    assert astuple(timers.speeds)[:4] == pytest.approx((1, 5, False, 400), rel=0.01)
 
 
 def test_a_cpu_that_gets_no_misses_is_tested_for_a_small_part_of_the_time():

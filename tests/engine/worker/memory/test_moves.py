@@ -260,4 +260,5 @@ async def test_a_limit_holds_while_the_kv_cache_and_prompts_borrow(tmp_path):
         served.take(0)
         await owner.limit(None)
         assert engine.cache.size_mib == size_mib
+        await ask(engine, text(3, 8))
         served.assert_replays()

@@ -73,6 +73,7 @@ async def test_the_engine_outlives_the_loss_of_its_compute_buffers(synthetic, tm
 async def test_the_engine_outlives_a_compute_buffer_that_cannot_grow(synthetic, tmp_path, capfd):
     """A split batch of this model needs a larger buffer than the chunk that was reserved for."""
     still = {"kv_step": 0, "ctx_size": 1024, "ubatch_size": 512, "moe_cache_mib": 5}
+    still |= {"disable": ("pipeline",)}
     async with serving(synthetic("tiny-hybrid"), tmp_path, **still, **SMALL_BUFFERS) as served:
         engine = served.engine
         await ask(engine, text(1, 700), 1)
