@@ -5,6 +5,7 @@ import sqlite3
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -356,11 +357,19 @@ async def test_tuning_follows_a_model_whose_experts_move_in_its_sleep(tuning, ca
         assert "no cache to tune" in (await complete(rig)).error
 
 
+async def let_autotune_look(monkeypatch):
+    """Returns once autotune has asked whether a job is due, and has acted on the answer."""
+    with monkeypatch.context() as patch:
+        patch.setattr(autotune, "due", due := Mock(wraps=autotune.due))
+        # By the second look a whole interval has passed, and by the third its job would be there.
+        await eventually(lambda: due.call_count > 2)
+
+
 async def test_autotune_applies_on_real_traffic_alone_and_leaves_a_flag_as_it_is(tuning, monkeypatch):
     monkeypatch.setattr(autotune, "NEW_TOKENS", 200)
     async with tuning("apply", 0.05, moe_cache_mib=3) as rig:
         await set_cache(rig.engine, CacheSettings(3, 0.1))
-        await asyncio.sleep(0.2)
+        await let_autotune_look(monkeypatch)
         assert not rig.jobs
         async with asyncio.timeout(240):
             seed = 0
@@ -374,7 +383,7 @@ async def test_autotune_applies_on_real_traffic_alone_and_leaves_a_flag_as_it_is
         assert rig.tuner.history.result == SavedResult(cpu_share=share, policy=tuned.policy)
 
         count = len(rig.jobs)
-        await asyncio.sleep(0.3)
+        await let_autotune_look(monkeypatch)
         assert (len(rig.jobs), {job.trigger for job in rig.jobs.values()}) == (count, {"schedule"})
         assert {
             record.settings.size_mib for record in rig.routing if isinstance(record, CacheCheckpoint)
