@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bench.harness.rig import add_arguments, add_peer, find_peer, find_rig, print_columns, print_row
-from bench.harness.servers import Server, serve
+from bench.harness.servers import NO_DRAFTS, Server, serve
 from bench.turns.workloads import decode_speed
 from expertd.engine.protocol.config import GIB
 
@@ -82,7 +82,7 @@ def main() -> None:
     # Unless --threads is given, expertd chooses its own, as it would for a user.
     threads = ["-t", args.threads] if args.threads else []
     device = ["--device", ",".join(each.name for each in rig.devices), "-c", 4096, *threads, *rig.extra_flags]
-    ours = [*device, *cache, "--autotune", "off"]
+    ours = [*device, *cache, "--autotune", "off", *NO_DRAFTS]  # as llama-server has none
     servers = {"expertd": lambda: serve(rig.model, *ours)}
     if args.share_0:
         servers["expertd at share 0"] = lambda: serve(rig.model, *ours, "--moe-cache-cpu-share", 0)

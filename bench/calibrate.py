@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from bench.harness.rig import Rig, add_arguments, find_rig, print_columns, print_row
-from bench.harness.servers import Server, serve
+from bench.harness.servers import NO_DRAFTS, Server, serve
 from bench.machines import Numbers
 from bench.turns.timing_mode import Clock, simulate
 from bench.turns.workloads import Client
@@ -49,6 +49,7 @@ def play(server: Server, clock: Clock, simulated: bool, args: argparse.Namespace
 
 def compare(rig: Rig, numbers: Numbers, setting: str, trace: Path, args: argparse.Namespace) -> None:
     flags = [*rig.common_flags(), "-cmoe", "--autotune", "off", *setting.split()]
+    flags += NO_DRAFTS  # both runs must take the same steps
     with serve(
         rig.model, *flags, env={} if trace.exists() else {"LLAMA_MOE_CACHE_TRACE": str(trace)}
     ) as server:

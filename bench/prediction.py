@@ -5,7 +5,7 @@ import itertools
 import sys
 from pathlib import Path
 
-from bench.harness.servers import Server, serve, wait_until
+from bench.harness.servers import NO_DRAFTS, Server, serve, wait_until
 from bench.machines import MACHINES
 from bench.tuning import switch
 from bench.turns.timing_mode import LABEL, hollow_model, simulate, without_loops
@@ -59,6 +59,7 @@ def points(report: Report) -> list[Prediction]:
 def check(machine: str, args: argparse.Namespace) -> bool:
     flags = ["--device", "emulated", "-c", 65536, "--autotune", "off"]
     flags += ["--contention-limit", 1]  # the simulated clock leaves out waits for a core
+    flags += NO_DRAFTS  # it counts a step for each token, and a simulated reply repeats one letter
     flags += ["--state-dir", args.keep / machine] if args.keep else []
     rows = [["Settings", "Predicted t/s", "Measured", "Error", "In decode: predicted", "Measured", "Error"]]
     errors = []

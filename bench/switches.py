@@ -18,7 +18,7 @@ from expertd.engine.protocol.switches import Feature
 FEATURES = get_args(Feature)
 FOR_PAGEABLE = ("staging", "background-admission")
 PAGEABLE = "--load-mode mmap"
-ALL_OFF = f"--disable {','.join(FEATURES)} --kv-step 0 -ub 2048"
+ALL_OFF = f"--disable {','.join(FEATURES)} --kv-step 0 -ub 2048 --spec-type none"
 ROWS = (
     "",
     ALL_OFF,
@@ -26,7 +26,7 @@ ROWS = (
     *(f"{PAGEABLE} " * (name in FOR_PAGEABLE) + f"--disable {name}" for name in FEATURES),
     "--kv-step 0",
     "-ub 2048",
-    "--spec-type auto",
+    "--spec-type none",
 )
 
 

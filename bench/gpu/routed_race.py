@@ -15,7 +15,7 @@ from pathlib import Path
 
 from bench.gpu.vram_cap import capped
 from bench.harness.rig import Rig, add_peer, find_peer, find_rig
-from bench.harness.servers import expertd
+from bench.harness.servers import NO_DRAFTS, expertd
 from bench.models.shapes import SHAPES, Shape, tensors
 from bench.synthetic import write_model
 from bench.turns.peer_sweep import PeerSetting, PeerSweep
@@ -70,7 +70,7 @@ def race(rig: Rig, args: argparse.Namespace, more: list[str]) -> int:
     track = Track.real(rig, rig.expert_bytes < PINNABLE * host.available_ram(), context)
     rig.print_head(f"The race, with {track.vram_mib:,} MiB of VRAM free", "bench.gpu.routed_race")
     flags = ["--device", track.device, "-c", context, "--fit-target", MARGIN_MIB]
-    flags += ["--spec-type", "none"]  # llama-server has no drafts, and a reply that counts is easy to guess
+    flags += NO_DRAFTS  # llama-server has no drafts, and a reply that counts is easy to guess
     flags += ["-cmoe"] * (rig.expert_bytes < rig.devices[0].free)  # or only llama-server would use its cache
     if peer := find_peer(args):
         print("llama-server's flags are worked out to fit, and others may be faster.\n")

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 ROOT = Path(__file__).resolve().parents[2]
 ADMIN_KEY = "admin-key-for-tests"
 TIMEOUT_S = 600
+# Only for a race, as llama-server has none, and for exact counts of steps, as their length follows the clock.
+NO_DRAFTS = ("--spec-type", "none")
 # Loopback needs no proxy and no certificates, which take 0.1 s to read.
 _Client = partial(httpx.Client, timeout=TIMEOUT_S, trust_env=False, verify=False)
 
@@ -85,8 +87,7 @@ def start(*command: object, env: Mapping[str, str] | None = None) -> Iterator[Se
     port = free_port()
     url, words = f"http://127.0.0.1:{port}", [*map(str, command), "--port", str(port)]
     with tempfile.TemporaryDirectory() as folder:
-        # No drafts without a flag: the peer has none, and their length follows the clock.
-        own = {"XDG_STATE_HOME": folder, "EXPERTD_ADMIN_KEY": ADMIN_KEY, "EXPERTD_SPEC_TYPE": "none"}
+        own = {"XDG_STATE_HOME": folder, "EXPERTD_ADMIN_KEY": ADMIN_KEY}
         with running(words, {**own, **(env or {})}) as process, closing(Endpoint(url)) as endpoint:
             server = Server(url, process.popen, process.log_path, endpoint)
             with closing(server.http), closing(server.admin):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bench.harness.rig import Rig
-from bench.harness.servers import Server, expertd, start, wait_until
+from bench.harness.servers import NO_DRAFTS, Server, expertd, start, wait_until
 from bench.machines import Numbers
 from bench.models.shapes import Shape, tensors
 from bench.turns.timing_mode import Clock, hollow_model, simulate
@@ -49,9 +49,7 @@ class Track:
 
     @contextmanager
     def ours(self, *flags: object) -> Iterator[Client]:
-        command = expertd(
-            "serve", self.model, "--device", self.device, "-c", self.context, "--spec-type", "none"
-        )
+        command = expertd("serve", self.model, "--device", self.device, "-c", self.context, *NO_DRAFTS)
         with self._serve([*command, "--fit-target", MARGIN_MIB, *flags], {}) as (server, clock):
             if clock.most_vram_bytes:  # the margin is for serving: start-up's speed tests may use it
                 held = (size for name, size in server.metrics().items() if "expertd_vram_bytes" in name)

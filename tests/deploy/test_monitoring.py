@@ -192,7 +192,7 @@ def test_promtool_accepts_the_metrics(server, story):
 
 
 def test_the_docs_list_every_metric_and_no_other(synthetic):
-    with serve(synthetic("tiny"), *FLAGS.split(), "--spec-type", "ngram-simple") as server:
+    with serve(synthetic("tiny"), *FLAGS.split()) as server:
         server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 2}).raise_for_status()
         families = text_string_to_metric_families(server.http.get("/metrics").text)
         served = {family.name + "_total" * (family.type == "counter") for family in families}

@@ -102,7 +102,7 @@ def test_a_heads_file_tells_its_type(tmp_path, arch):
 
 def test_a_server_drafts_from_repeats_by_default(synthetic):
     request = {"prompt": "." + "z" * 12 + "0123456789" * 8 + "z" * 6, "max_tokens": 12, **drone("z")}
-    with serve(synthetic("tiny"), "--device", "cpu", "-t", 1, "-c", 1024, "--spec-type", "auto") as server:
+    with serve(synthetic("tiny"), "--device", "cpu", "-t", 1, "-c", 1024) as server:
         reply = server.http.post("/v1/completions", json=request).json()
         assert "Drafts come from n-grams;" in server.log()
     assert reply["choices"][0]["text"] == "z" * 12

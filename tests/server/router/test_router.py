@@ -58,7 +58,7 @@ async def test_models_max_and_sleep_unload_and_only_a_sleeper_loads_itself(synth
 async def sharing_a_card(synthetic, folder, monkeypatch, **settings):
     monkeypatch.setattr("expertd.server.router.catalog._in_cache", lambda: iter(()))
     (presets := folder / "presets.ini").write_text(
-        "[*]\ndevice = emulated\nemulated-vram-mib = 18\nfit-target = 1\nt = 1\nspec-type = none\n"
+        "[*]\ndevice = emulated\nemulated-vram-mib = 18\nfit-target = 1\nt = 1\n"
         f"[embedder]\nm = {synthetic('tiny-embedder')}\nub = 256\n"
         f"[chat]\nm = {synthetic('tiny')}\ncpu-moe = true\nc = 2048\nnp = 2\nub = 64\n"
     )
