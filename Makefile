@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 NATIVE := $(shell find engine/native -type f -not -name '*.pyc') engine/protocol/counters.py
+FLOORS := $(VENV)/floors
+PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 # Not every shell expands the ~ in PREFIX=~/somewhere.
 ROOT := $(abspath $(patsubst ~/%,$(HOME)/%,$(PREFIX)))
 CLI_BIN := $(ROOT)/lib/expertd/bin
@@ -19,7 +21,7 @@ CMAKE_ARGS=-DLLAMA_BUILD=OFF $(1)/pip install --quiet --no-cache-dir -c constrai
 $(1)/pip install --quiet -c constraints.txt $(2)
 endef
 
-.PHONY: demo test sanitize sanitize-address sanitize-thread lint install install-cli native rebase patches docs constraints
+.PHONY: demo test test-race test-floors sanitize sanitize-address sanitize-thread lint install install-cli native rebase patches docs constraints
 
 demo: $(INSTALLED)
 	$(BIN)/expertd demo $(ARGS)
@@ -27,7 +29,18 @@ demo: $(INSTALLED)
 # doctor fetches the starter model first, where its progress can be seen.
 test: $(INSTALLED)
 	$(BIN)/expertd doctor ibm-granite/granite-3.1-1b-a400m-instruct --device cpu
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m 'not race' $(ARGS)
+
+test-race: $(INSTALLED)
+	$(BIN)/pytest $(PARALLEL) -m race $(ARGS)
+
+# With each of pyproject.toml's dependencies at its lowest version. The tests' own tools have no floors.
+test-floors:
+	$(PYTHON) -m venv --clear $(FLOORS)
+	$(FLOORS)/bin/pip install --quiet uv
+	$(FLOORS)/bin/uv pip compile --quiet --resolution lowest-direct pyproject.toml -o $(FLOORS)/floors.txt
+	$(FLOORS)/bin/uv pip install --python $(FLOORS) -c $(FLOORS)/floors.txt --editable '.[dev]'
+	$(FLOORS)/bin/pytest $(PARALLEL) -m 'not race' $(ARGS)
 
 sanitize: sanitize-address sanitize-thread
 

@@ -32,6 +32,7 @@ def race(folder, *flags, turns=TURNS, machine=MACHINE):
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.race
 @pytest.mark.timeout(1800)  # the first run builds llama-server
 def test_a_short_race_sweeps_the_peer_and_shows_where_the_wait_goes(tmp_path):
     tool("cmake"), tool("ninja")

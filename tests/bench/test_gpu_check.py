@@ -30,6 +30,8 @@ def gpu_check(folder, *arguments):
     return subprocess.run(command, env=env, capture_output=True, text=True)
 
 
+@pytest.mark.race
+@pytest.mark.timeout(1800)  # the first run builds llama-server
 def test_it_runs_on_the_emulated_gpu(tmp_path):
     stages = ("model", "agree", "peer", "race", "busy", "live", "doctor", "lengths", "switches", "calibrate")
     (tmp_path / "turns.json").write_text(json.dumps({"short": [[100, 8], [150, 8]]}))

@@ -39,6 +39,8 @@ def llama_server():
     return run
 
 
+@pytest.mark.race
+@pytest.mark.timeout(1800)  # the first run builds llama-server
 @pytest.mark.parametrize("shape", [*TINY.values(), QUANTIZED], ids=[*TINY, "quantized"])
 def test_llama_servers_own_trace_is_the_one_that_the_model_was_made_from(tmp_path, llama_server, shape):
     made_from, recorded = generated_trace(shape, POSITIONS), tmp_path / "recorded.mct"

@@ -19,6 +19,7 @@ SMALL = ("-c", 2048, "-t", 1)
 CACHED = ("--device", "emulated", "--moe-cache-mib", 4, "--moe-cache-cpu-share", 0.5, *SMALL)
 
 
+@pytest.mark.race
 @pytest.mark.timeout(1800)  # the first run builds llama-server
 def test_it_races_the_cache_against_llama_server_and_leaves_the_saved_state_alone(synthetic, bench):
     tool("cmake"), tool("ninja")
