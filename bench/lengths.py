@@ -10,10 +10,10 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from bench.agreement import Reply, ask, differences
+from bench.gpu.live_check import FIT_TARGET_MIB, spare_mib
 from bench.gpu.reference import add_reference, find_reference
 from bench.harness.rig import add_arguments, find_rig, print_columns, print_row
 from bench.harness.servers import Server, serve
-from bench.live_check import FIT_TARGET_MIB, spare_mib
 from bench.turns.workloads import long_prompt
 from expertd.engine.protocol.config import MIB
 from expertd.engine.worker.batching.pool import IDLE_STEPS

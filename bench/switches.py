@@ -8,10 +8,10 @@ import time
 from typing import NamedTuple, get_args
 
 from bench.agreement import Reply, ask, differences
+from bench.gpu.live_check import FIT_TARGET_MIB, cache, spare_mib
 from bench.gpu.reference import add_reference, find_reference
 from bench.harness.rig import add_arguments, find_rig, print_columns, print_row
 from bench.harness.servers import Server, serve
-from bench.live_check import FIT_TARGET_MIB, cache, spare_mib
 from bench.turns.workloads import decode_speed, long_prompt
 from expertd.engine.protocol.switches import Feature
 

@@ -1,1 +1,1 @@
-"""The parts of bench/gpu-check."""
+"""The parts of bench/gpu-check and bench/vulkan-check."""

@@ -46,9 +46,9 @@ NEEDED_BY_ALL = ("install", "model")
 # The stages that take options, and the module that gets them.
 MODULES = {
     "agree": "agreement",
-    "race": "routed_race",
+    "race": "gpu.routed_race",
     "busy": "busy",
-    "live": "live_check",
+    "live": "gpu.live_check",
     "lengths": "lengths",
     "switches": "switches",
     "calibrate": "calibrate",
@@ -156,7 +156,7 @@ class Stages:
 
     def _check(self, stage: str, *options: object) -> None:
         name, given = MODULES[stage], shlex.split(getattr(self._args, stage))
-        self._record(f"{name}.md", f"bench.{name}", self._made_model(), *options, *given)
+        self._record(f"{name.removeprefix('gpu.')}.md", f"bench.{name}", self._made_model(), *options, *given)
 
     def _record(self, file: str, module: str, *options: object) -> None:
         command = [made(self._python, "install"), "-u", "-m", *module.split(), "--device", self._args.device]

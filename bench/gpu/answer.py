@@ -14,7 +14,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_arguments(parser)
     rig = find_rig(parser.parse_args())
-    rig.print_head(QUESTION, "bench.answer")
+    rig.print_head(QUESTION, "bench.gpu.answer")
     print_columns("Cache, MiB", "Slots", "Answer", "Hits", "Uploaded misses", "CPU misses")
     request = {"messages": [{"role": "user", "content": QUESTION}], "max_tokens": 12, "temperature": 0}
     passed, before = True, [0, 0, 0]

@@ -144,7 +144,7 @@ def main() -> None:
     parser.add_argument("--tolerance", type=float, default=0.25, help="as for bench.agreement")
     args = parser.parse_args()
     rig = find_rig(args)
-    rig.print_head("Live changes, and the way back", "bench.live_check")
+    rig.print_head("Live changes, and the way back", "bench.gpu.live_check")
     print_columns("What", "Result", "Right")
     faults = 0
     for what, result, right in run(rig, args):
