@@ -7,11 +7,10 @@ import argparse
 import json
 import shlex
 import sys
-from pathlib import Path
 from statistics import geometric_mean
 
-from bench.harness.rig import find_rig, print_columns, print_row
-from bench.harness.servers import build_peer
+from bench.harness.report import print_columns, print_row
+from bench.harness.rig import add_peer, add_routing, existing, find_peer, find_rig
 from bench.machines import MACHINES, find_machine
 from bench.models.shapes import SHAPES
 from bench.turns.peer_sweep import PeerSweep
@@ -19,10 +18,8 @@ from bench.turns.speed_limit import SpeedLimit
 from bench.turns.timing_mode import LABEL, without_loops
 from bench.turns.track import Track
 from bench.turns.workloads import Phases, Workload
-from expertd.engine.placement.choices import PINNABLE
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
-from expertd.engine.system import host
 from expertd.server.bench.workloads import AgentConversation, ParallelReplies, read_conversations, total
 
 
@@ -31,14 +28,12 @@ def parse(description: str | None = __doc__) -> argparse.Namespace:
     add = parser.add_argument
     add("--machine", default="12gb-pinned", help=f"{', '.join(MACHINES)}, or a TOML file")
     add("--shape", choices=SHAPES, default="gpt-oss-120b")
+    add_routing(parser)
     add(
-        "--routing",
-        type=Path,
-        metavar="TRACE",
-        help="an MCT1 trace or a routing log, of a model of that shape",
-    )
-    add(
-        "--turns", type=Path, metavar="FILE", help='JSON: {"NAME": [[PROMPT_TOKENS, REPLY_TOKENS], ...], ...}'
+        "--turns",
+        type=existing,
+        metavar="FILE",
+        help='JSON: {"NAME": [[PROMPT_TOKENS, REPLY_TOKENS], ...], ...}',
     )
     add("--conversations", nargs="+", metavar="NAME", help="of that file; by default the first")
     add("--streams", type=int, help="in place of --turns, time that many replies at once")
@@ -47,9 +42,8 @@ def parse(description: str | None = __doc__) -> argparse.Namespace:
     add("--context", type=int, default=65_536, help="tokens that both servers must be able to hold")
     add("--reply-tokens", type=int, help="cut replies to this, and scale their time up")
     add("--flags", default="", help="more for expertd, to try a switch: --flags='--disable pipeline'")
-    add("--peer", type=Path, help="a llama-server; by default it is built with only the emulator's hook")
+    add_peer(parser)
     add("--kept-peer", action="store_true", help="take llama-server's time from the last run with this flag")
-    add("--no-peer", action="store_true", help="time expertd alone")
     add("--real-time", action="store_true", help="sit out the simulated waits, and do not skip them")
     add("--json", action="store_true", help="end with llama-server's times over ours")
     parser.set_defaults(threads=None)
@@ -58,9 +52,6 @@ def parse(description: str | None = __doc__) -> argparse.Namespace:
         parser.error("give --turns FILE, or --streams N")
     if bool(args.device) != bool(args.model) or not (args.device or args.routing):
         parser.error("give --routing TRACE for simulated timing, or --device and --model for a real card")
-    for path in (args.turns, args.routing, args.peer):
-        if path and not path.exists():
-            parser.error(f"there is no {path}")
     return args
 
 
@@ -76,8 +67,7 @@ def read_workloads(args: argparse.Namespace) -> dict[str, Workload]:
 
 def find_track(args: argparse.Namespace) -> Track:
     if args.device:
-        rig = find_rig(args)
-        return Track.real(rig, rig.expert_bytes < PINNABLE * host.available_ram(), args.context)
+        return Track.real(find_rig(args), args.context)
     machine, routing = find_machine(args.machine), without_loops(args.routing)
     return Track.simulated(
         machine, SHAPES[args.shape], routing, context=args.context, real_time=args.real_time
@@ -129,7 +119,7 @@ def prepare(args: argparse.Namespace) -> tuple[dict[str, Workload], Track]:
         workloads, track = read_workloads(args), find_track(args)
     except (UserError, argparse.ArgumentTypeError) as error:
         sys.exit(str(error))
-    args.peer = args.peer or args.no_peer or build_peer()
+    args.peer = find_peer(args)
     print(
         f"# {track.model.name} on {track.device}"
         if args.device

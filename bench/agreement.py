@@ -1,6 +1,5 @@
 """Checks log-probabilities against a run with no cache, and counters against upstream's replay."""
 
-import argparse
 import statistics
 import sys
 import tempfile
@@ -9,8 +8,9 @@ from pathlib import Path
 
 from bench.gpu.reference import add_reference, find_reference
 from bench.harness.oracle import Counts, replay_upstream
-from bench.harness.rig import TEXT, Rig, add_arguments, find_rig, grid, print_columns, print_row
-from bench.harness.servers import Server, serve
+from bench.harness.report import print_columns, print_row
+from bench.harness.rig import TEXT, Rig, find_rig, rig_parser
+from bench.harness.servers import Server
 from expertd.engine.protocol.config import GIB
 
 SHARES = (0, 0.5, 1)
@@ -25,14 +25,19 @@ Reply = list[tuple[str, dict[str, float]]]
 
 def ask(server: Server, prompt: str | list[int]) -> Reply:
     request = {"prompt": prompt, "max_tokens": TOKENS, "ignore_eos": True}
-    response = server.http.post("/v1/completions", json=request | {"temperature": 0, "logprobs": LISTED})
-    scores = response.raise_for_status().json()["choices"][0]["logprobs"]
+    scores = server.post("/v1/completions", request | {"temperature": 0, "logprobs": LISTED})["choices"][0][
+        "logprobs"
+    ]
     return list(zip(scores["tokens"], scores["top_logprobs"], strict=True))
 
 
 def probe(server: Server, count: int) -> list[Reply]:
     """Greedy replies to a text that grows by a word, so that a fork in one reply spoils no other."""
     return [ask(server, " ".join(TEXT.split()[:end])) for end in range(FIRST_WORDS, FIRST_WORDS + count)]
+
+
+def mean_difference(expected: list[Reply], found: list[Reply]) -> float:
+    return statistics.fmean(differences(expected, found))
 
 
 def differences(expected: list[Reply], found: list[Reply]) -> Iterator[float]:
@@ -70,8 +75,8 @@ def check(rig: Rig, size_mib: int, share: float, expected: list[Reply], toleranc
     """Prints one row, and yields its faults."""
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace")
-        flags = [*rig.flags(size_mib, share), "--autotune", "off"]
-        with serve(rig.model, *flags, env={"LLAMA_MOE_CACHE_TRACE": str(trace)}) as server:
+        flags = ["--moe-cache-mib", size_mib, "--moe-cache-cpu-share", share]
+        with rig.serve(*flags, LLAMA_MOE_CACHE_TRACE=str(trace)) as server:
             gaps = list(differences(expected, probe(server, len(expected))))
             metrics = server.metrics()
         replayed = replay_upstream(trace, size_mib, share) if size_mib else None
@@ -93,8 +98,7 @@ def check(rig: Rig, size_mib: int, share: float, expected: list[Reply], toleranc
 
 def main() -> None:
     most = len(TEXT.split()) - FIRST_WORDS
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser)
+    parser = rig_parser(__doc__)
     add_reference(parser)
     parser.add_argument("--sizes", type=int, nargs="+", help="in MiB: by default 0 and 25%% of the experts")
     parser.add_argument("--shares", type=float, nargs="+", default=SHARES)
@@ -118,7 +122,8 @@ def main() -> None:
     )
     faults = [
         f"- FAILED with {size} MiB at share {share:g}: {fault}"
-        for size, share in grid(sizes, args.shares)
+        for size in sizes
+        for share in (args.shares if size else [0])  # with no cache, the share does nothing
         for fault in check(rig, size, share, expected, args.tolerance)
     ]
     print("", *(faults or ["Passed."]), sep="\n")

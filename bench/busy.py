@@ -1,41 +1,20 @@
 """Times decode while other processes keep some of the cores busy."""
 
-import argparse
 import itertools
 import os
-import subprocess
-import sys
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
-from bench.harness.rig import add_arguments, add_peer, find_peer, find_rig, print_columns, print_row
+from bench.harness.load import spinning
+from bench.harness.report import print_columns, print_row
+from bench.harness.rig import add_peer, find_peer, find_rig, rig_parser
 from bench.harness.servers import NO_DRAFTS, Server, serve
 from bench.turns.workloads import decode_speed
 from expertd.engine.protocol.config import GIB
 
-# It ends with its parent, however that ends.
-SPIN = "import os\nparent = os.getppid()\nprint(flush=True)\nwhile os.getppid() == parent: pass"
 TOKENS = (8, 32, 128, 512, 2048)  # a token can take anything from a millisecond to seconds here
-
-
-@contextmanager
-def spinning(count: int) -> Iterator[None]:
-    """With enough for every core, each keeps to one, or Linux may stack them and leave a core free."""
-    cores = sorted(os.sched_getaffinity(0))
-    with ExitStack() as stack:
-        for index in range(count):
-            process = stack.enter_context(
-                subprocess.Popen([sys.executable, "-c", SPIN], stdout=subprocess.PIPE)
-            )
-            stack.callback(process.kill)
-            if count >= len(cores):
-                os.sched_setaffinity(process.pid, {cores[index % len(cores)]})
-            process.stdout.readline()
-        yield
 
 
 class Speed(NamedTuple):
@@ -68,8 +47,7 @@ def speed_beside(server: Server, count: int, seconds: float) -> Speed:
 
 def main() -> None:
     cores = len(os.sched_getaffinity(0))
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser)
+    parser = rig_parser(__doc__)
     add_peer(parser)
     add = parser.add_argument
     add("--counts", type=int, nargs="+", default=sorted({0, 1, cores // 4, cores}), help="of busy processes")

@@ -5,7 +5,6 @@ The emulated link leaves the cores idle at times, so each also runs a process th
 
 import argparse
 import itertools
-import multiprocessing
 import sys
 import threading
 import time
@@ -13,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
+from bench.harness.load import spinning
 from bench.harness.servers import Server, serve
 from bench.turns.workloads import Client
 from expertd.engine.models.files import STARTER
@@ -34,12 +34,6 @@ def client(server: Server, first: int, done: threading.Event) -> int:
     return tokens
 
 
-def spin(seconds: float) -> None:
-    end = time.monotonic() + seconds
-    while time.monotonic() < end:
-        pass
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=STARTER)
@@ -47,17 +41,12 @@ def main() -> None:
     args = parser.parse_args()
     done = threading.Event()
     with serve(args.model, *FLAGS) as server, ThreadPoolExecutor(args.clients) as pool:
-        spawn = multiprocessing.get_context("spawn")
-        for _ in range(psutil.cpu_count()):
-            spawn.Process(target=spin, args=[3 * TARGET_SECONDS], daemon=True).start()
         clients = [pool.submit(client, server, 5 * index, done) for index in range(args.clients)]
         try:
             began = time.monotonic()
             psutil.cpu_percent()
-            job = server.admin.post("/admin/tune", json={"apply": True, "max_size_mib": 256}).json()
-            while not job["finished_at"] and time.monotonic() - began < 2 * TARGET_SECONDS:
-                time.sleep(1)
-                job = server.admin.get(f"/admin/tune/{job['id']}").json()
+            with spinning(psutil.cpu_count()):
+                job = server.tune(2 * TARGET_SECONDS, apply=True, max_size_mib=256)
             seconds, busy = time.monotonic() - began, psutil.cpu_percent()
         finally:
             done.set()

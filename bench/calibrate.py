@@ -8,8 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bench.harness.rig import Rig, add_arguments, find_rig, print_columns, print_row
-from bench.harness.servers import NO_DRAFTS, Server, serve
+from bench.harness.report import print_columns, print_row
+from bench.harness.rig import Rig, find_rig, rig_parser
+from bench.harness.servers import NO_DRAFTS, Server
 from bench.machines import Numbers
 from bench.turns.timing_mode import Clock, simulate
 from bench.turns.workloads import Client
@@ -25,14 +26,8 @@ SETTINGS = (
 
 def measure_card(rig: Rig, options: str) -> Numbers:
     """In another process, so that this one holds none of the device's memory."""
-    command = [
-        sys.executable,
-        "-m",
-        "bench.gpu.card",
-        f"--device={rig.devices[0].name}",
-        f"--threads={rig.threads}",
-    ]
-    return json.loads(subprocess.check_output([*command, *shlex.split(options)]))
+    command = [sys.executable, "-m", "bench.gpu.card", f"--device={rig.devices[0].name}"]
+    return json.loads(subprocess.check_output([*command, f"--threads={rig.threads}", *shlex.split(options)]))
 
 
 def play(server: Server, clock: Clock, simulated: bool, args: argparse.Namespace) -> dict[str, float]:
@@ -48,30 +43,21 @@ def play(server: Server, clock: Clock, simulated: bool, args: argparse.Namespace
 
 
 def compare(rig: Rig, numbers: Numbers, setting: str, trace: Path, args: argparse.Namespace) -> None:
-    flags = [*rig.common_flags(), "-cmoe", "--autotune", "off", *setting.split()]
-    flags += NO_DRAFTS  # both runs must take the same steps
-    with serve(
-        rig.model, *flags, env={} if trace.exists() else {"LLAMA_MOE_CACHE_TRACE": str(trace)}
-    ) as server:
+    flags = [*setting.split(), *NO_DRAFTS]  # both runs must take the same steps
+    with rig.serve(*flags, **{} if trace.exists() else {"LLAMA_MOE_CACHE_TRACE": str(trace)}) as server:
         measured = play(server, Clock(), False, args)
     with (
         simulate(numbers, trace) as (variables, clock),
-        serve(rig.model, *flags, "--device", "emulated", env=variables) as server,
+        rig.serve(*flags, "--device", "emulated", **variables) as server,
     ):
         simulated = play(server, clock, True, args)
     for name, real in measured.items():
-        print_row(
-            f"`{setting}`",
-            name,
-            f"{real:.1f}",
-            f"{simulated[name]:.1f}",
-            f"{simulated[name] / real - 1:+.0%}",
-        )
+        figures = f"{real:.1f}", f"{simulated[name]:.1f}", f"{simulated[name] / real - 1:+.0%}"
+        print_row(f"`{setting}`", name, *figures)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser)
+    parser = rig_parser(__doc__)
     add = parser.add_argument
     add("--card", default="", metavar="OPTIONS", help="for bench.gpu.card, as --card='--mib 256'")
     add("--settings", type=int, default=len(SETTINGS), metavar="N", help="try only the first N")

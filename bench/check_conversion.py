@@ -10,7 +10,6 @@ import argparse
 import os
 import random
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -18,7 +17,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from bench.models.vision_model import converter
+from bench.harness.report import conclude, print_check, print_columns
+from bench.models.converted import converter
 from expertd.engine.llama import bridge
 from expertd.engine.llama.library import llama
 from expertd.engine.models.download import conversion, hub
@@ -115,10 +115,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         ours = resolve(STARTER).paths[0]
         rows = compare(ours, args.reference or convert_with_upstream(Path(folder), args.python))
-    print("| Check (CPU) | Result | Limit |\n|---|---|---|")
-    for label, result, limit in rows:
-        print(f"| {label} | {result:g} | {limit:g} |")
-    sys.exit(not all(result <= limit for _, result, limit in rows))
+    print_columns("Check (CPU)", "Result", "Limit", "Met")
+    conclude(print_check(name, f"{found:g}", f"{limit:g}", met=found <= limit) for name, found, limit in rows)
 
 
 if __name__ == "__main__":

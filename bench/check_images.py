@@ -1,17 +1,14 @@
-"""Shows a real model red and blue in every dialect and place, and compares its logits with llama-server's.
-
-python -m bench.check_images
-"""
+"""Shows a real model red and blue in every dialect and place, and compares its logits with llama-server's."""
 
 import argparse
-import sys
 import tempfile
 from collections.abc import Iterator
 from itertools import product
 from pathlib import Path
 
+from bench.harness.report import print_checks
 from bench.harness.servers import Server, build_peer, serve, start
-from bench.models import vision_model
+from bench.models.converted import VISION, vision_model
 from bench.models.pictures import ROUTES, body, image_part, next_turn, picture, show, text_part, turns
 from bench.synthetic import TILE_TOKENS, write_model, write_projector
 
@@ -40,7 +37,7 @@ def colors(server: Server) -> Iterator[Row]:
 def first_logprobs(server: Server) -> tuple[int, dict[bytes, float]]:
     parts = [image_part("chat", picture("blue", (200, 120), marked=True)), text_part(QUESTION)]
     fields = body("chat", turns("chat", parts)) | {"logprobs": True, "top_logprobs": 10}
-    reply = server.http.post(ROUTES["chat"], json=fields).raise_for_status().json()
+    reply = server.post(ROUTES["chat"], fields)
     top = reply["choices"][0]["logprobs"]["content"][0]["top_logprobs"]
     return reply["usage"]["prompt_tokens"], {bytes(each["bytes"]): each["logprob"] for each in top}
 
@@ -61,10 +58,10 @@ def rows(peer: Path, image_tokens: int) -> Iterator[Row]:
             flags = (*FLAGS, "--mmproj", write_projector(Path(folder, f"{kind}.gguf"), shape, kind))
             with serve(model, *flags) as server:
                 yield agreement(f"{shape} with {kind}", server, peer, model, *flags)
-    model, projector = vision_model.converted()
+    model, projector = vision_model()
     limited = (*FLAGS, "--mmproj", projector, "--image-max-tokens", image_tokens)
     with serve(model, *limited) as server:
-        yield agreement(vision_model.REPO, server, peer, model, *limited)
+        yield agreement(VISION[0], server, peer, model, *limited)
         yield from colors(server)
 
 
@@ -73,12 +70,7 @@ def main() -> None:
     parser.add_argument("--peer", type=Path, help="a llama-server; by default one is built")
     parser.add_argument("--image-max-tokens", type=int, default=256)
     args = parser.parse_args()
-    print("| Check (CPU) | Result | Met |\n|---|---|---|")
-    failed = False
-    for label, result, met in rows(args.peer or build_peer(), args.image_max_tokens):
-        print(f"| {label} | {result} | {'yes' if met else 'NO'} |", flush=True)
-        failed |= not met
-    sys.exit(failed)
+    print_checks(("Check (CPU)", "Result", "Met"), rows(args.peer or build_peer(), args.image_max_tokens))
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
-from bench.harness.servers import ROOT, Server, build_peer, serve, start
-from bench.models.retrieval_models import converted
+from bench.harness.servers import Server, build_peer, serve, start
+from bench.models.converted import retrieval_models
+from bench.turns.workloads import manual
 
 LEAST_COSINE, LEAST_RATIO = 0.999, 0.95
 QUERIES = ("How is the expert cache sized?", "What happens when the engine crashes?", "API keys")
@@ -23,22 +23,19 @@ QUERIES = ("How is the expert cache sized?", "What happens when the engine crash
 
 def passages(count: int, words: int) -> list[str]:
     """Runs of half to all of that many words, from the manual."""
-    text = re.findall(
-        r"[A-Za-z]+", "".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
-    )
+    text = re.findall(r"[A-Za-z]+", manual())
     rng = random.Random(words)
     starts = [rng.randrange(len(text) - words) for _ in range(count)]
     return [" ".join(text[at : at + rng.randint(words // 2, words)]) for at in starts]
 
 
 def embed(server: Server, texts: list[str]) -> list[list[float]]:
-    reply = server.http.post("/v1/embeddings", json={"input": texts}).raise_for_status().json()
-    return [item["embedding"] for item in reply["data"]]
+    return [item["embedding"] for item in server.post("/v1/embeddings", {"input": texts})["data"]]
 
 
 def order(server: Server, documents: list[str], query: str = QUERIES[0]) -> list[int]:
-    reply = server.http.post("/v1/rerank", json={"query": query, "documents": documents})
-    return [result["index"] for result in reply.raise_for_status().json()["results"]]
+    reply = server.post("/v1/rerank", {"query": query, "documents": documents})
+    return [result["index"] for result in reply["results"]]
 
 
 def singly(clients: int, server: Server, texts: list[str]) -> None:
@@ -47,8 +44,7 @@ def singly(clients: int, server: Server, texts: list[str]) -> None:
 
 
 def clocks(server: Server) -> tuple[float, float]:
-    root = psutil.Process(server.process.pid)
-    return time.perf_counter(), sum(sum(each.cpu_times()[:2]) for each in (root, *root.children(True)))
+    return time.perf_counter(), server.cpu_seconds()
 
 
 def race(name: str, work: Any, texts: list[str], servers: tuple[Server, Server], rounds: int) -> bool:
@@ -71,7 +67,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--peer", type=Path, help="a llama-server that is built already")
     args = parser.parse_args()
-    (embedder, reranker), peer = converted(), args.peer or build_peer()
+    (embedder, reranker), peer = retrieval_models(), args.peer or build_peer()
     short, long, flags = passages(32, 16), passages(4, 200), ("-t", args.threads)
 
     print(f"| Inputs a second (CPU, -t {args.threads}) | expertd | llama-server | Ratio | By CPU time |")

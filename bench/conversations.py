@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from bench.harness.rig import print_columns, print_row
+from bench.harness.report import print_columns, print_row
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.messages import Generate, Submit, Token

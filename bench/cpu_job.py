@@ -14,7 +14,7 @@ from statistics import median
 import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-from bench.harness.rig import print_columns, print_row
+from bench.harness.report import print_columns, print_row
 from bench.models.expert_graph import Experts, Graph, Layer, call, thread_pool
 from expertd.engine.protocol.config import GIB, MIB
 from expertd.engine.system import host

@@ -4,14 +4,13 @@ The CPU takes no share, so on a slow link uploads dominate. Two servers, with dr
 each request in turn.
 """
 
-import argparse
 import sys
-from contextlib import ExitStack
 from statistics import median
 from typing import NamedTuple
 
-from bench.harness.rig import add_arguments, find_rig, print_columns, print_row
-from bench.harness.servers import Server, serve
+from bench.harness.report import print_columns, print_row
+from bench.harness.rig import find_rig, rig_parser
+from bench.harness.servers import NO_DRAFTS, Server
 
 FILE = '''\
 def restock(shelves, deliveries, limit):
@@ -45,15 +44,14 @@ class Result(NamedTuple):
 def ask(server: Server, prompt: str, tokens: int) -> Result:
     request = {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens, "temperature": 0}
     before = server.metrics()[STEP_SECONDS]
-    timings = server.http.post("/v1/chat/completions", json=request).raise_for_status().json()["timings"]
+    timings = server.post("/v1/chat/completions", request)["timings"]
     between_ms = timings["predicted_ms"] - 1e3 * (server.metrics()[STEP_SECONDS] - before)
     drafts = timings["draft_n"], timings["draft_n_accepted"]
     return Result(timings["predicted_per_second"], *drafts, between_ms / timings["predicted_n"])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser)
+    parser = rig_parser(__doc__)
     parser.add_argument("--no-targets", action="store_true", help="for a model that cannot edit a file")
     parser.add_argument("--rounds", type=int, choices=range(1, 6), default=5)
     parser.add_argument("--tokens", type=int, default=96, help="in each reply")
@@ -61,16 +59,16 @@ def main() -> None:
     parser.add_argument("--task", choices=TASKS, help="only this one")
     args = parser.parse_args()
     rig = find_rig(args)
-    flags = [*rig.flags(rig.cache_mib(0.375), 0), "--autotune", "off"]
+    flags = rig.cache_flags(0.375, 0)
     rig.print_head("Drafts", "bench.drafts")
 
     tasks = {args.task: TASKS[args.task]} if args.task else TASKS
     pairs: dict[str, list[tuple[Result, Result]]] = {task: [] for task in tasks}
-    with ExitStack() as stack:
-        servers = [
-            stack.enter_context(serve(rig.model, *flags, "--spec-type", type))
-            for type in ("none", args.spec_type)
-        ]
+    with (
+        rig.serve(*flags, *NO_DRAFTS) as without,
+        rig.serve(*flags, "--spec-type", args.spec_type) as drafting,
+    ):
+        servers = without, drafting
         for server in servers:
             ask(server, PROSE.format("a river"), 16)  # fills the cache
         for round in range(args.rounds):
@@ -80,15 +78,8 @@ def main() -> None:
                 plain, drafted = [ask(each, text, args.tokens) for each in servers[::order]][::order]
                 pairs[task].append((plain, drafted))
 
-    print_columns(
-        "Task",
-        "Plain, tokens/s",
-        "Drafts, tokens/s",
-        "Between steps, ms a token",
-        "Accepted",
-        "Ratio (range)",
-        "Target",
-    )
+    speeds = "Plain, tokens/s", "Drafts, tokens/s", "Between steps, ms a token"
+    print_columns("Task", *speeds, "Accepted", "Ratio (range)", "Target")
     good = True
     for task, (_, _, target) in tasks.items():
         plains, drafts = zip(*pairs[task], strict=True)

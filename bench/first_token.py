@@ -9,7 +9,7 @@ import sys
 from dataclasses import replace
 
 from bench.agent_turns import parse, prepare
-from bench.harness.rig import print_columns, print_row
+from bench.harness.report import print_columns, print_row
 from bench.models.shapes import SHAPES
 from bench.turns.peer_sweep import CHOICES, PeerSweep
 from bench.turns.speed_limit import SpeedLimit

@@ -2,17 +2,15 @@
 
 import argparse
 import sys
-import tempfile
 from collections import Counter, defaultdict
 from contextlib import suppress
-from pathlib import Path
 
 import hypothesis
 import schemathesis
 from hypothesis import strategies
 
 from bench.harness.servers import ADMIN_KEY, Server, serve
-from bench.synthetic import write_model
+from bench.synthetic import tiny_model
 
 # A short context, so that no request that is served takes long.
 FLAGS = ("--device", "emulated", "--moe-cache-mib", 2, "-t", 1, "-c", 256, "-n", 4, "--max-choices", 4)
@@ -54,10 +52,7 @@ def main() -> None:
     parser.add_argument("--cases", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        serve(write_model(Path(folder, "tiny.gguf"), "tiny"), *FLAGS) as server,
-    ):
+    with tiny_model() as model, serve(model, *FLAGS) as server:
         statuses = fuzz(server, args.cases, args.seed)
         log = server.log()
     print("| Operation (emulated GPU) | Cases | By status |\n|---|---|---|")

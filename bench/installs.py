@@ -3,20 +3,16 @@
 import argparse
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import zipfile
 from pathlib import Path
 
+from bench.harness.offline import run
 from bench.harness.servers import ROOT, start
 
 # Only the bindings are used. Plain pip would spend minutes on their own copy of llama.cpp.
 SKIP_COMPILE = {"CMAKE_ARGS": "-DLLAMA_BUILD=OFF"}
-
-
-def run(*command: object) -> None:
-    subprocess.run(list(map(str, command)), env=os.environ | SKIP_COMPILE, check=True)
 
 
 def ask(name: str, *command: object) -> None:
@@ -33,15 +29,15 @@ def ask(name: str, *command: object) -> None:
 
 def install(folder: Path, what: object) -> Path:
     run(sys.executable, "-m", "venv", folder)
-    run(folder / "bin" / "pip", "install", "--quiet", "--no-cache-dir", what)
+    run(folder / "bin" / "pip", "install", "--quiet", "--no-cache-dir", what, **SKIP_COMPILE)
     return folder / "bin" / "expertd"
 
 
 def check_make(folder: Path) -> None:
     """The README's command, from a checkout that is gone by the time that expertd runs."""
     checkout, prefix = folder / "checkout", folder / "prefix"
-    subprocess.run(["git", "clone", "--quiet", ROOT, checkout], check=True)
-    subprocess.run(["make", "-C", checkout, "install-cli", f"PREFIX={prefix}"], check=True)
+    run("git", "clone", "--quiet", ROOT, checkout)
+    run("make", "-C", checkout, "install-cli", f"PREFIX={prefix}")
     shutil.rmtree(checkout)
     copies = {path.resolve() for path in prefix.rglob("libllama.so*")}
     if len(copies) != 1:
@@ -52,7 +48,16 @@ def check_make(folder: Path) -> None:
 def check_pip(folder: Path) -> None:
     url = f"git+{ROOT.as_uri()}"
     ask("From a git URL", install(folder / "git", url), "demo")
-    run(folder / "git" / "bin" / "pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", folder, url)
+    run(
+        folder / "git" / "bin" / "pip",
+        "wheel",
+        "--quiet",
+        "--no-deps",
+        "--wheel-dir",
+        folder,
+        url,
+        **SKIP_COMPILE,
+    )
     wheel = next(folder.glob("*.whl"))
     tops = {entry.partition("/")[0] for entry in zipfile.ZipFile(wheel).namelist()}
     print(f"{wheel.name}, {wheel.stat().st_size >> 20} MiB, installs {', '.join(sorted(tops))}")

@@ -1,19 +1,14 @@
 """Checks prompts of each size against a run with no cache, while memory moves on the device."""
 
-import argparse
 import math
-import multiprocessing
-import statistics
-import sys
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from bench.agreement import Reply, ask, differences
-from bench.gpu.live_check import FIT_TARGET_MIB, spare_mib
+from bench.agreement import Reply, ask, mean_difference
 from bench.gpu.reference import add_reference, find_reference
-from bench.harness.rig import add_arguments, find_rig, print_columns, print_row
-from bench.harness.servers import Server, serve
+from bench.harness.report import conclude, print_columns, print_row
+from bench.harness.rig import MARGIN_MIB, find_rig, in_child, rig_parser
+from bench.harness.servers import NO_DRAFTS, Server
 from bench.turns.workloads import long_prompt
 from expertd.engine.protocol.config import MIB
 from expertd.engine.worker.batching.pool import IDLE_STEPS
@@ -39,8 +34,7 @@ def play(server: Server, prompts: Prompts) -> Iterator[Reply | None]:
     """None stands for a reply that is long enough for the others to be parked."""
     *first, last = prompts.values()
     yield from (ask(server, prompt) for prompt in first)
-    request = {"prompt": "Go on.", "max_tokens": IDLE_STEPS + 20, "ignore_eos": True}
-    server.http.post("/v1/completions", json=request).raise_for_status()
+    server.post("/v1/completions", {"prompt": "Go on.", "max_tokens": IDLE_STEPS + 20, "ignore_eos": True})
     yield None
     yield ask(server, last)
 
@@ -56,7 +50,7 @@ def check(server: Server, prompts: Prompts, expected: list[Reply], tolerance: fl
         name, gap = "Another's long reply", "-"
         if reply:
             name, wanted = next(rows)
-            gap = f"{(mean := statistics.fmean(differences([wanted], [reply]))):.2g}"
+            gap = f"{(mean := mean_difference([wanted], [reply])):.2g}"
             right &= mean <= tolerance
         now = server.metrics()
         print_row(
@@ -78,8 +72,7 @@ def kv_mib(server: Server, tokens: int) -> int:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser)
+    parser = rig_parser(__doc__)
     add_reference(parser)
     add = parser.add_argument
     add("--lengths", type=int, nargs="+", default=LENGTHS, help="of the prompts, in tokens")
@@ -87,8 +80,7 @@ def main() -> None:
     add("--shared-mib", type=int, default=0, help="for a device whose memory is RAM: how far that may drift")
     args = parser.parse_args()
     rig = find_rig(args)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        prompts = pool.submit(tokenize, rig.model, args.lengths).result()
+    prompts = in_child(tokenize, rig.model, args.lengths)
     context = ["-c", max(args.lengths) + 1024]
     reference = find_reference(rig, args.against)
     with reference.serve(*context) as server:
@@ -97,25 +89,21 @@ def main() -> None:
 
     rig.print_head("Prompts of each size", "bench.lengths")
     print(f"The differences are from {reference.name}, and may be {args.tolerance:g} at most.")
-    flags = [*rig.common_flags(), *context, *SMALL_STEPS, "-cmoe", "--autotune", "off"]
-    size = {"size_mib": rig.cache_mib(0.375)}
+    # With no drafts, the long reply takes the steps after which the others are parked.
+    flags, size_mib = [*context, *SMALL_STEPS, *NO_DRAFTS], rig.cache_mib(0.375)
 
     print("\n## With room beside the cache\n")
-    with serve(rig.model, *flags, "--fit-target", FIT_TARGET_MIB) as server:
-        margin_mib = FIT_TARGET_MIB + max(
-            0, spare_mib(rig, server) - kv_mib(server, context[1]) - args.shared_mib
-        )
-        server.admin.patch("/admin/cache", json=size).raise_for_status()
-        right = check(server, prompts, expected, args.tolerance)
+    with rig.serve(*flags, "--fit-target", MARGIN_MIB) as server:
+        spare_mib = max(0, rig.spare_mib(server) - kv_mib(server, context[1]) - args.shared_mib)
+        server.set_cache(size_mib=size_mib)
+        with_room = check(server, prompts, expected, args.tolerance)
 
     print("\n## With none, so that the cache lends\n")
-    with serve(rig.model, *flags, "--fit-target", margin_mib) as server:
+    with rig.serve(*flags, "--fit-target", MARGIN_MIB + spare_mib) as server:
         if args.shared_mib:
-            server.admin.patch("/admin/cache", json=size).raise_for_status()
+            server.set_cache(size_mib=size_mib)
         _room_taken = b"x" * (2 * args.shared_mib * MIB)
-        right &= check(server, prompts, expected, args.tolerance)
-    print("\nPassed." if right else "\nFAILED.")
-    sys.exit(not right)
+        conclude([with_room, check(server, prompts, expected, args.tolerance)])
 
 
 if __name__ == "__main__":

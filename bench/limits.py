@@ -9,7 +9,6 @@ import itertools
 import json
 import resource
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -23,9 +22,11 @@ import httpx
 import psutil
 from PIL import Image
 
-from bench.harness.servers import Server, serve, wait_until
+from bench.harness.load import longest_gap
+from bench.harness.report import conclude, print_check, print_columns
+from bench.harness.servers import Server, serve
 from bench.models.pictures import image_part, picture
-from bench.synthetic import SHAPES, write_model, write_projector
+from bench.synthetic import SHAPES, tiny_model, write_model, write_projector
 from expertd.engine.protocol.config import MIB
 
 CHAT = "/v1/chat/completions"
@@ -91,15 +92,15 @@ def refusals(server: Server) -> Iterator[bool]:
     front = FrontEnd(server)
     cap = int((front.mib("VmData") + CAP_MIB) * MIB)
     front.process.rlimit(resource.RLIMIT_DATA, (cap, cap))
-    print(f"| Input, under a cap of {CAP_MIB} MiB more data | Status | Seconds | Of CPU | Met |")
-    print("|---" * 5 + "|")
+    print_columns(f"Input, under a cap of {CAP_MIB} MiB more data", "Status", "Seconds", "Of CPU", "Met")
     for name, content, word in past_the_limits():
         began, cpu = time.perf_counter(), front.cpu_seconds()
         response = server.http.post(CHAT, content=content)
         seconds = time.perf_counter() - began
-        yield (met := response.is_client_error and word in response.text and seconds < REFUSAL_SECONDS)
-        figures = f"{response.status_code} | {seconds:.2f} | {front.cpu_seconds() - cpu:.2f}"
-        print(f"| {name} | {figures} | {'yes' if met else 'NO'} |")
+        met = response.is_client_error and word in response.text and seconds < REFUSAL_SECONDS
+        yield print_check(
+            name, response.status_code, f"{seconds:.2f}", f"{front.cpu_seconds() - cpu:.2f}", met=met
+        )
 
 
 def accepted(server: Server, content: bytes, times: int = 1) -> None:
@@ -110,9 +111,8 @@ def accepted(server: Server, content: bytes, times: int = 1) -> None:
 
 
 def growth(model: Path) -> Iterator[bool]:
-    print(
-        "\n| Usual request | CPU, ms | At ten times | Peak, MiB | At ten times | Met |\n" + "|---" * 6 + "|"
-    )
+    print()
+    print_columns("Usual request", "CPU, ms", "At ten times", "Peak, MiB", "At ten times", "Met")
     shapes: dict[str, Callable[[int], bytes]] = {
         "A message of 24 kB": lambda x: body(messages=[HI | {"content": "word " * 4800 * x}], stream=True),
         "200 messages": lambda x: body(messages=[HI] * 200 * x, stream=True),
@@ -125,9 +125,9 @@ def growth(model: Path) -> Iterator[bool]:
                 FrontEnd(server).cost(lambda: accepted(server, content, 10))  # noqa: B023
                 for content in (shape(1), shape(10))
             )
-        yield (met := more_cpu <= GROWTH * cpu and more_mib <= GROWTH * max(mib, NOISE_MIB))
-        figures = f"{cpu * 100:.0f} | {more_cpu * 100:.0f} | {mib:.1f} | {more_mib:.1f}"
-        print(f"| {name} | {figures} | {'yes' if met else 'NO'} |")
+        met = more_cpu <= GROWTH * cpu and more_mib <= GROWTH * max(mib, NOISE_MIB)
+        figures = f"{cpu * 100:.0f}", f"{more_cpu * 100:.0f}", f"{mib:.1f}", f"{more_mib:.1f}"
+        yield print_check(name, *figures, met=met)
 
 
 def gaps(server: Server) -> Iterator[bool]:
@@ -138,34 +138,19 @@ def gaps(server: Server) -> Iterator[bool]:
         "10,000 messages": body(messages=[HI | {"content": "word " * 6}] * 10_000),
         "A prompt of 1 MiB": body(messages=[HI | {"content": "word " * (MIB // 5)}]),
     }
-    print("\n| Beside a stream | Its longest gap, ms | Met |\n|---|---|---|")
-    request = {"prompt": "a", "stream": True, "ignore_eos": True, "temperature": 0}
-    with (
-        ThreadPoolExecutor(1) as pool,
-        httpx.Client(base_url=server.url, timeout=60, trust_env=False) as other,
-    ):
-        for name, content in heavy.items():
-            with server.http.stream("POST", "/v1/completions", json=request) as response:
-                next(lines := response.iter_lines())
-                work = (
-                    pool.submit(other.post, CHAT, content=content) if content else pool.submit(time.sleep, 2)
-                )
-                times = [time.perf_counter()]
-                while not work.done():
-                    next(lines)
-                    times.append(time.perf_counter())
-            if (reply := work.result()) and not (reply.is_success or "context_length" in reply.text):
-                sys.exit(reply.text)
-            wait_until(lambda: not server.metrics()["expertd_num_requests_running"])
-            longest = max(after - before for before, after in itertools.pairwise(times))
-            yield (met := longest < GAP_SECONDS)
-            print(f"| {name} | {longest * 1000:.0f} | {'yes' if met else 'NO'} |")
+    print()
+    print_columns("Beside a stream", "Its longest gap, ms", "Met")
+    for name, content in heavy.items():
+        work = partial(server.http.post, CHAT, content=content) if content else partial(time.sleep, 2)
+        longest, reply = longest_gap(server, work, temperature=0)
+        if reply and not (reply.is_success or "context_length" in reply.text):
+            sys.exit(reply.text)
+        yield print_check(name, f"{longest * 1000:.0f}", met=longest < GAP_SECONDS)
 
 
 def flood(server: Server, name: str, path: str, contents: list[bytes], small: Callable[[], bytes]) -> bool:
     """Sends them all at once, beside a bystander's small requests."""
-    front = psutil.Process(server.process.pid)
-    processes, cap = [front, *front.children()], int(FLOOD_CAP_MIB * MIB)
+    processes, cap = server.processes(), int(FLOOD_CAP_MIB * MIB)
     for process in processes:
         process.rlimit(resource.RLIMIT_DATA, (cap, cap))
 
@@ -198,14 +183,9 @@ def flood(server: Server, name: str, path: str, contents: list[bytes], small: Ca
     refusal = max((each.result()[1] for each in sent if each.result()[0].startswith("4")), default=0)
     wait = max(seconds if outcome == "200" else FLOOD_SECONDS for outcome, seconds in beside.result())
     met = peak < FLOOD_CAP_MIB and wait < BYSTANDER_SECONDS
-    met = (
-        met
-        and set(outcomes) <= {"200", "400", "429", "held"}
-        and all(each.is_running() for each in processes)
-    )
+    met &= set(outcomes) <= {"200", "400", "429", "held"} and all(each.is_running() for each in processes)
     answers = ", ".join(f"{outcome}: {count}" for outcome, count in sorted(outcomes.items()))
-    print(f"| {name} | {answers} | {refusal:.1f} | {peak:.0f} | {wait:.1f} | {'yes' if met else 'NO'} |")
-    return met
+    return print_check(name, answers, f"{refusal:.1f}", f"{peak:.0f}", f"{wait:.1f}", met=met)
 
 
 def floods(folder: Path, model: Path) -> Iterator[bool]:
@@ -226,17 +206,15 @@ def floods(folder: Path, model: Path) -> Iterator[bool]:
     escapes = attached({"type": "file", "file": {"file_data": "data:text/plain," + "%61" * 10 * MIB}})
     projector = write_projector(folder / "mmproj.gguf", "tiny")
     reranker = write_model(folder / "reranker.gguf", replace(SHAPES["tiny-reranker"], context=8192))
-    print("| At once | Answers | Slowest refusal, s | Peak of all processes, MiB | Bystander, s | Met |")
-    print("|---" * 6 + "|")
+    print_columns(
+        "At once", "Answers", "Slowest refusal, s", "Peak of all processes, MiB", "Bystander, s", "Met"
+    )
     with serve(model, *FLAGS) as server:
         yield flood(server, "10 data URLs of 30 MiB in percent escapes", CHAT, [escapes] * 10, body)
     for count, tokens in (100, 480), (10, 4800):
-        name, contents = (
-            f"{count} reranks of 2,048 documents, query of {tokens}",
-            [rerank(tokens, 2048)] * count,
-        )
+        name = f"{count} reranks of 2,048 documents, query of {tokens}"
         with serve(reranker, *FLAGS, "--reranking", "-c", tokens + 32) as server:
-            yield flood(server, name, "/v1/rerank", contents, partial(rerank, 5, 1))
+            yield flood(server, name, "/v1/rerank", [rerank(tokens, 2048)] * count, partial(rerank, 5, 1))
     for count, each, tokens, fate in (
         (40, 128, 256, "too long"),
         (4, 128, 64, "which fit"),
@@ -252,14 +230,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--floods", action="store_true")
     flooding = parser.parse_args().floods
-    with tempfile.TemporaryDirectory() as folder:
-        model = write_model(Path(folder, "tiny.gguf"), replace(SHAPES["tiny"], context=CONTEXT))
+    with tiny_model(CONTEXT) as model:
         if flooding:
-            sys.exit(not all([*floods(Path(folder), model)]))
+            conclude(floods(model.parent, model))
         with serve(model, *FLAGS) as server:
             met = [*refusals(server), *gaps(server)]
-        met += growth(model)
-    sys.exit(not all(met))
+        conclude([*met, *growth(model)])
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.harness.rig import print_columns, print_row
+from bench.harness.report import print_columns, print_row
+from bench.harness.rig import add_routing, existing
 from bench.harness.servers import build_peer
 from bench.machines import MACHINES
 from bench.models.shapes import SHAPES
@@ -54,13 +55,10 @@ def main() -> None:
     data = tomllib.loads(Path(__file__).with_suffix(".toml").read_text())
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--turns", type=Path, required=True, metavar="FILE", help=f"that has {data['conversation']}")
-    add("--routing", type=Path, required=True, metavar="TRACE", help=f"an MCT1 trace of {data['shape']}")
-    add("--peer", type=Path, help="a llama-server; by default it is built with only the emulator's hook")
+    add("--turns", type=existing, required=True, metavar="FILE", help=f"that has {data['conversation']}")
+    add_routing(parser, required=True)
+    add("--peer", type=existing, help="a llama-server; by default it is built with only the emulator's hook")
     args = parser.parse_args()
-    for path in (args.turns, args.routing, args.peer):
-        if path and not path.exists():
-            parser.error(f"there is no {path}")
     try:
         (conversation,) = read_conversations(args.turns, [data["conversation"]]).values()
         routing = without_loops(args.routing)

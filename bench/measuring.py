@@ -2,7 +2,8 @@
 
 import sys
 
-from bench.harness.rig import TEXT, print_columns, print_row
+from bench.harness.report import print_columns, print_row
+from bench.harness.rig import TEXT
 from bench.harness.servers import serve
 from expertd.engine.models.files import STARTER
 from expertd.engine.protocol.config import GIB

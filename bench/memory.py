@@ -3,9 +3,8 @@
 import sys
 from contextlib import AbstractContextManager
 
-import psutil
-
-from bench.harness.rig import TEXT, print_columns, print_row
+from bench.harness.report import print_columns, print_row
+from bench.harness.rig import TEXT
 from bench.harness.servers import Server, build_peer, serve, start
 from expertd.engine.models.files import STARTER, resolve
 from expertd.engine.protocol.config import MIB
@@ -22,17 +21,12 @@ CASES = {
 }
 
 
-def resident_mib(server: Server) -> float:
-    """Summed RSS, which counts the libraries that our processes share once for each."""
-    process = psutil.Process(server.process.pid)
-    return sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]) / MIB
-
-
 def after_a_chat(running: AbstractContextManager[Server]) -> float:
+    """Summed RSS in MiB, which counts the libraries that our processes share once for each."""
     with running as server:
         request = {"messages": [{"role": "user", "content": TEXT}], "max_tokens": 48, "temperature": 0}
-        server.http.post("/v1/chat/completions", json=request).raise_for_status()
-        return resident_mib(server)
+        server.post("/v1/chat/completions", request)
+        return sum(each.memory_info().rss for each in server.processes()) / MIB
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 from statistics import geometric_mean
 
-from bench.harness.rig import print_columns, print_row
+from bench.harness.report import print_columns, print_row
 from expertd.engine.protocol.config import MIB, VALUE, CacheSettings, ValueTerms
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
 from expertd.engine.tools.replay import ReplayTotals, total

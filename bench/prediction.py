@@ -5,12 +5,11 @@ import itertools
 import sys
 from pathlib import Path
 
-from bench.harness.servers import NO_DRAFTS, Server, serve, wait_until
+from bench.harness.servers import NO_DRAFTS, Server, serve
 from bench.machines import MACHINES
-from bench.tuning import switch
 from bench.turns.timing_mode import LABEL, hollow_model, simulate, without_loops
 from bench.turns.workloads import Client
-from expertd.engine.protocol.config import CLASSLRU
+from expertd.engine.protocol.config import CLASSLRU, CacheSettings
 from expertd.tuning.reports.figures import Prediction
 from expertd.tuning.reports.rendering import render_table
 from expertd.tuning.reports.report import Report
@@ -34,12 +33,14 @@ def converse(client: Client) -> tuple[float, float]:
     return generated / (prefill + decode), generated / decode
 
 
-def tune(server: Server) -> Report:
-    route = server.admin.post("/admin/tune", json={"apply": False}).raise_for_status().headers["Location"]
-    wait_until(lambda: server.admin.get(route).json()["finished_at"], 3600)
-    if (job := server.admin.get(route).json())["status"] != "succeeded":
+def tune(server: Server, **fields: object) -> Report:
+    if (job := server.tune(apply=False, **fields))["status"] != "succeeded":
         raise RuntimeError(f"the job did not succeed: {job['error']}")
     return Report.from_json(job["report"])
+
+
+def switch(server: Server, settings: CacheSettings) -> None:
+    server.set_cache(size_mib=settings.size_mib, cpu_share=settings.cpu_share, policy=settings.policy)
 
 
 def points(report: Report) -> list[Prediction]:

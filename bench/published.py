@@ -10,7 +10,7 @@ from statistics import median
 
 from gguf import GGMLQuantizationType as Type
 
-from bench.harness.rig import print_columns, print_row
+from bench.harness.report import print_columns, print_row
 from bench.harness.servers import build_peer
 from bench.machines import MACHINES, Numbers, read_machines
 from bench.models.shapes import SHAPES

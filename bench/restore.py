@@ -8,8 +8,9 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from bench.harness.rig import print_columns, print_row
-from bench.harness.servers import ROOT, Server, serve, wait_until
+from bench.harness.report import print_columns, print_row
+from bench.harness.servers import Server, serve, wait_until
+from bench.turns.workloads import manual
 from expertd.engine.models.files import STARTER
 from expertd.engine.protocol.config import MIB
 
@@ -25,15 +26,9 @@ class Turn(NamedTuple):
 
 
 def turn(server: Server, messages: list[dict[str, str]], max_tokens: int = 1) -> Turn:
-    body = {
-        "messages": messages,
-        "max_tokens": max_tokens,
-        "temperature": 0,
-        "logprobs": True,
-        "top_logprobs": 5,
-    }
+    body = {"messages": messages, "max_tokens": max_tokens, "temperature": 0}
     began = time.monotonic()
-    reply = server.http.post("/v1/chat/completions", json=body).raise_for_status().json()
+    reply = server.post("/v1/chat/completions", body | {"logprobs": True, "top_logprobs": 5})
     seconds = time.monotonic() - began - reply["timings"]["predicted_ms"] / 1000
     (choice,), usage = reply["choices"], reply["usage"]
     top = [each["logprob"] for each in choice["logprobs"]["content"][0]["top_logprobs"]]
@@ -49,8 +44,7 @@ def main() -> None:
     parser.add_argument("--characters", type=int, default=8000, help="of the manual, in the first turn")
     parser.add_argument("--restarts", type=int, default=3)
     args = parser.parse_args()
-    manual = "".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
-    messages = [{"role": "user", "content": f"{manual[: args.characters]}\n\nWhat is this about?"}]
+    messages = [{"role": "user", "content": f"{manual()[: args.characters]}\n\nWhat is this about?"}]
     flags = ["--device", args.device, "-t", args.threads, "-tb", args.threads, "--autotune", "off"]
     with tempfile.TemporaryDirectory() as name:
         saved, folders = Path(name, "saved"), [Path(name, str(index)) for index in range(args.restarts)]
@@ -76,12 +70,8 @@ def main() -> None:
     seconds = median(each.seconds for each in restored)
     rows = {"The first turn, prefilled": cold, "The next, undisturbed": undisturbed}
     for label, row in (rows | {"The next, after a restart": restored[0]._replace(seconds=seconds)}).items():
-        print_row(
-            label,
-            str(row.prompt_tokens),
-            f"{row.cached_tokens / row.prompt_tokens:.1%}",
-            f"{row.seconds:.2f}",
-        )
+        reused = row.cached_tokens / row.prompt_tokens
+        print_row(label, row.prompt_tokens, f"{reused:.1%}", f"{row.seconds:.2f}")
     pairs = (pair for each in restored for pair in zip(each.logprobs, undisturbed.logprobs, strict=True))
     difference = max(abs(ours - theirs) for ours, theirs in pairs)
     print(f"\nRestoring is {cold.seconds / seconds:.0f} times as fast as prefilling.")

@@ -10,7 +10,6 @@ import json
 import random
 import re
 import statistics
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -21,6 +20,7 @@ from typing import Any
 import httpx
 import psutil
 
+from bench.harness.report import print_checks
 from bench.harness.servers import ADMIN_KEY, Server, expertd, start, wait_until
 from bench.harness.soak_clients import HANG_SECONDS, Clients
 from bench.synthetic import write_model, write_projector
@@ -239,12 +239,7 @@ def main() -> None:
             finally:
                 if args.keep_log:
                     args.keep_log.write_text(server.log())
-    print(
-        f"| {args.minutes:g} minutes, {args.clients} clients (emulated GPU) | Result | Met |\n|---|---|---|"
-    )
-    for name, figure, met in rows:
-        print(f"| {name} | {figure} | {'yes' if met else 'NO'} |")
-    sys.exit(not all(met for *_, met in rows))
+    print_checks((f"{args.minutes:g} minutes, {args.clients} clients (emulated GPU)", "Result", "Met"), rows)
 
 
 if __name__ == "__main__":

@@ -5,25 +5,21 @@ the prompt, so no prefill competes with the stream.
 """
 
 import argparse
-import itertools
 import json
 import random
 import string
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import httpx
-import psutil
-
-from bench.harness.servers import Server, serve, wait_until
+from bench.harness.load import longest_gap
+from bench.harness.report import conclude, print_check, print_columns
+from bench.harness.servers import Server, serve
 from bench.limits import CHAT, GROWTH, HI, REFUSAL_SECONDS
-from bench.synthetic import SHAPES, write_model
+from bench.synthetic import tiny_model
 from expertd.engine.protocol.text import BadInput, Chat, Json
 from expertd.engine.text.prompts import Prompter
 from expertd.engine.text.reader import Reader
@@ -110,44 +106,30 @@ def largest(shape: Callable[[int], Json]) -> int:
 def gaps(server: Server) -> Iterator[bool]:
     cases = [(name, count := largest(shape), shape(count)) for name, shape in SHAPES_OF_SCHEMA.items()]
     cases = [("Nothing", 0, {}), *cases, ("Levels of an ambiguous union", 40, ambiguous(40))]
-    print("| Beside a stream | How many | Status | Seconds | The stream's longest gap, ms | Met |")
-    print("|---" * 6 + "|")
-    request = {"prompt": "a", "stream": True, "ignore_eos": True, "logprobs": 0}
-    with (
-        ThreadPoolExecutor(1) as pool,
-        httpx.Client(base_url=server.url, timeout=60, trust_env=False) as other,
-    ):
-        for name, count, fields in cases:
-            content = json.dumps({"messages": [HI], "max_tokens": 100, "seed": 1, **fields})
-            longest, began, work = 0.0, time.perf_counter(), None
-            while not (work and work.done()):  # the stream may reach the context's end first
-                with server.http.stream("POST", "/v1/completions", json=request) as response:
-                    next(lines := response.iter_lines())
-                    work, last = work or pool.submit(other.post, CHAT, content=content), time.perf_counter()
-                    for _ in itertools.takewhile(lambda _: not work.done(), lines):  # noqa: B023
-                        longest, last = max(longest, time.perf_counter() - last), time.perf_counter()
-            seconds = time.perf_counter() - began
-            wait_until(lambda: not server.metrics()["expertd_num_requests_running"])
-            yield (met := longest < GAP_SECONDS)
-            figures = f"{count:,} | {work.result().status_code} | {seconds:.1f} | {longest * 1000:.0f}"
-            print(f"| {name} | {figures} | {'yes' if met else 'NO'} |")
+    print_columns("Beside a stream", "How many", "Status", "Seconds", "The stream's longest gap, ms", "Met")
+    for name, count, fields in cases:
+        content = json.dumps({"messages": [HI], "max_tokens": 100, "seed": 1, **fields})
+        longest, reply = longest_gap(server, partial(server.http.post, CHAT, content=content), logprobs=0)
+        figures = (
+            f"{count:,}",
+            reply.status_code,
+            f"{reply.elapsed.total_seconds():.1f}",
+            f"{longest * 1000:.0f}",
+        )
+        yield print_check(name, *figures, met=longest < GAP_SECONDS)
 
 
 def server_seconds(server: Server, fields: Json, times: int) -> float | None:
     """Of CPU, in all of its processes. None if the request is refused at once."""
-    front = psutil.Process(server.process.pid)
-    processes = [front, *front.children()]
-    before = sum(sum(each.cpu_times()[:2]) for each in processes)
+    before = server.cpu_seconds()
     for _ in range(times):
-        message = HI | {
-            "content": f"Hi {time.time_ns()}"
-        }  # another each time, or its rendering would be kept
+        message = HI | {"content": f"Hi {time.time_ns()}"}  # or its rendering would be kept
         content = json.dumps({"messages": [message], "max_tokens": 20, **fields})
         began, response = time.perf_counter(), server.http.post(CHAT, content=content)
         if response.is_client_error and time.perf_counter() - began < REFUSAL_SECONDS:
             return None
         response.raise_for_status()
-    return float(sum(sum(each.cpu_times()[:2]) for each in processes) - before) / times
+    return (server.cpu_seconds() - before) / times
 
 
 def array_seconds(prompter: Prompter, items: int) -> float:
@@ -179,24 +161,21 @@ def growth(server: Server, model: Path) -> Iterator[bool]:
         ("Tokens with 20 logprobs, unstreamed", 100, logprobs),
         ("Choices of 3,000 such tokens", 7, lambda n: logprobs(3_000, n)),
     ]
-    print("\n| Of | How many | CPU, ms | At ten times | Met |\n" + "|---" * 5 + "|")
+    print()
+    print_columns("Of", "How many", "CPU, ms", "At ten times", "Met")
     for name, count, cost in costs:
         seconds, more = cost(count), cost(10 * count)
-        yield (met := more is None or more <= GROWTH * (seconds or 0))
-        figures = " | ".join("refused at once" if s is None else f"{s * 1000:.0f}" for s in (seconds, more))
-        print(f"| {name} | {count:,} | {figures} | {'yes' if met else 'NO'} |")
+        figures = ("refused at once" if each is None else f"{each * 1000:.0f}" for each in (seconds, more))
+        yield print_check(name, f"{count:,}", *figures, met=more is None or more <= GROWTH * (seconds or 0))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, nargs="?")
     given = parser.parse_args().model
-    with tempfile.TemporaryDirectory() as folder:
-        model = given or write_model(Path(folder, "tiny.gguf"), replace(SHAPES["tiny"], context=CONTEXT))
-        flags = ("--device", "cpu", "-t", 1, "-c", CONTEXT, "--shutdown-seconds", 0)
-        with serve(model, *flags, "--chat-template", TEMPLATE) as server:
-            met = [*gaps(server), *growth(server, model)]
-    sys.exit(not all(met))
+    flags = ("--device", "cpu", "-t", 1, "-c", CONTEXT, "--shutdown-seconds", 0, "--chat-template", TEMPLATE)
+    with tiny_model(CONTEXT) as tiny, serve(model := given or tiny, *flags) as server:
+        conclude([*gaps(server), *growth(server, model)])
 
 
 if __name__ == "__main__":

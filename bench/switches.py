@@ -1,17 +1,14 @@
 """Turns each part of the speed work off in turn, and checks that only the speed changes."""
 
-import argparse
 import shlex
-import statistics
-import sys
 import time
 from typing import NamedTuple, get_args
 
-from bench.agreement import Reply, ask, differences
-from bench.gpu.live_check import FIT_TARGET_MIB, cache, spare_mib
+from bench.agreement import Reply, ask, mean_difference
 from bench.gpu.reference import add_reference, find_reference
-from bench.harness.rig import add_arguments, find_rig, print_columns, print_row
-from bench.harness.servers import Server, serve
+from bench.harness.report import conclude, print_check, print_columns
+from bench.harness.rig import MARGIN_MIB, find_rig, rig_parser
+from bench.harness.servers import Server
 from bench.turns.workloads import decode_speed, long_prompt
 from expertd.engine.protocol.switches import Feature
 
@@ -41,7 +38,7 @@ class Run(NamedTuple):
 def measure(server: Server, lengths: list[int], tokens: int) -> Run:
     ask(server, long_prompt(len(lengths), 256))  # the driver loads each kernel when it first runs
     decode_speed(server, 0, tokens)
-    speed, size_mib = decode_speed(server, 1, tokens), cache(server)["size_mib"]
+    speed, size_mib = decode_speed(server, 1, tokens), server.cache()["size_mib"]
     replies, seconds = [], []
     for round, length in enumerate(lengths):
         start = time.perf_counter()
@@ -53,16 +50,14 @@ def measure(server: Server, lengths: list[int], tokens: int) -> Run:
 def report(name: str, run: Run, expected: list[Reply], tolerance: float) -> bool:
     """Each length takes its own path through the engine, so each is judged alone."""
     pairs = zip(expected, run.replies, strict=True)
-    gaps = [statistics.fmean(differences([ours], [theirs])) for ours, theirs in pairs]
+    gaps = [mean_difference([ours], [theirs]) for ours, theirs in pairs]
     right = all(gap <= tolerance for gap in gaps) and not run.restarts
     cells = (f"{seconds:.3f} ({gap:.2g})" for seconds, gap in zip(run.seconds, gaps, strict=True))
-    print_row(name, run.size_mib, f"{run.speed:.1f}", *cells, "yes" if right else "**NO**")
-    return right
+    return print_check(name, run.size_mib, f"{run.speed:.1f}", *cells, met=right)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser)
+    parser = rig_parser(__doc__)
     add_reference(parser)
     add = parser.add_argument
     add("--row", action="append", metavar="FLAGS", help="in place of the usual rows, as --row='-ub 512'")
@@ -72,7 +67,7 @@ def main() -> None:
     args = parser.parse_args()
     rig = find_rig(args)
     reference, context = find_reference(rig, args.against), ["-c", 2048 + max(args.lengths)]
-    flags = [*rig.common_flags(), "-cmoe", "--autotune", "off", "-tb", rig.threads, *context]
+    flags = ["-tb", rig.threads, *context]
     with reference.serve(*context) as server:
         replies = [ask(server, long_prompt(round, length)) for round, length in enumerate(args.lengths)]
 
@@ -83,19 +78,16 @@ def main() -> None:
         "generated model has a token for each byte.\n"
     )
     print_columns("Flags", "Cache, MiB", "Decode, t/s", *(f"{n} bytes" for n in args.lengths), "Right")
-    with serve(
-        rig.model, *flags, *ALL_OFF.split(), "--moe-cache-mib", 0, "--fit-target", FIT_TARGET_MIB
-    ) as server:
+    with rig.serve(*flags, *ALL_OFF.split(), "--moe-cache-mib", 0, "--fit-target", MARGIN_MIB) as server:
         plain = measure(server, args.lengths, args.tokens)
-        flags += ["--fit-target", FIT_TARGET_MIB + spare_mib(rig, server)]
-    faults = not report("No cache, and all off", plain, replies, args.tolerance)
+        flags += ["--fit-target", MARGIN_MIB + rig.spare_mib(server)]
+    checks = [report("No cache, and all off", plain, replies, args.tolerance)]
     for row in args.row or ROWS:
-        with serve(rig.model, *flags, *shlex.split(row)) as server:
+        with rig.serve(*flags, *shlex.split(row)) as server:
             run = measure(server, args.lengths, args.tokens)
         name = {"": "All on", ALL_OFF: "All off"}.get(row, f"`{row}`")
-        faults |= not report(name, run, replies, args.tolerance)
-    print("\nFAILED." if faults else "\nPassed.")
-    sys.exit(faults)
+        checks.append(report(name, run, replies, args.tolerance))
+    conclude(checks)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,9 @@ import argparse
 import math
 import os
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -92,6 +95,13 @@ def write_model(
                     file.writelines(chunk.data for chunk in random_chunks(tensor, seed))
             file.truncate(_aligned(file.tell()))
     return paths[0]
+
+
+@contextmanager
+def tiny_model(context: int = SHAPES["tiny"].context) -> Iterator[Path]:
+    """In a folder of its own, which goes when the block ends."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield write_model(Path(folder, "tiny.gguf"), replace(SHAPES["tiny"], context=context))
 
 
 def write_projector(path: Path | str, shape: Shape | str, kind: str = "qwen2vl_merger") -> Path:

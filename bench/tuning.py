@@ -13,7 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.harness.servers import TIMEOUT_S, Server, build_peer, serve, wait_until
+from bench.harness.servers import NO_DRAFTS, Server, build_peer, serve
+from bench.prediction import switch, tune
 from expertd.engine.models.files import STARTER, resolve
 from expertd.engine.protocol.config import CacheSettings
 from expertd.tuning.reports.rendering import render_table
@@ -61,8 +62,7 @@ def chat(server: Server, prompts: Sequence[str], streams: int) -> tuple[int, flo
         ]
         options = {"temperature": 0.8, "seed": index, "ignore_eos": True}
         request = {"messages": messages, "max_tokens": TOKENS // streams} | options
-        reply = server.http.post("/v1/chat/completions", json=request).raise_for_status().json()
-        return int(reply["usage"]["completion_tokens"])
+        return int(server.post("/v1/chat/completions", request)["usage"]["completion_tokens"])
 
     started = time.perf_counter()
     with ThreadPoolExecutor(streams) as pool:
@@ -70,48 +70,20 @@ def chat(server: Server, prompts: Sequence[str], streams: int) -> tuple[int, flo
     return tokens, time.perf_counter() - started
 
 
-def switch(server: Server, settings: CacheSettings) -> None:
-    change = {"size_mib": settings.size_mib, "cpu_share": settings.cpu_share, "policy": settings.policy}
-    server.admin.patch("/admin/cache", json=change).raise_for_status()
-
-
-def tune(server: Server) -> tuple[Pick, Report]:
+def tune_ours(server: Server) -> tuple[Pick, Report]:
     started = time.perf_counter()
-    job = server.admin.post("/admin/tune", json={"apply": False, "max_size_mib": max(SIZES)}).json()
-
-    def ended() -> dict | None:
-        time.sleep(0.5)  # a busy poll would take a core from the probes
-        found = server.admin.get(f"/admin/tune/{job['id']}").json()
-        return None if found["status"] in ("queued", "running") else found
-
-    if (job := wait_until(ended, TIMEOUT_S))["status"] != "succeeded":
-        raise RuntimeError(f"the job did not succeed: {job['error']}")
-    report = Report.from_json(job["report"])
+    report = tune(server, max_size_mib=max(SIZES))
     best, restarts = report.recommendation, int(server.metrics()["expertd_engine_restarts_total"])
-    return Pick(
-        "expertd", best.settings, best.tokens_per_second, time.perf_counter() - started, restarts
-    ), report
+    seconds = time.perf_counter() - started
+    return Pick("expertd", best.settings, best.tokens_per_second, seconds, restarts), report
 
 
 def tune_upstream(model: Path, machine: dict[str, str]) -> Pick:
     """Its prediction is for decode alone. It starts the server anew for each of its runs."""
     llama_server = build_peer()
     script = llama_server.parents[2] / "llama.cpp" / "scripts" / "moe-cache-tune.py"
-    command = [
-        llama_server,
-        "-m",
-        model,
-        "-dev",
-        "Emulated0",
-        "-ngl",
-        99,
-        "-cmoe",
-        "--no-repack",
-        "-t",
-        1,
-        "-c",
-        4096,
-    ]
+    command = [llama_server, "-m", model, "-dev", "Emulated0", "-ngl", 99, "-cmoe", "--no-repack"]
+    command += ["-t", 1, "-c", 4096]
     env = os.environ | machine | {"GGML_BACKEND_PATH": str(llama_server.with_name("libggml-emulated.so"))}
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as out:
@@ -152,9 +124,10 @@ def check(machine: str, args: argparse.Namespace) -> bool:
         "--autotune",
         "off",
     ]
+    flags += NO_DRAFTS  # as under upstream's tuner
     with serve(model, *flags, *(["--state-dir", args.keep / machine] if args.keep else [])) as server:
         chat(server, SEEN * streams, streams)
-        ours, report = tune(server)
+        ours, report = tune_ours(server)
         fresh = {}
         for pick in (ours, *others):
             if pick.settings:

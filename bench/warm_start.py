@@ -1,6 +1,5 @@
 """The hit rate on a new prompt's first 32 tokens after a restart, beside a server that kept running."""
 
-import argparse
 import shutil
 import sys
 import tempfile
@@ -8,8 +7,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from bench.harness.rig import add_arguments, find_rig, print_columns, print_row
-from bench.harness.servers import Server, serve
+from bench.harness.report import print_columns, print_row
+from bench.harness.rig import find_rig, rig_parser
+from bench.harness.servers import NO_DRAFTS, Server
 from bench.turns.workloads import Client
 from expertd.engine.protocol.config import MIB
 from expertd.server.bench.client import SAMPLING
@@ -27,7 +27,7 @@ class Start(NamedTuple):
 
 def begin(server: Server, prompt: str) -> Start:
     request = {"prompt": prompt, "max_tokens": TOKENS, "seed": 1, "ignore_eos": True} | SAMPLING
-    reply = server.http.post("/v1/completions", json=request).raise_for_status().json()
+    reply = server.post("/v1/completions", request)
     timings = reply["timings"]
     cache, seconds = timings["moe_cache"], (timings["prompt_ms"] + timings["predicted_ms"]) / 1000
     uploaded_mib = (cache["decode_upload_bytes"] + cache["prefill_upload_bytes"]) / MIB
@@ -35,28 +35,27 @@ def begin(server: Server, prompt: str) -> Start:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser)
+    parser = rig_parser(__doc__)
     parser.add_argument("--prompts", type=int, choices=range(1, 10), default=6)
     args = parser.parse_args()
     rig = find_rig(args)
     # Under upstream's policy, and with no saved hot set, the counts are upstream's.
-    flags = [*rig.flags(rig.cache_mib(0.5), 0.8), "--autotune", "off"]
+    flags = [*rig.cache_flags(0.5, 0.8), *NO_DRAFTS]  # and all three servers take the same steps
 
     rig.print_head("Warm start", "bench.warm_start")
     starts: dict[str, list[Start]] = {"Not restarted": [], "Restarted": [], "Cold, as upstream starts": []}
     kept, warm, cold = starts.values()
     with tempfile.TemporaryDirectory() as folder:
         state = Path(folder, "state")
-        with serve(rig.model, *flags, "--state-dir", state) as running:
+        with rig.serve(*flags, "--state-dir", state) as running:
             for index in range(args.prompts):
                 Client(running).complete(f"{PROMPTS[2 * index]}\nAnswer:", EARLIER_TOKENS)
                 # A first token of its own, or the running server would skip a known prefix.
                 prompt = f"{index}. {PROMPTS[2 * index + 1]}\nAnswer:"
-                with serve(rig.model, *flags) as fresh:
+                with rig.serve(*flags) as fresh:
                     cold.append(begin(fresh, prompt))
                 copy = shutil.copytree(state, Path(folder, str(index)))  # as a kill would leave it
-                with serve(rig.model, *flags, "--state-dir", copy) as restarted:
+                with rig.serve(*flags, "--state-dir", copy) as restarted:
                     warm.append(begin(restarted, prompt))
                 kept.append(begin(running, prompt))
 

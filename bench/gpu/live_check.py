@@ -1,46 +1,33 @@
 """Changes the cache, tunes it, and takes the engine away, and checks each time that the way back works."""
 
 import argparse
-import statistics
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import psutil
-
-from bench.agreement import differences, probe
-from bench.harness.rig import TEXT, Rig, add_arguments, find_rig, print_columns, print_row
-from bench.harness.servers import Server, serve, wait_until
+from bench.agreement import mean_difference, probe
+from bench.harness.report import print_checks
+from bench.harness.rig import MARGIN_MIB, TEXT, Rig, find_rig, rig_parser
+from bench.harness.servers import Server, wait_until
 from bench.turns.workloads import Client, decode_speed
 
 PROBES = 4
-FIT_TARGET_MIB = 1024  # the default on a card
 IDLE_SECONDS = 5
 QUANTIZED_KV = ("-ctk", "q8_0", "-ctv", "q8_0")
 
 Check = tuple[str, str, bool]  # what was done, what came of it, and whether that is right
 
 
-def cache(server: Server) -> dict[str, Any]:
-    return server.admin.get("/admin/cache").raise_for_status().json()
-
-
-def spare_mib(rig: Rig, server: Server) -> int:
-    """How much more to leave free, so that even a large card has room for only a part of the experts."""
-    return max(0, int(cache(server)["largest_size_mib"]) - rig.cache_mib(0.375))
-
-
 def in_force(server: Server) -> str:
-    state = cache(server)
+    state = server.cache()
     how = "value" if state["policy"] == "value" else f"share {state['cpu_share']:g}"
     return f"{state['size_mib']} MiB, {how}" + ", on trial" * state["on_trial"]
 
 
 def changes(server: Server, args: argparse.Namespace) -> Iterator[Check]:
     """From the automatic size, which has the largest banks, round to it again."""
-    full = cache(server)["size_mib"]
+    full = server.cache()["size_mib"]
     Client(server).complete(TEXT, args.tokens)
     expected = probe(server, PROBES)
     for change in (
@@ -54,7 +41,7 @@ def changes(server: Server, args: argparse.Namespace) -> Iterator[Check]:
             reply = pool.submit(Client(server).complete, TEXT, args.tokens)
             wait_until(lambda: reply.done() or server.metrics()["expertd_num_requests_running"])  # noqa: B023
             answer = server.admin.patch("/admin/cache", json=change)
-        gap = statistics.fmean(differences(expected, probe(server, PROBES)))
+        gap = mean_difference(expected, probe(server, PROBES))
         right = answer.is_success and not reply.exception() and gap <= args.tolerance
         result = f"{answer.elapsed.total_seconds():.2f} s; log-probabilities moved by {gap:.2g}"
         yield (
@@ -66,11 +53,11 @@ def changes(server: Server, args: argparse.Namespace) -> Iterator[Check]:
 
 def ways_back(server: Server, args: argparse.Namespace) -> Iterator[Check]:
     """The cache fills the card to its margin here, and the driver has since spent some of that."""
-    before, size_mib = in_force(server), cache(server)["size_mib"]
+    before, size_mib = in_force(server), server.cache()["size_mib"]
     decode_speed(server, 0, args.tokens)
 
-    job = _submit(server)
-    _follow(server, job, lambda: cache(server)["on_trial"])
+    job = server.submit_job(apply=True)
+    wait_until(lambda: server.cache()["on_trial"] or server.admin.get(job).json()["finished_at"], 3600, 0.05)
     tried = in_force(server)
     server.admin.delete(job).raise_for_status()
     yield f"Cancel a job at {tried}", in_force(server), in_force(server) == before != tried
@@ -80,31 +67,20 @@ def ways_back(server: Server, args: argparse.Namespace) -> Iterator[Check]:
     yield "Turn the cache off and on", in_force(server), right
 
     began = time.monotonic()
-    ended = _follow(server, _submit(server), lambda: False)
+    ended = server.tune(apply=True)
     change = ended["change"] or {"outcome": ended["status"], "reason": ended["error"]}
     settled = change.get("new" if change["outcome"] == "kept" else "old", {})
     result = f"{change['outcome']} after {time.monotonic() - began:.0f} s, at {in_force(server)}. "
-    right = settled.get("size_mib") == cache(server)["size_mib"] and not cache(server)["on_trial"]
+    right = settled.get("size_mib") == server.cache()["size_mib"] and not server.cache()["on_trial"]
     yield "Tune and apply", result + change["reason"] + _speeds(change), right
 
-    wanted = {"size_mib": size_mib * 3 // 4, "cpu_share": 0.5}
-    server.admin.patch("/admin/cache", json=wanted).raise_for_status()
+    server.set_cache(size_mib=size_mib * 3 // 4, cpu_share=0.5)
     before = in_force(server)
     for what, lose_engine in (("Kill the engine", _kill), ("Sleep and wake", _await_sleep)):
         lose_engine(server)
         reply = Client(server).complete(TEXT, args.tokens)
         result = f"{in_force(server)}; first token after {reply.prompt.seconds:.1f} s"
         yield what, result, in_force(server) == before
-
-
-def _submit(server: Server) -> str:
-    return server.admin.post("/admin/tune", json={"apply": True}).raise_for_status().headers["Location"]
-
-
-def _follow(server: Server, job: str, enough: Callable[[], bool]) -> dict[str, Any]:
-    while (found := server.admin.get(job).json())["status"] in ("queued", "running") and not enough():
-        time.sleep(0.05)
-    return found
 
 
 def _speeds(change: dict[str, Any]) -> str:
@@ -114,8 +90,7 @@ def _speeds(change: dict[str, Any]) -> str:
 
 
 def _kill(server: Server) -> None:
-    children = psutil.Process(server.process.pid).children()
-    next(child for child in children if "expertd.engine.worker" in child.cmdline()).kill()
+    next(each for each in server.processes() if "expertd.engine.worker" in each.cmdline()).kill()
     wait_until(lambda: "restarting it" in server.log())
 
 
@@ -125,33 +100,24 @@ def _await_sleep(server: Server) -> None:
 
 
 def run(rig: Rig, args: argparse.Namespace) -> Iterator[Check]:
-    flags = [*rig.common_flags(), "-cmoe", "--autotune", "off"]
-    with serve(rig.model, *flags, "--fit-target", FIT_TARGET_MIB) as server:
-        margin_mib = FIT_TARGET_MIB + spare_mib(rig, server)
+    with rig.serve("--fit-target", MARGIN_MIB) as server:
+        margin_mib = MARGIN_MIB + rig.spare_mib(server)
         yield from changes(server, args)
-    flags += ["--fit-target", margin_mib, "--sleep-idle-seconds", IDLE_SECONDS]
-    with serve(rig.model, *flags) as server:
+    with rig.serve("--fit-target", margin_mib, "--sleep-idle-seconds", IDLE_SECONDS) as server:
         yield from ways_back(server, args)
-    with serve(rig.model, *rig.flags(rig.cache_mib(0.375), 0.5), *QUANTIZED_KV) as server:
+    with rig.serve(*rig.cache_flags(0.375, 0.5), *QUANTIZED_KV) as server:
         speed = decode_speed(server, 0, args.tokens)
-        yield f"`{' '.join(QUANTIZED_KV)}`", f"{speed:.1f} tokens/s", cache(server)["cpu_misses"] > 0
+        yield f"`{' '.join(QUANTIZED_KV)}`", f"{speed:.1f} tokens/s", server.cache()["cpu_misses"] > 0
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    add_arguments(parser)
+    parser = rig_parser(__doc__)
     parser.add_argument("--tokens", type=int, default=128, help="in each reply")
     parser.add_argument("--tolerance", type=float, default=0.25, help="as for bench.agreement")
     args = parser.parse_args()
     rig = find_rig(args)
     rig.print_head("Live changes, and the way back", "bench.gpu.live_check")
-    print_columns("What", "Result", "Right")
-    faults = 0
-    for what, result, right in run(rig, args):
-        print_row(what, result, "yes" if right else "**NO**")
-        faults += not right
-    print("\nFAILED." if faults else "\nPassed.")
-    sys.exit(bool(faults))
+    print_checks(("What", "Result", "Right"), run(rig, args))
 
 
 if __name__ == "__main__":

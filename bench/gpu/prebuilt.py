@@ -21,9 +21,7 @@ from bench.harness.offline import BUILD, BUILDS, PYTHON_VERSION, ROOT, run
 LIMIT_MB = 50
 AVX2 = ("SSE42", "AVX", "AVX2", "BMI2", "F16C", "FMA")
 PEER = Path("prebuilt", "peer", "llama-server")  # in the work folder
-_REPLAY = Path(
-    "llama.cpp", "scripts", "moe-cache-tune.py"
-)  # bench.harness.oracle looks for it in any build folder
+_REPLAY = Path("llama.cpp/scripts/moe-cache-tune.py")  # bench.harness.oracle looks for it in any build
 
 
 def archive(pack: Path, python_version: str) -> Path:

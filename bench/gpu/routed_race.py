@@ -14,13 +14,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from bench.gpu.vram_cap import capped
-from bench.harness.rig import Rig, add_peer, find_peer, find_rig
+from bench.harness.rig import MARGIN_MIB, Rig, add_peer, add_routing, find_peer, find_rig
 from bench.harness.servers import NO_DRAFTS, expertd
 from bench.models.shapes import SHAPES, Shape, tensors
 from bench.synthetic import write_model
 from bench.turns.peer_sweep import PeerSetting, PeerSweep
 from bench.turns.timing_mode import generated_trace, without_loops
-from bench.turns.track import MARGIN_MIB, Track
+from bench.turns.track import Track
 from expertd.engine.models.gguf_header import read_header
 from expertd.engine.placement.choices import PINNABLE
 from expertd.engine.protocol.config import GIB
@@ -67,7 +67,7 @@ def peer_command(track: Track, peer: Path, args: argparse.Namespace) -> str:
 def race(rig: Rig, args: argparse.Namespace, more: list[str]) -> int:
     metadata = read_header(rig.model).metadata
     context = min(CONTEXT, metadata[f"{metadata['general.architecture']}.context_length"])
-    track = Track.real(rig, rig.expert_bytes < PINNABLE * host.available_ram(), context)
+    track = Track.real(rig, context)
     rig.print_head(f"The race, with {track.vram_mib:,} MiB of VRAM free", "bench.gpu.routed_race")
     flags = ["--device", track.device, "-c", context, "--fit-target", MARGIN_MIB]
     flags += NO_DRAFTS  # llama-server has no drafts, and a reply that counts is easy to guess
@@ -87,12 +87,7 @@ def main() -> None:
     add("--device", default="auto", help="as for expertd serve")
     add("--vram-mib", type=int, default=12_282, help="how much of the card to leave: by default, 12 GB's")
     add("--shape", choices=[name for name, shape in SHAPES.items() if shape.experts], default="gpt-oss-120b")
-    add(
-        "--routing",
-        type=Path,
-        metavar="TRACE",
-        help="an MCT1 trace or a routing log, of a model of that shape",
-    )
+    add_routing(parser)
     add("--model", help="as for expertd serve, in place of the generated one")
     add_peer(parser)
     add("--peer-ubatch", type=int, default=4096, help="llama-server's -ub, or less if that does not fit")

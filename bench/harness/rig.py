@@ -6,18 +6,23 @@ import multiprocessing
 import os
 import shlex
 import sys
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from bench.harness.servers import Server, build_peer, start
+from bench.harness.servers import Server, build_peer, serve, start
 from expertd.engine.models import files
-from expertd.engine.placement.choices import default_threads
+from expertd.engine.placement.choices import PINNABLE, default_threads
 from expertd.engine.protocol.config import MIB, EngineConfig
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import Device
+from expertd.engine.system import host
 
+T = TypeVar("T")
+MARGIN_MIB = 1024  # of VRAM, which expertd leaves free by default on a card of 8 GB or more
 TEXT = (
     "The ferry leaves the north quay at seven, and the crossing takes two hours in fair weather. "
     "Most passengers are farmers who sell cheese, wool and apples in the town, and who come home with flour, "
@@ -35,6 +40,10 @@ class Rig:
     threads: int
     extra_flags: tuple[str, ...]
 
+    @property
+    def can_pin(self) -> bool:
+        return self.expert_bytes < PINNABLE * host.available_ram()
+
     def cache_mib(self, part: float) -> int:
         """That part of the experts, or of the devices' free memory where it is less."""
         return math.ceil(part * min(self.expert_bytes, sum(device.free for device in self.devices)) / MIB)
@@ -46,8 +55,16 @@ class Rig:
             *("-np", 4, "--kv-unified", "-t", self.threads, "--load-mode", "none", *self.extra_flags),
         ]
 
-    def flags(self, size_mib: int, share: float) -> list[object]:
-        return [*self.common_flags(), "-cmoe", "--moe-cache-mib", size_mib, "--moe-cache-cpu-share", share]
+    def serve(self, *flags: object, **env: str) -> AbstractContextManager[Server]:
+        """With every expert in RAM, and a cache that only the check changes."""
+        return serve(self.model, *self.common_flags(), "-cmoe", "--autotune", "off", *flags, env=env)
+
+    def cache_flags(self, part: float, share: float) -> list[object]:
+        return ["--moe-cache-mib", self.cache_mib(part), "--moe-cache-cpu-share", share]
+
+    def spare_mib(self, server: Server) -> int:
+        """How much more to leave free, so that even a large card has room for only a part of the experts."""
+        return max(0, int(server.cache()["largest_size_mib"]) - self.cache_mib(0.375))
 
     def start_peer(self, peer: Path, *flags: object, **env: str) -> AbstractContextManager[Server]:
         """llama-server, with our build of the backend. A GPU cannot take repacked experts."""
@@ -66,32 +83,48 @@ class Rig:
         print(f"- Command: `{shlex.join(['python', '-m', module, *sys.argv[1:]])}`\n")
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def rig_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("model", help="as for expertd serve")
     parser.add_argument("--device", default="auto", help="as for expertd serve")
     parser.add_argument("--threads", type=int, help="by default, what expertd would choose")
     parser.add_argument("--flags", default="", help="more for the servers, as --flags='--load-mode mmap'")
+    return parser
+
+
+def existing(text: str) -> Path:
+    """For argparse."""
+    if not Path(text).exists():
+        raise argparse.ArgumentTypeError(f"there is no {text}")
+    return Path(text)
+
+
+def add_routing(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    help = "an MCT1 trace or a routing log, of a model of that shape"
+    parser.add_argument("--routing", type=existing, required=required, metavar="TRACE", help=help)
 
 
 def add_peer(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_mutually_exclusive_group()
-    group.add_argument(
-        "--peer", type=Path, help="a llama-server; by default it is built with only the emulator's hook"
-    )
-    group.add_argument("--no-peer", action="store_true", help="time expertd alone")
+    add = parser.add_argument
+    add("--peer", type=existing, help="a llama-server; by default it is built with only the emulator's hook")
+    add("--no-peer", action="store_true", help="time expertd alone")
 
 
 def find_peer(args: argparse.Namespace) -> Path | None:
     return None if args.no_peer else args.peer or build_peer()
 
 
-def find_rig(args: argparse.Namespace) -> Rig:
-    """Asks in another process, so that this one holds none of the device's memory."""
+def in_child(function: Callable[..., T], *arguments: object) -> T:
+    """For what loads llama.cpp, so that this process holds none of the device's memory."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.submit(_find_rig, args).result()
+            return pool.submit(function, *arguments).result()
         except UserError as error:
             sys.exit(str(error))
+
+
+def find_rig(args: argparse.Namespace) -> Rig:
+    return in_child(_find_rig, args)
 
 
 def _find_rig(args: argparse.Namespace) -> Rig:
@@ -115,17 +148,3 @@ def _find_rig(args: argparse.Namespace) -> Rig:
         args.threads or default_threads(machine),
         tuple(shlex.split(args.flags)),
     )
-
-
-def grid(sizes_mib: list[int], shares: list[float]) -> list[tuple[int, float]]:
-    """With no cache, the share does nothing."""
-    return [(size_mib, share) for size_mib in sizes_mib for share in (shares if size_mib else [0])]
-
-
-def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def print_columns(*names: str) -> None:
-    print_row(*names)
-    print_row(*["---"] * len(names))

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import httpx
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from expertd.engine.system.paths import cache_dir
@@ -54,6 +55,34 @@ class Server:
 
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
+    def post(self, path: str, body: Mapping[str, object]) -> Any:
+        """The JSON of a request that must succeed."""
+        return self.http.post(path, json=body).raise_for_status().json()
+
+    def cache(self) -> Any:
+        return self.admin.get("/admin/cache").raise_for_status().json()
+
+    def set_cache(self, **change: object) -> None:
+        self.admin.patch("/admin/cache", json=change).raise_for_status()
+
+    def submit_job(self, **fields: object) -> str:
+        """The route of a new tuning job."""
+        return self.admin.post("/admin/tune", json=fields).raise_for_status().headers["Location"]
+
+    def tune(self, seconds: float = 3600, **fields: object) -> Any:
+        """A new tuning job, once it has ended."""
+        route = self.submit_job(**fields)
+        # A busy poll would take a core from the job's probes.
+        wait_until(lambda: self.admin.get(route).json()["finished_at"], seconds, poll_seconds=0.5)
+        return self.admin.get(route).json()
+
+    def processes(self) -> list[psutil.Process]:
+        """The front end comes first."""
+        return [front := psutil.Process(self.process.pid), *front.children(recursive=True)]
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(each.cpu_times()[:2]) for each in self.processes())
+
     def metrics(self) -> dict[str, float]:
         """Samples by their name as it is written: `name{label="value"}`."""
         samples = {}
@@ -72,12 +101,12 @@ class Server:
         return False
 
 
-def wait_until(condition: Callable[[], Any], seconds: float = 120) -> Any:
+def wait_until(condition: Callable[[], Any], seconds: float = 120, poll_seconds: float = 0.02) -> Any:
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"not within {seconds:g} s")
-        time.sleep(0.02)
+        time.sleep(poll_seconds)
     return result
 
 
@@ -101,18 +130,9 @@ def serve(
     return start(*expertd("serve", model, *flags), env=env)
 
 
-def build_llama_server(stock: bool) -> Path:
-    """llama-server from the pinned source, as it is or with our patches, built for the CPU."""
-    return _build_server("stock-cpu", "--stock") if stock else _build_server("cpu")
-
-
 def build_peer() -> Path:
     """llama-server with upstream's algorithms, and only the hook that the emulated GPU needs."""
-    return _build_server("peer-cpu", "--peer")
-
-
-def _build_server(folder: str, *flags: str) -> Path:
-    build = [sys.executable, ROOT / "engine" / "native" / "build.py", "--backend=cpu", "--server", *flags]
+    build = [sys.executable, ROOT / "engine" / "native" / "build.py", "--backend=cpu", "--server", "--peer"]
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     subprocess.run(build, env={**os.environ, "PATH": path}, stdout=2, check=True)
-    return cache_dir() / "build" / folder / "build" / "bin" / "llama-server"
+    return cache_dir() / "build" / "peer-cpu" / "build" / "bin" / "llama-server"

@@ -7,8 +7,9 @@ from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from bench.harness.rig import MARGIN_MIB
 from bench.turns.timing_mode import Spent, digest, folder
-from bench.turns.track import MARGIN_MIB, Track
+from bench.turns.track import Track
 from bench.turns.workloads import Phases, Workload
 from expertd.engine.models.gguf_header import read_header
 from expertd.engine.protocol.config import MIB
@@ -96,19 +97,15 @@ class PeerSweep:
         resident = min(int(room_mib * (1 - setting.cache_part) / layer_mib), track.n_layer)
         flags = self._placed(workload, setting, track.n_layer - resident)
         if setting.cache_part and resident < track.n_layer:
-            flags += [
-                "--moe-cache-mib",
-                int(room_mib - resident * layer_mib),
-                "--moe-cache-cpu-share",
-                f"{setting.share:g}",
-            ]
+            flags += ["--moe-cache-mib", int(room_mib - resident * layer_mib)]
+            flags += ["--moe-cache-cpu-share", f"{setting.share:g}"]
         return flags
 
     def fits(self, workload: Workload, setting: PeerSetting) -> bool:
         return self._room_mib(workload, setting) >= 0
 
     def _placed(self, workload: Workload, setting: PeerSetting, host_layers: int) -> list[object]:
-        flags: list[object] = [
+        flags = [
             "-np",
             workload.streams,
             "--kv-unified",
@@ -118,11 +115,8 @@ class PeerSweep:
             max(setting.ubatch, 2048),
         ]
         if setting.device_biases and self._has_biases:
-            return [
-                *flags,
-                "-ot",
-                rf"blk\.({'|'.join(map(str, range(host_layers)))})\.ffn_.*_exps\.weight=CPU",
-            ]
+            layers = "|".join(map(str, range(host_layers)))
+            return [*flags, "-ot", rf"blk\.({layers})\.ffn_.*_exps\.weight=CPU"]
         return [*flags, "-ncmoe", host_layers]
 
     def _room_mib(self, workload: Workload, setting: PeerSetting) -> float:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from bench.harness.rig import MARGIN_MIB
 from bench.machines import Numbers
 from bench.models.shapes import Shape, tensors
-from bench.turns.track import MARGIN_MIB
 from expertd.engine.protocol.config import GIB, MIB
 from expertd.engine.protocol.routing import LOOKUP, Step
 from expertd.server.bench.workloads import DECODE, FIRST_PROMPT, LATER_PROMPTS, AgentConversation

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bench.harness.rig import Rig
+from bench.harness.rig import MARGIN_MIB, Rig
 from bench.harness.servers import NO_DRAFTS, Server, expertd, start, wait_until
 from bench.machines import Numbers
 from bench.models.shapes import Shape, tensors
@@ -15,8 +15,6 @@ from bench.turns.timing_mode import Clock, hollow_model, simulate
 from bench.turns.workloads import Client
 from expertd.engine.protocol.config import MIB
 from expertd.engine.system.paths import library_dir
-
-MARGIN_MIB = 1024  # of VRAM, which expertd leaves free by default on a card of 8 GB or more
 
 
 @dataclass(frozen=True)
@@ -43,9 +41,11 @@ class Track:
         return cls(hollow_model(shape), *device, experts, shape.layers, can_pin, library, **more)
 
     @classmethod
-    def real(cls, rig: Rig, can_pin: bool, context: int) -> "Track":
+    def real(cls, rig: Rig, context: int) -> "Track":
         device = (rig.devices[0].name, rig.devices[0].free // MIB)
-        return cls(rig.model, *device, rig.expert_bytes, rig.n_layer, can_pin, rig.backend_library, context)
+        return cls(
+            rig.model, *device, rig.expert_bytes, rig.n_layer, rig.can_pin, rig.backend_library, context
+        )
 
     @contextmanager
     def ours(self, *flags: object) -> Iterator[Client]:
@@ -74,20 +74,9 @@ class Track:
         self, binary: Path, flags: Sequence[object], env: Mapping[str, str]
     ) -> tuple[list[object], dict[str, str]]:
         """A GPU cannot take repacked experts."""
-        command = [
-            binary,
-            "-m",
-            self.model,
-            "--device",
-            self.device,
-            "-ngl",
-            999,
-            "-c",
-            self.context,
-            "-fa",
-            "on",
-        ]
-        command += ["--fit", "off", "--no-repack", "--load-mode", "none" if self.can_pin else "mmap", *flags]
+        command = [binary, "-m", self.model, "--device", self.device, "-ngl", 999, "-c", self.context]
+        command += ["-fa", "on", "--fit", "off", "--no-repack"]
+        command += ["--load-mode", "none" if self.can_pin else "mmap", *flags]
         return command, {"GGML_BACKEND_PATH": os.fspath(self.backend_library), **env}
 
     @contextmanager

@@ -4,13 +4,17 @@ import itertools
 import random
 from dataclasses import dataclass
 
-from bench.harness.servers import Server
+from bench.harness.servers import ROOT, Server
 from bench.turns.timing_mode import Clock, Spent
 from expertd.server.bench import client, workloads
 from expertd.server.bench.prompts import Text
 from expertd.tuning.jobs.traffic import PROMPTS
 
 Phases = dict[str, Spent]
+
+
+def manual() -> str:
+    return "".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
 
 
 def long_prompt(round: int, characters: int) -> str:

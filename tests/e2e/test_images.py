@@ -11,7 +11,7 @@ from itertools import product
 import pytest
 
 from bench.harness.servers import serve
-from bench.models import vision_model
+from bench.models.converted import vision_model
 from bench.models.pictures import (
     ROUTES,
     body,
@@ -181,7 +181,7 @@ def test_no_other_host_is_asked_and_a_download_is_bounded(seeing, allowed):
 @pytest.mark.timeout(1800)  # its first run converts the model
 def test_a_real_model_names_the_color_in_a_tool_result():
     """An image takes ten seconds of CPU, so `python -m bench.check_images` asks all the rest."""
-    model, projector = vision_model.converted()
+    model, projector = vision_model()
     flags = ("--mmproj", projector, "--image-max-tokens", 64, "--device", "cpu", "-t", 1, "-c", 256)
     parts = [image_part("messages", BLUE), text_part("What color is this image?")]
     with serve(model, *flags) as server:
