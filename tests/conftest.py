@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from bench.synthetic import SHAPES, write_model
+from bench.synthetic import write_model
 from expertd.engine.models.files import STARTER, resolve
 from tests.engine.cards import Card
 
@@ -45,9 +45,15 @@ def anyio_backend():
 
 @pytest.fixture(scope="session")
 def synthetic(tmp_path_factory):
-    """`synthetic("tiny")` is the path of a generated model of that shape."""
+    """`synthetic("tiny")` is the path of a generated model of that shape. It takes a `Shape` too."""
     folder = tmp_path_factory.mktemp("models")
-    return cache(lambda shape: write_model(folder / f"{shape}.gguf", SHAPES[shape]))
+
+    @cache
+    def model(shape):
+        name = shape if isinstance(shape, str) else f"shape-{model.cache_info().currsize}"
+        return write_model(folder / f"{name}.gguf", shape)
+
+    return model
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from bench.synthetic import write_model, write_projector
 from tests.engine.models.test_digests import edit
 
 KEYS = ALONE, ANN, BOB = "key-alone", "key-of-ann", "key-of-bob"
-SMALL = ("--device", "cpu", "-t", 1, "-c", 4096, "-ctk", "f32", "-ctv", "f32", "-fa", "off")
+SMALL = ("--device", "cpu", "-t", 1, "-c", 4096)
 FIM = ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>")
 PRESETS = """
 [sees]

@@ -3,20 +3,28 @@
 import random
 import socket
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
+from bench.synthetic import SHAPES
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.cache.target import Origin, fields_of
 from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.messages import Failed, Finished, Generate, PromptScores, Started, Token
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
-TOLERANCE = 0.001  # nats; ten tokens missing from the context move them by a hundred times that
+TOLERANCE = 0.003  # nats; rounding moves them by a third of that, and one wrong token in the context by more
 DEFAULTS = {"device": "cpu", "threads": 1, "threads_batch": 1, "ctx_size": 1024, "cache_ram": 64}
-# Rounding to 16 bits depends on a batch's shape, and now and then tips a near tie between two experts.
-DEFAULTS |= {"cache_type_k": "f32", "cache_type_v": "f32", "flash_attn": "off"}
 DEFAULTS |= {"batch_reports": True}  # as a server has it
+# Attention's rounding depends on a batch's shape, and now and then tips a near tie between two experts.
+# So a test that compares batches of other shapes takes an `untied` model, or this if it needs routing too.
+F32_ATTENTION = {"cache_type_k": "f32", "cache_type_v": "f32", "flash_attn": "off"}
+
+
+def untied(shape):
+    """With only as many experts as each token uses, so that its routers have no choice."""
+    return replace(SHAPES[shape], experts=SHAPES[shape].experts_used)
 
 
 @asynccontextmanager
@@ -82,6 +90,7 @@ async def until(generation, kind):
     """The events up to the first of `kind`, and any that came with it."""
     events = []
     while not any(isinstance(event, kind) for event in events):
+        assert not (events and isinstance(events[-1], Finished | Failed)), f"it ended first: {events[-1]}"
         events += await generation.receive()
     return events
 

@@ -103,7 +103,7 @@ def routed(steps, shape):
 async def test_a_full_size_model_follows_the_trace_in_little_ram(monkeypatch, load_mode):
     shape = SHAPES["gpt-oss-120b"]
     trace, records = generated_trace(shape, 16), []
-    settings = {"device": "emulated", "load_mode": load_mode, "flash_attn": "on"}
+    settings = {"device": "emulated", "load_mode": load_mode}
     with simulate(MACHINES["12gb-pinned"], trace) as (env, clock):
         for name, value in env.items():
             monkeypatch.setenv(name, value)

@@ -23,10 +23,9 @@ bridge.call("load_backends", folder=str(library_dir()))
 model = llama.llama_model_load_from_file(model_path, llama.llama_model_default_params())
 params = llama.llama_context_default_params()
 params.n_ctx, params.n_threads, params.n_threads_batch = 2048, 1, 1
-params.flash_attn_type = params.type_k = params.type_v = 0  # off, and f32
 context = llama.llama_init_from_model(model, params)
 params = mtmd.mtmd_context_params_default()
-params.n_threads, params.flash_attn_type, params.warmup = 1, 0, False
+params.n_threads, params.warmup = 1, False
 params.image_max_tokens = int(max_tokens)
 projector = mtmd.mtmd_init_from_file(projector_path, model, params)
 

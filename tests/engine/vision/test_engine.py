@@ -15,7 +15,7 @@ from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.config import DraftConfig, Emulation, Vision
 from expertd.engine.protocol.messages import Failed, Token
 from expertd.engine.protocol.text import Chat, ImageFile
-from tests.engine.engines import TOLERANCE, ask, assert_same, finish, running, submit, text
+from tests.engine.engines import TOLERANCE, ask, assert_same, finish, running, submit, text, untied
 from tests.tools import paused
 
 pytestmark = pytest.mark.anyio
@@ -72,7 +72,7 @@ async def seeing(model, vision, **settings):
 async def served(request, tmp_path_factory):
     shape, kind, drafts = request.param
     folder = tmp_path_factory.mktemp("vision")
-    model = write_model(folder / "model.gguf", shape, extra_tokens=TILE_TOKENS)
+    model = write_model(folder / "model.gguf", untied(shape), extra_tokens=TILE_TOKENS)
     path = write_projector(folder / "mmproj.gguf", shape, kind)
     async with seeing(model, Vision(path, max_tokens=256), drafts=drafts, **MOVING) as served:
         yield served

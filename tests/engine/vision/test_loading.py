@@ -23,10 +23,10 @@ async def test_the_cache_leaves_room_for_the_largest_image(synthetic, tmp_path):
     card |= {"emulation": Emulation(vram_mib=20), "ctx_size": 512, "ubatch_size": 64}
     async with running(synthetic("tiny"), vision=Vision(path, offload=False), **card) as engine:
         in_ram = engine.placement
-    async with seeing(synthetic("tiny"), Vision(path, max_tokens=280), **card) as served:
+    async with seeing(synthetic("tiny"), Vision(path, max_tokens=400), **card) as served:
         placement = served.engine.placement
-        reply = await served.ask(await served.prompt(picture("red", (1000, 700))))
-    assert isinstance(reply.end, Finished) and reply.timings.prefilled_tokens > 280
+        reply = await served.ask(await served.prompt(picture("red", (1400, 1000))))
+    assert isinstance(reply.end, Finished) and reply.timings.prefilled_tokens > 400
     assert in_ram.projector_bytes == 0 and placement.projector_bytes > path.stat().st_size + 2 * MIB
     assert in_ram.cache_room_mib - placement.cache_room_mib == pytest.approx(
         placement.projector_bytes / MIB, abs=1

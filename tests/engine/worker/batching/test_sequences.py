@@ -3,7 +3,7 @@
 import pytest
 
 from expertd.engine.worker.batching.pool import TAIL
-from tests.engine.engines import ask, assert_same, finish, running, submit, text
+from tests.engine.engines import ask, assert_same, finish, running, submit, text, untied
 from tests.tools import paused
 
 pytestmark = pytest.mark.anyio
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture(scope="module", params=["tiny", "tiny-swa", "tiny-hybrid"])
 def model(request, synthetic):
-    return synthetic(request.param)
+    return synthetic(untied(request.param))
 
 
 @pytest.fixture(scope="module")

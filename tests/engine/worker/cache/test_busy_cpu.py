@@ -36,7 +36,7 @@ async def busy_at_start(monkeypatch, tmp_path, **settings):
     with simulate({**MACHINES["h100-12gb"], "busy_file": busy}, generated_trace(SHAPE, 256)) as (env, _):
         for name, value in env.items():
             monkeypatch.setenv(name, value)
-        settings |= {"device": "emulated", "flash_attn": "on", "moe_cache_mib": 4000}
+        settings |= {"device": "emulated", "moe_cache_mib": 4000}
         async with running(hollow_model(SHAPE), records.append, **settings) as engine:
             assert engine.placement.speeds.cpu_gibs < 1
             yield share_after

@@ -15,7 +15,7 @@ from expertd.engine.protocol.placement import Speeds
 from expertd.engine.protocol.routing import LOOKUP, CacheCheckpoint, Group, Layout, Step
 from expertd.engine.tools.replay import replay, total
 from expertd.engine.worker.cache.timers import TEST_PART, UNTIMED_COST, WINDOW_LOOKUPS, PrefetchTimer, Timers
-from tests.engine.engines import TOLERANCE, finish, running, set_cache, submit, text
+from tests.engine.engines import F32_ATTENTION, TOLERANCE, finish, running, set_cache, submit, text
 
 
 def start(slots, n_used=1, **terms):
@@ -133,7 +133,7 @@ def test_an_admission_costs_what_it_delays_and_is_tried_again_later():
 
 @pytest.mark.anyio
 async def test_live_changes_of_policy_keep_the_logits_and_replay_exactly(synthetic):
-    records, same = [], {"device": "emulated", "cache_type_k": "f32", "cache_type_v": "f32"}
+    records, same = [], {"device": "emulated", **F32_ATTENTION}  # timing decides which replies share a batch
     prompts = [text(seed, 40) for seed in range(3)]
     async with running(synthetic("tiny"), **same) as engine:
         expected = await asyncio.gather(*(finish(submit(engine, prompt, 60)) for prompt in prompts))

@@ -20,6 +20,7 @@ from tests.engine.engines import (
     running,
     submit,
     text,
+    untied,
     until,
 )
 from tests.engine.heads import write_head
@@ -66,11 +67,12 @@ async def traffic(engine):
 
 @pytest.mark.parametrize(("shape", "types", "draft"), CASES.values(), ids=CASES)
 async def test_drafts_change_no_token_and_no_probability(synthetic, tmp_path, shape, types, draft):
-    async with running(synthetic(shape), ctx_size=256) as engine:
+    model = synthetic(untied(shape))
+    async with running(model, ctx_size=256) as engine:
         expected = await traffic(engine)
-    source = synthetic(draft) if draft in SHAPES else draft and write_head(tmp_path, draft)
+    source = synthetic(untied(draft)) if draft in SHAPES else draft and write_head(tmp_path, draft)
     drafts = fixed(*types, model=source)
-    async with running(synthetic(shape), ctx_size=256, drafts=drafts) as engine:
+    async with running(model, ctx_size=256, drafts=drafts) as engine:
         replies = await traffic(engine)
         assert engine.restarts == 0
     for reply, plain in zip(replies, expected, strict=True):
@@ -97,7 +99,7 @@ async def stateful_traffic(engine):
 
 
 async def test_drafts_change_no_stateful_sampler_and_no_prompts_scores(synthetic):
-    model = synthetic("tiny-mtp")
+    model = synthetic(untied("tiny-mtp"))
     async with running(model) as engine:
         expected = await stateful_traffic(engine)
     async with running(model, drafts=fixed("draft-simple", model=model)) as engine:
@@ -111,7 +113,7 @@ async def test_drafts_change_no_stateful_sampler_and_no_prompts_scores(synthetic
 
 @pytest.mark.parametrize("shape", ["tiny", "tiny-hybrid"])
 async def test_a_draft_model_keeps_up_through_rollbacks_and_host_ram(synthetic, shape):
-    model = synthetic(shape)
+    model = synthetic(untied(shape))
     async with running(model, parallel=1, drafts=fixed("draft-simple", model=model)) as engine:
         first = await ask(engine, text(1, 100), 40, sampling=SAMPLED)
         await ask(engine, text(2, 50))  # takes the only slot
@@ -123,7 +125,8 @@ async def test_a_draft_model_keeps_up_through_rollbacks_and_host_ram(synthetic, 
 
 
 async def test_a_branch_from_a_rolled_back_recurrent_state_is_exact(synthetic):
-    model, drafts = synthetic("tiny-hybrid"), fixed("draft-simple", model=synthetic("tiny-dense"))
+    model = synthetic(untied("tiny-hybrid"))
+    drafts = fixed("draft-simple", model=synthetic("tiny-dense"))
     async with in_step(model, ctx_size=4096, drafts=drafts) as engine:
         first = submit(engine, text(1, 40), 1000)
         events = await until(first, Token)

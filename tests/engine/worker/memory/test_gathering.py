@@ -45,12 +45,12 @@ def gather_for_a_prompt(workspaces, sequence, n_tokens):
 
 def logits_beside_poison(path):
     """An idle conversation's values are made NaN, which spreads to whatever reads them, masked or not."""
-    workspaces, memory, run = load_model(path)
+    workspaces, memory, run = load_model(path, flash_attn="off")
     alone = run(1, text(1, 20))
     memory.clear(1)
     run(0, text(2, 400))
     state = memory.save(0, partial=False)
-    clean, state[-1600:] = bytes(state), b"\xff" * 1600  # one element of each token's last value
+    clean, state[-800:] = bytes(state), b"\xff" * 800  # one element of each token's last value
     memory.restore(0, state, partial=False)
     poisoned = run(1, text(1, 20))
 
@@ -59,7 +59,7 @@ def logits_beside_poison(path):
     run(2, text(3, 400))  # over what the move left behind
     memory.clear(2)
     moved = memory.save(0, partial=False)
-    return alone, poisoned, moved[:-1600] == clean[:-1600], run(1, text(1, 20))
+    return alone, poisoned, moved[:-800] == clean[:-800], run(1, text(1, 20))
 
 
 def test_a_running_conversation_reads_nothing_of_an_idle_one(synthetic):
@@ -70,7 +70,7 @@ def test_a_running_conversation_reads_nothing_of_an_idle_one(synthetic):
 
 
 def attended_behind_an_idle_conversation(path, settings):
-    workspaces, memory, run = load_model(path, flash_attn="on", **settings)
+    workspaces, memory, run = load_model(path, **settings)
     alone = run(1, text(1, 20))
     memory.clear(1)
     run(0, text(2, 400))

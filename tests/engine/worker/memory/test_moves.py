@@ -16,6 +16,7 @@ from expertd.engine.protocol.routing import CacheCheckpoint, Step
 from expertd.engine.tools.replay import total
 from expertd.engine.worker.batching.pool import IDLE_STEPS
 from tests.engine.engines import (
+    F32_ATTENTION,
     Reply,
     ask,
     assert_same,
@@ -74,28 +75,39 @@ async def serving(model, folder, **settings):
             yield Served(engine, routing, taken)
 
 
-@pytest.fixture(scope="module", params=["tiny", "tiny-swa", "tiny-hybrid"])
-def model(request, tmp_path_factory):
+@pytest.fixture(params=["tiny", "tiny-swa", "tiny-hybrid"])
+def shape(request):
     """With so many experts that a large chunk pays."""
-    path = tmp_path_factory.mktemp("models") / f"{request.param}.gguf"
-    return write_model(path, replace(SHAPES[request.param], experts=128))
+    return replace(SHAPES[request.param], experts=128)
 
 
-@pytest.fixture(scope="module")
-async def calm(model):
+@asynccontextmanager
+async def moving_and_calm(model, folder, **settings):
     # llama.cpp itself writes the mask of a chunk this small.
     still = {"kv_step": 0, "ubatch_size": 31, "disable": ("kv-gathering",)}
-    async with running(model, ctx_size=2048, parallel=1, cache_ram=0, **still) as engine:
-        yield engine
+    async with (
+        serving(model, folder, **settings) as served,
+        running(model, ctx_size=2048, parallel=1, cache_ram=0, **still, **settings) as calm,
+    ):
+        yield served, calm
 
 
-@pytest.fixture(scope="module")
-async def served(model, tmp_path_factory):
-    async with serving(model, tmp_path_factory.mktemp("card")) as served:
-        yield served
+@pytest.fixture
+async def wide_kv(synthetic, shape, tmp_path):
+    """So that the cache has to lend to the KV cache."""
+    async with moving_and_calm(synthetic(replace(shape, kv_heads=2)), tmp_path) as engines:
+        yield engines
 
 
-async def test_a_prompt_borrows_from_the_cache_and_the_kv_cache_follows_the_conversations(served, calm):
+@pytest.fixture
+async def exact(synthetic, shape, tmp_path):
+    """For a test whose timing decides the batches' shapes."""
+    async with moving_and_calm(synthetic(shape), tmp_path, **F32_ATTENTION) as engines:
+        yield engines
+
+
+async def test_a_prompt_borrows_from_the_cache_and_the_kv_cache_follows_the_conversations(wide_kv):
+    served, calm = wide_kv
     engine, at_rest, size_mib = served.engine, served.at_rest, served.engine.cache.size_mib
     assert (at_rest.kv_tokens, at_rest.chunk_tokens, engine.placement.n_ctx) == (256, 64, 2048)
     assert sum(at_rest[:4]) <= (VRAM_MIB - 1) * MIB
@@ -127,8 +139,9 @@ async def test_a_prompt_borrows_from_the_cache_and_the_kv_cache_follows_the_conv
     served.assert_replays()
 
 
-async def test_moves_mix_with_changes_cancels_and_refusals(served, calm, model):
-    engine, chance, moves = served.engine, random.Random(model.name), served.engine.counters.moving().moves
+async def test_moves_mix_with_changes_cancels_and_refusals(exact, shape):
+    served, calm = exact
+    engine, chance, moves = served.engine, random.Random(shape.arch), served.engine.counters.moving().moves
     conversations, streams, ended = [[seed] for seed in (10, 11, 12)], {}, []
 
     async def end(index):

@@ -14,8 +14,6 @@ from tests.engine.worker.memory.test_moves import VRAM_MIB, serving
 
 pytestmark = pytest.mark.anyio
 
-SMALL_BUFFERS = {"flash_attn": "on", "cache_type_k": "f16", "cache_type_v": "f16"}
-
 
 @pytest.fixture(autouse=True)
 def scratch_grows(monkeypatch):
@@ -34,7 +32,7 @@ def hungry(tmp_path_factory):
     "flags", [{}, {"ubatch_size": 256, "kv_step": 0, "ctx_size": 1024}], ids=["lent", "fixed"]
 )
 async def test_a_chunk_leaves_room_for_its_scratch_memory(hungry, tmp_path, flags):
-    async with serving(hungry, tmp_path, **SMALL_BUFFERS, **flags) as served:
+    async with serving(hungry, tmp_path, **flags) as served:
         for seed, length in enumerate((900, 300)):
             assert len((await ask(served.engine, text(seed, length), 4)).tokens) == 4
         assert max(step.n_tokens for step, _ in served.steps(0)) >= 256
@@ -42,7 +40,7 @@ async def test_a_chunk_leaves_room_for_its_scratch_memory(hungry, tmp_path, flag
 
 
 async def test_scratch_memory_that_was_promised_and_then_taken_is_not_counted_on(hungry, tmp_path):
-    async with serving(hungry, tmp_path, **SMALL_BUFFERS, ubatch_size=256) as served:
+    async with serving(hungry, tmp_path, ubatch_size=256) as served:
         engine = served.engine
         served.take(VRAM_MIB - -(-engine.vram.total // MIB))
         assert len((await ask(engine, text(1, 200), 4)).tokens) == 4
@@ -74,7 +72,7 @@ async def test_the_engine_outlives_a_compute_buffer_that_cannot_grow(synthetic, 
     """A split batch of this model needs a larger buffer than the chunk that was reserved for."""
     still = {"kv_step": 0, "ctx_size": 1024, "ubatch_size": 512, "moe_cache_mib": 5}
     still |= {"disable": ("pipeline",)}
-    async with serving(synthetic("tiny-hybrid"), tmp_path, **still, **SMALL_BUFFERS) as served:
+    async with serving(synthetic("tiny-hybrid"), tmp_path, **still) as served:
         engine = served.engine
         await ask(engine, text(1, 700), 1)
         served.take(VRAM_MIB)

@@ -16,7 +16,7 @@ from expertd.engine.protocol.messages import Generate
 from tests.engine.engines import DEFAULTS, GREEDY, text
 
 CHUNKS = (640, 521, 390, 1)  # 521 is prime
-SETTINGS = DEFAULTS | {"flash_attn": "on", "ctx_size": 2048, "ubatch_size": 640, "kv_step": 0}
+SETTINGS = DEFAULTS | {"ctx_size": 2048, "ubatch_size": 640, "kv_step": 0}
 FOURTH_DIMENSION = 40  # ggml_tensor.ne[3], in bytes
 
 
