@@ -115,7 +115,8 @@ async def test_two_images_share_no_prefix_and_an_edit_after_one_is_exact(served)
     assert len(red.tokens) == len(blue.tokens)
     of_red, of_blue = await served.ask(red), await served.ask(blue)
     assert of_blue.timings.cached_tokens <= next(at for at, token in enumerate(blue.tokens) if token < 0)
-    assert abs(of_red.events[1].logprob - of_blue.events[1].logprob) > 10 * TOLERANCE
+    pairs = zip(of_red.events[1].top, of_blue.events[1].top, strict=True)
+    assert max(abs(a[1] - b[1]) for a, b in pairs) > 10 * TOLERANCE
     edited = await served.prompt("Which one? " * 4, BLUE, "Say.")
     assert_same(await served.ask(edited), await served.ask(edited, reuses_prefix=False))
 

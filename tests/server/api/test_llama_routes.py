@@ -183,7 +183,7 @@ def test_slots_show_a_request_and_none_of_its_text(tiny):
 
     wait_until(lambda: not busy())
     assert tiny.http.get("/slots?fail_on_no_slot=1").json() == [
-        {"id": id, "n_ctx": 1024, "speculative": False, "is_processing": False} for id in range(4)
+        {"id": id, "n_ctx": 1024, "speculative": True, "is_processing": False} for id in range(4)
     ]
     body = {"prompt": "secret", "n": 128, "stream": True, "ignore_eos": True}  # minutes of work
     with tiny.http.stream("POST", "/completion", json=body):

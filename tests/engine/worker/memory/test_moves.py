@@ -95,7 +95,8 @@ async def moving_and_calm(model, folder, **settings):
 @pytest.fixture
 async def wide_kv(synthetic, shape, tmp_path):
     """So that the cache has to lend to the KV cache."""
-    async with moving_and_calm(synthetic(replace(shape, kv_heads=2)), tmp_path) as engines:
+    heads = 2 * shape.attention_interval
+    async with moving_and_calm(synthetic(replace(shape, heads=heads, kv_heads=heads)), tmp_path) as engines:
         yield engines
 
 
