@@ -1,6 +1,7 @@
 """Runs inputs through llama.cpp and reads their vectors. For the engine process alone."""
 
 import ctypes
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,9 +43,9 @@ class Embedder:
     def finish(self, rows: Rows, embed: Embed) -> bytes | None:
         """Cut and scaled as was asked. None where a value is not finite."""
         rows = rows[:, : embed.dimensions]
-        if not np.isfinite(rows).all():
+        if not math.isfinite(largest := float(np.abs(rows).max())):
             return None
-        if self._kind not in ("none", "rank") and embed.normalize >= 0 and (largest := np.abs(rows).max()):
+        if self._kind not in ("none", "rank") and embed.normalize >= 0 and largest:
             rows = rows / largest  # or a high power could overflow
             rows = rows / np.linalg.norm(rows[0], embed.normalize) if embed.normalize else rows * _INT16_RANGE
         return rows.astype("<f4").tobytes()

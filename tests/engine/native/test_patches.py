@@ -57,7 +57,7 @@ def read_patches(folder):
 def test_a_patch_edits_one_file_and_opens_with_what_it_hooks(name):
     [file] = edited_files(PATCHES[name])
     assert f"/{file}.patch".endswith(f"/{name}")
-    assert not file.startswith("ggml/src/ggml-") or file == "ggml/src/ggml-backend.cpp"
+    assert not file.startswith("ggml/") or file.startswith(("ggml/src/ggml-backend.", "ggml/src/ggml-cpu/"))
     assert PATCHES[name].partition("--- a/")[0].strip()
 
 
