@@ -84,7 +84,8 @@ def install(pack: Path, work: Path) -> None:
 
 
 def native_digest() -> str:
-    paths = (path for path in sorted((ROOT / "engine" / "native").rglob("*")) if path.is_file())
+    paths = [path for path in sorted((ROOT / "engine" / "native").rglob("*")) if path.is_file()]
+    paths.append(ROOT / "engine" / "protocol" / "counters.py")  # the build makes a header from it
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths if path.suffix != ".pyc")).hexdigest()
 
 
