@@ -32,7 +32,7 @@ model = {embeds}
 model = {ranks}
 reranking = true
 """
-UNIQUE = {"id", "item_id", "created", "created_at", "completed_at", "draft_n", "draft_n_accepted"}
+UNIQUE = {"id", "item_id", "created", "created_at", "completed_at"}
 UNIQUE |= {"sequence_number"}  # it counts events, and tokens that arrive together make one
 SECRET = "The code of the safe in the third room on the left is 4711."
 
@@ -75,7 +75,7 @@ def steady(value):
 def send(server, key, route, model, fields):
     reply = server.http.post(route, json=fields | {"model": model}, headers={"X-Api-Key": key})
     assert reply.status_code == 200, reply.text
-    assert "moe_cache" not in reply.text
+    assert "moe_cache" not in reply.text and "draft_n" not in reply.text
     return steady(json.loads(reply.text.rpartition("data: ")[2] if fields.get("stream") else reply.text))
 
 
@@ -158,6 +158,6 @@ def test_saved_conversations_stay_with_their_key_and_their_weights(synthetic, tm
         assert server.http.post("/v1/completions", **request).status_code == 503
     with serve(model, *flags, f"{ANN},{BOB}", "--share-prefixes") as server:
         assert [cached(server, key) for key in (ANN, BOB)] == [0, len(SECRET) - 1]
-        assert "moe_cache" in complete(server, BOB)["timings"]
+        assert {"moe_cache", "draft_n"} <= complete(server, BOB)["timings"].keys()
         salted = complete(server, BOB, cache_salt="mine")["timings"]
-        assert (salted["cache_n"], "moe_cache" in salted) == (0, False)
+        assert (salted["cache_n"], "moe_cache" in salted, "draft_n" in salted) == (0, False, False)

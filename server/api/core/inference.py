@@ -123,9 +123,9 @@ class Inference:
                     reports_progress=reports_progress and stream,
                 )
                 choices.append(Choice(len(choices), prompt, generate, self.text, meter, stream))
-                # All owners share the expert cache, whose hits would show which experts the others used.
+                # The cache's hits and the drafts' lengths follow every owner's text.
                 is_apart = options.cache_salt is not None or (options.owner and meter.several_keys)
-                choices[-1].shows_expert_cache = not is_apart
+                choices[-1].shows_shared_figures = not is_apart
             fix = "lower n" if n > 1 else "shorten it"  # each choice has a copy, beside the one that is here
             self.admission.reserve((n + 1) * generate.size, fix, "n" if n > 1 else prompt_field(request))
         for choice in choices[::n]:

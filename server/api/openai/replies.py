@@ -116,15 +116,18 @@ def timings_of(choice: Choice) -> Json:
     It is about one choice: choices share decode steps, so a sum would count a step many times.
     """
     timings = choice.timings
+    shared = {
+        "draft_n": timings.drafted_tokens,
+        "draft_n_accepted": timings.accepted_tokens,
+        "moe_cache": _expert_cache(timings.cache),
+    }
     return {
         "cache_n": timings.cached_tokens,
         **_speed("prompt", timings.prefilled_tokens, timings.prefill_seconds),
         # The first token comes out of the prefill, so the decode time does not cover it.
         **_speed("predicted", timings.generated_tokens, timings.decode_seconds, untimed=1),
-        "draft_n": timings.drafted_tokens,
-        "draft_n_accepted": timings.accepted_tokens,
         "queue_ms": timings.queue_seconds * 1e3,
-        **({"moe_cache": _expert_cache(timings.cache)} if choice.shows_expert_cache else {}),
+        **(shared if choice.shows_shared_figures else {}),
     }
 
 

@@ -62,7 +62,7 @@ class Choice:
         self.reasoning_tokens = 0  # of those, once it has ended
         self.stop: str | None = None  # the stop string that ended it
         self.timings = Timings()
-        self.shows_expert_cache = True
+        self.shows_shared_figures = True
         self._text = text
         self._meter = meter
         self._stream = stream
