@@ -66,7 +66,6 @@ class Sampling(BaseModel, use_attribute_docstrings=True):
     min_p: Fraction | None = None
     """Leave out tokens whose probability is below this fraction of the likeliest token's."""
     repeat_penalty: float | None = Field(None, ge=0.01, le=100, validation_alias=_REPEAT_PENALTY)
-    """Penalize tokens that have appeared recently by this factor. 1 turns this off."""
     presence_penalty: Penalty | None = None
     """Subtract this from the logit of each token that has appeared recently."""
     frequency_penalty: Penalty | None = None

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, Self, TypeVar, get_args, get_origin
 
-from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationInfo, field_validator
+from pydantic import PrivateAttr, ValidationInfo, field_validator
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
 T = TypeVar("T")
 
@@ -14,10 +15,14 @@ class _Sources:
     by_name: Mapping[str, str] = field(default_factory=dict, compare=False)  # equal values are equal settings
 
 
-class SettingsBase(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        validate_default=True,
+class SettingsBase(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="EXPERTD_",
+        env_prefix_target="all",  # aliases too
+        env_ignore_empty=True,
+        enable_decoding=False,  # a list is written as for its flag, not as JSON
+        validate_by_name=True,
+        loc_by_alias=False,
         allow_inf_nan=False,
         hide_input_in_errors=True,
         use_attribute_docstrings=True,
@@ -25,6 +30,17 @@ class SettingsBase(BaseModel):
     )
 
     _sources: _Sources = PrivateAttr(_Sources())
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        *_: Any,
+        **__: Any,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        """The variables are read once and passed in, so that a preset holds only its own keys."""
+        return (init_settings,)
 
     @property
     def sources(self) -> Mapping[str, str]:

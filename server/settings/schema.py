@@ -45,9 +45,11 @@ from expertd.tuning.jobs.controller import TRIAL_SECONDS
 
 
 class Settings(SettingsBase, Sampling):
-    # A flag takes these two more freely than a request does.
-    temperature: Annotated[float, Field(ge=0)] | None = None
+    # A flag takes these three more freely than a request does.
+    temperature: Annotated[float, Field(ge=0)] | None = Field(None, validation_alias="temp")
     """The sampling temperature. This and the next four settings default to the values in the model's file."""
+    repeat_penalty: Positive | None = None
+    """Penalize tokens that have appeared recently by this factor. 1 turns this off."""
     dry_sequence_breakers: SequenceBreakers = ("\n", ":", '"', "*")  # type: ignore[assignment]
     """A text that ends a run for DRY. Repeat the flag for each text, or write none. The defaults are a
     newline, a colon, a double quote and an asterisk."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
+from pydantic_settings import EnvSettingsSource
 
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system import logs
@@ -18,6 +19,7 @@ from expertd.server.settings import keys, llama_unsupported, llama_variables
 from expertd.server.settings.keys import Given, Source
 from expertd.server.settings.schema import Settings
 from expertd.server.settings.spellings import FLAGS, LOAD_SWITCHES, flags_of, is_harmless, opposites_of
+from expertd.server.settings.suggestions import plain
 
 log = logging.getLogger(__name__)
 
@@ -196,11 +198,10 @@ def _read_flags(args: argparse.Namespace) -> Source:
 
 
 def _read_variables() -> Source:
-    values = {variable.upper(): value for variable, value in os.environ.items() if value}
-    variables = {
-        name: f"EXPERTD{flags_of(name)[0][1:]}".upper().replace("-", "_") for name in Settings.model_fields
+    return {
+        FLAGS[f"--{plain(key)}"].name: _variable(f"EXPERTD_{key.upper()}", value)
+        for key, value in EnvSettingsSource(Settings)().items()
     }
-    return {name: _variable(each, values[each]) for name, each in variables.items() if each in values}
 
 
 def _variable(variable: str, value: str) -> Given:
@@ -252,6 +253,7 @@ def _read_file(path: Path, mistakes: list[str]) -> Source:
 
 
 def _read_toml(path: Path, mistakes: list[str]) -> dict[str, Any]:
+    """pydantic-settings' own reader would refuse a BOM, and pass over a file that is missing."""
     try:
         return tomllib.loads(read_text(path, "the settings file"))
     except UserError as error:

@@ -6,6 +6,8 @@ import pytest
 
 from expertd.engine.protocol.errors import UserError
 from expertd.server.cli.program import parse
+from expertd.server.settings.presets import Preset
+from expertd.server.settings.schema import Settings
 from expertd.server.settings.sources import load_settings
 
 
@@ -57,6 +59,27 @@ def test_auto_as_a_flag_undoes_a_value_from_the_file(toml):
 def test_a_variable_is_named_after_the_first_flag(monkeypatch):
     monkeypatch.setenv("EXPERTD_TEMP", "3")
     assert settings("--top-k 5").sampling().items() >= {"temperature": 3, "top_k": 5}.items()
+
+
+def test_variables_are_read_as_flags_are_and_only_with_the_prefix(monkeypatch):
+    variables = {"expertd_rpc": "a:1,b:2", "EXPERTD_PORT": "", "TEMP": "/tmp", "REPEAT_PENALTY": "2"}
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert settings() == Settings(rpc=("a:1", "b:2"))
+    monkeypatch.setenv("EXPERTD_TEMP", "hot")
+    assert "EXPERTD_TEMP cannot be 'hot'" in refusal("")
+
+
+def test_a_preset_does_not_read_the_variables_again(monkeypatch):
+    monkeypatch.setenv("EXPERTD_PORT", "beaten by the flag")
+    monkeypatch.setenv("EXPERTD_CTX_SIZE", "1")
+    found = Preset(settings("--port 1")).overlaid({"c": "2"}, "[*]").overlaid({"np": "3"}, "[a]").settings
+    assert (found.port, found.ctx_size, found.parallel) == (1, 2, 3)
+
+
+def test_the_repeat_penalty_is_any_positive_number():
+    assert [settings(f"--repeat-penalty {each}").repeat_penalty for each in (0.001, 500)] == [0.001, 500]
+    assert "greater than 0" in refusal("--repeat-penalty 0")
 
 
 def test_the_file_can_be_named_by_a_variable(toml, monkeypatch):
