@@ -1,15 +1,16 @@
 """The models that are on this machine: GGUFs in the Hugging Face cache, and the converted starter."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-import huggingface_hub as hf
-
 from expertd.engine.models import gguf_names
 from expertd.engine.models.files import STARTER, starter_path
+from expertd.engine.models.hub_cache import Snapshot, read_repo, repo_names
 from expertd.engine.models.selection import Selection
-from expertd.engine.models.snapshots import files_by_name, named_revision, recency, scan
+from expertd.engine.models.snapshots import named_revision, recency
+from expertd.engine.protocol.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -19,38 +20,39 @@ class CachedModel:
     size: int  # bytes
 
 
-def cached_models(cache: hf.HFCacheInfo | None = None) -> list[CachedModel]:
-    """By name. It asks no hub."""
-    repos = (repo for repo in (cache or scan()).repos if repo.repo_type == "model")
-    found = [model for repo in repos for model in _models_of(repo)]
+def cached_models(on_unreadable: Callable[[UserError], object] = lambda _: None) -> list[CachedModel]:
+    """By name. A repo that cannot be read is left out."""
+    found = []
+    for repo in repo_names():
+        try:
+            found += _models_of(repo)
+        except UserError as error:
+            on_unreadable(error)
     if (path := starter_path()).is_file():
         found.append(CachedModel(STARTER, (path,), path.stat().st_size))
     return sorted(found, key=lambda model: model.name.lower())
 
 
-def _models_of(repo: hf.CachedRepoInfo) -> list[CachedModel]:
+def _models_of(repo: str) -> list[CachedModel]:
     """Main's, and those that were downloaded under another revision's name."""
     groups = defaultdict(list)
-    for revision in repo.revisions:
-        named = named_revision(revision.refs)
-        groups[f"{repo.repo_id}@{named}" if named else repo.repo_id].append(revision)
-    return [model for spec, revisions in groups.items() for model in _models_in(spec, revisions)]
+    for snapshot in read_repo(repo):
+        named = named_revision(snapshot.refs)
+        groups[f"{repo}@{named}" if named else repo].append(snapshot)
+    return [model for spec, snapshots in groups.items() for model in _models_in(spec, snapshots)]
 
 
-def _models_in(spec: str, revisions: list[hf.CachedRevisionInfo]) -> list[CachedModel]:
+def _models_in(spec: str, snapshots: list[Snapshot]) -> list[CachedModel]:
     """Of a file's several copies, it takes the one on main, else the newest, as serving does."""
-    splits: dict[str, list[hf.CachedFileInfo]] = {}
-    for revision in sorted(revisions, key=recency):
-        files = files_by_name(revision)
-        splits |= {
-            name: [files[each] for each in gguf_names.splits(name)] for name in gguf_names.ggufs(files)
-        }
-    names = [each for name in splits for each in gguf_names.splits(name)]
+    paths = {
+        name: tuple(snapshot.files[each] for each in gguf_names.splits(name))
+        for snapshot in sorted(snapshots, key=recency)
+        for name in snapshot.ggufs
+    }
+    names = [each for name in paths for each in gguf_names.splits(name)]
     return [
         CachedModel(
-            f"{spec}:{_tag(name, names)}",
-            tuple(file.file_path for file in splits[name]),
-            sum(file.size_on_disk for file in splits[name]),
+            f"{spec}:{_tag(name, names)}", paths[name], sum(path.stat().st_size for path in paths[name])
         )
         for name in gguf_names.models(names)
     ]

@@ -1,23 +1,27 @@
 """What deleting a model takes with it. Other tools share the cache, so their files stay."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub as hf
 
 from expertd.engine.models import gguf_names
 from expertd.engine.models.files import STARTER, STARTER_QUANT, STARTER_REVISION, starter_path
+from expertd.engine.models.hub_cache import read_repo, repo_folder, repo_names
 from expertd.engine.models.selection import Selection
-from expertd.engine.models.snapshots import files_by_name, scan
 from expertd.engine.protocol.errors import UserError
 
 
 @dataclass(frozen=True)
 class Removal:
     paths: tuple[Path, ...]
-    freed: int  # bytes; less than their sizes where a file that stays has the same content
     _strategy: hf.DeleteCacheStrategy
+
+    @property
+    def freed(self) -> int:
+        """In bytes. Less than the paths' sizes where a file that stays has the same content."""
+        return self._strategy.expected_freed_size
 
     def execute(self) -> None:
         try:
@@ -36,34 +40,46 @@ def plan_removal(spec: str) -> Removal:
 
     With `@revision`, the other revisions stay.
     """
-    (source, colon, tag), cache = spec.partition(":"), scan()
-    repo_id, at, ref = source.partition("@")
-    repos = [repo for repo in cache.repos if repo.cache_id.lower() == f"model/{repo_id}".lower()]
-    repo = min(repos, key=lambda repo: repo.repo_id != repo_id, default=None)
-    revisions = repo.revisions if repo else frozenset()
-    chosen = [each for each in revisions if not at or ref in (*each.refs, each.commit_hash)]
-    named = [each for revision in chosen for each in files_by_name(revision).items()]
-    folder = f"models--{(repo.repo_id if repo else repo_id).replace('/', '--')}"
-    unfinished = [
-        each.file_path for each in cache.incomplete_files if each.file_path.parents[1].name == folder
-    ]
-    if repo_id.lower() == STARTER and tag.upper() in ("", STARTER_QUANT):
-        files = [file for _, file in named if STARTER_REVISION in file.file_path.parts]
-        loose = [*unfinished, *_conversions()]
+    source, colon, tag = spec.partition(":")
+    typed, at, ref = source.partition("@")
+    repos = [name for name in repo_names() if name.lower() == typed.lower()]
+    repo = min(repos, key=lambda name: name != typed, default=typed)
+    folder, snapshots = repo_folder(repo), read_repo(repo) if repos else []
+    chosen = [each for each in snapshots if not at or ref in (*each.refs, each.commit)]
+    named = [each for snapshot in chosen for each in snapshot.files.items()]
+    unfinished = set(folder.glob("blobs/*.incomplete"))
+    if repo.lower() == STARTER and tag.upper() in ("", STARTER_QUANT):
+        going = {path for _, path in named if STARTER_REVISION in path.parts} | unfinished | _conversions()
     else:
         names = _chosen(sorted({name for name, _ in named}), tag if colon else None)
-        files, loose = [file for name, file in named if name in names], [] if colon or at else unfinished
-    if not files and not loose:
+        going = {path for name, path in named if name in names} | (set() if colon or at else unfinished)
+    if not going:
         raise UserError(f"there is no model {spec} in the cache: see `expertd list`")
 
-    strategy = cache.delete_files(*files)
-    if repo and len(files) == sum(len(each.files) for each in revisions) and set(unfinished) <= set(loose):
-        # Two repos can have one commit, so this one is asked alone.
-        commits = [revision.commit_hash for revision in repo.revisions]
-        strategy = replace(cache, repos=frozenset({repo})).delete_revisions(*commits)
-    freed = strategy.expected_freed_size + sum(path.stat().st_size for path in loose)
-    paths = sorted([*(file.file_path for file in files), *loose])
-    return Removal(tuple(paths), freed, replace(strategy, files=strategy.files | set(loose)))
+    staying = unfinished.union(*(each.files.values() for each in snapshots)) - going
+    unused = {_content(folder, path) for path in going} - {_content(folder, path) for path in staying}
+    strategy = hf.DeleteCacheStrategy(
+        expected_freed_size=_freed(folder, unused),
+        files=frozenset(going),
+        blobs=frozenset(unused - going),
+        repos=frozenset({folder} if snapshots and not staying else ()),
+        refs=frozenset(),
+        snapshots=frozenset(),
+        cache_dir=folder.parent,
+    )
+    return Removal(tuple(sorted(going)), strategy)
+
+
+def _content(folder: Path, path: Path) -> Path:
+    """The repo's blob that the path links to, or else the path itself."""
+    blob = folder / "blobs" / path.readlink().name if path.is_symlink() else path
+    return blob if blob.exists() else path
+
+
+def _freed(folder: Path, contents: set[Path]) -> int:
+    """Blobs of several repos may link to one file, which goes with the last of them."""
+    kept = {os.path.realpath(blob) for blob in folder.parent.glob("*--*/blobs/*") if blob not in contents}
+    return sum(path.stat().st_size for path in contents if os.path.realpath(path) not in kept)
 
 
 def _chosen(names: list[str], tag: str | None) -> set[str]:
@@ -76,7 +92,7 @@ def _chosen(names: list[str], tag: str | None) -> set[str]:
     return ggufs if gguf_names.models(ggufs) == [first] else set(gguf_names.splits(first))
 
 
-def _conversions() -> list[Path]:
+def _conversions() -> set[Path]:
     """Those of earlier converters too, and one that was cut short."""
     found = starter_path().parent.glob(f"{STARTER.partition('/')[2]}-{STARTER_QUANT}-v*")
-    return [path for path in found if path.suffix in (".gguf", ".partial") and path.is_file()]
+    return {path for path in found if path.suffix in (".gguf", ".partial") and path.is_file()}

@@ -16,8 +16,9 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from expertd.engine.models import gguf_names
 from expertd.engine.models.download.storage import progress_bar, require_space, wait_for_lock
+from expertd.engine.models.hub_cache import repo_folder
 from expertd.engine.models.selection import Selection
-from expertd.engine.models.snapshots import MAIN, Snapshots, repo_folder
+from expertd.engine.models.snapshots import MAIN, Snapshots
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system.files import publish
 

@@ -14,13 +14,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from expertd.engine.models.catalog import cached_models
-    from expertd.engine.models.snapshots import scan
     from expertd.engine.tools.capacity import find_capacity
 
-    cache = scan()
-    for warning in cache.warnings:
-        print(f"Left out of the list: {printable(warning)}", file=sys.stderr)
-    models, capacity = cached_models(cache), find_capacity("cpu" if args.device == "none" else args.device)
+    models = cached_models(lambda error: print(f"Left out of the list: {printable(error)}", file=sys.stderr))
+    capacity = find_capacity("cpu" if args.device == "none" else args.device)
     if args.json:
         entries = [vars(model) | {"fits": not capacity.shortfall(model.size)} for model in models]
         print(json.dumps(entries, default=str))

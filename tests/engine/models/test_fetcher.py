@@ -257,17 +257,25 @@ def test_a_revision_is_served_listed_and_removed_by_its_name(hub, weights, tmp_p
 def test_a_cache_that_takes_no_ref_still_serves(hub):
     found = resolve("acme/m")
     shutil.rmtree(refs := found.paths[0].parents[2] / "refs", ignore_errors=True)
-    refs.symlink_to("nowhere")  # no folder can be made here, even by root
+    refs.write_text("a file where the folder should be")
     assert resolve("acme/m", offline=True) == found
 
 
-def test_a_damaged_cache_is_named_and_replaces_no_model(hub, weights):
+@pytest.mark.parametrize("offline", [False, True])
+def test_a_damaged_repo_still_serves_the_model_that_it_has(hub, weights, offline):
     found = resolve("acme/m")
     hub.upload("acme/m", {"m-Q4_K_M.gguf": weights + b"newer"})
-    (link := found.paths[0].with_name("README.md")).symlink_to("deleted")
-    assert "broken symlink" in refusal("acme/m")
-    link.unlink()
-    assert resolve("acme/m") == found
+    folder = found.paths[0].parents[2]
+    found.paths[0].with_name("README.md").symlink_to("deleted")
+    (folder / "snapshots" / "stray").touch()
+    for ref in ("v1", "main"):
+        (folder / "refs" / ref).write_text("e" * 40)
+        assert resolve("acme/m", offline=offline) == found
+
+
+def test_a_deleted_blob_is_downloaded_again(hub, weights):
+    resolve("acme/m").paths[0].resolve().unlink()
+    assert resolve("acme/m").paths[0].read_bytes() == weights
 
 
 def test_splits_in_a_subfolder(hub, tmp_path):

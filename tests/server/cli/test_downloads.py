@@ -5,6 +5,7 @@ import io
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
@@ -13,6 +14,9 @@ from bench.harness.servers import expertd
 from bench.synthetic import write_projector
 from expertd.engine.models.catalog import cached_models
 from expertd.engine.models.files import STARTER, STARTER_REVISION, starter_path
+from expertd.engine.models.removal import plan_removal
+from expertd.engine.models.selection import Selection
+from expertd.engine.models.snapshots import MAIN, Snapshots
 from expertd.engine.protocol.config import GIB
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.tools.capacity import Capacity
@@ -111,6 +115,46 @@ def test_rm_of_a_repo_takes_its_unfinished_downloads_and_spares_a_fork(cache):
     rm("b/m", "d/m", "-y")
     assert [folder.exists() for folder in folders] == [True, False, True]
     assert not list(cache.rglob("*.incomplete"))
+
+
+def test_a_damaged_repo_is_listed_and_removed(cache):
+    folder = put(cache, "acme/m", "m-Q8_0.gguf", "m-Q4_0.gguf")
+    next(folder.rglob("m-Q4_0.gguf")).resolve().unlink()
+    (folder / "refs" / "v1").write_text("e" * 40)
+    assert names() == ["acme/m:Q8_0"]
+    rm("acme/m:Q8_0", "-y")
+    assert not folder.exists()
+
+
+def test_a_repo_that_cannot_be_read_stops_only_itself(cache, monkeypatch):
+    def stat(path, real=os.stat, **options):  # a folder's mode would not keep root out
+        if not isinstance(path, int) and closed in Path(path).parents:
+            raise PermissionError(13, "Permission denied", str(path))
+        return real(path, **options)
+
+    closed, folder = (put(cache, repo, "m-Q8_0.gguf") for repo in ("other/m", "acme/m"))
+    monkeypatch.setattr(os, "stat", stat)
+    assert Snapshots("acme/m", MAIN).find(Selection()).is_relative_to(folder)
+    with pytest.raises(UserError, match=r"other--m.*check its permissions"):
+        Snapshots("other/m", MAIN)
+    errors = []
+    assert [model.name for model in cached_models(errors.append)] == ["acme/m:Q8_0"] and len(errors) == 1
+    rm("acme/m", "-y")
+    assert not folder.exists()
+
+
+def test_content_that_other_files_link_to_stays_and_is_not_counted_as_freed(cache):
+    folders = [put(cache, repo, "m-Q8_0.gguf", "m-Q4_0.gguf") for repo in ("a/m", "b/m")]
+    (shared := cache / "shared").write_bytes(bytes(1000))
+    for folder in folders:
+        (blob := next(folder.rglob("m-Q8_0.gguf")).resolve()).unlink()
+        blob.symlink_to(shared)
+    model = next(folders[0].rglob("m-Q4_0.gguf"))
+    assert plan_removal("a/m").freed == model.stat().st_size
+    (twin := model.with_name("kept.bin")).symlink_to(model.readlink())
+    assert plan_removal("a/m").freed == 0
+    rm("a/m", "-y")
+    assert twin.exists() and names() == ["b/m:Q4_0", "b/m:Q8_0"]
 
 
 def test_the_starter_is_listed_and_goes_with_its_source(cache):
