@@ -136,9 +136,9 @@ def _decoded(inline: str, what: str) -> bytes:
     if head and not head[2]:
         return b"".join(unquote_to_bytes(piece[0]) for piece in _WHOLE_ESCAPES.finditer(data))
     try:
-        return base64.b64decode(data, validate=True)
+        return base64.b64decode(data.replace("\r", "").replace("\n", ""), validate=True)
     except ValueError as error:
-        fix = "use the standard alphabet, with padding and no line breaks, as `base64 -w0` does"
+        fix = "use the standard alphabet, with padding, as the `base64` command does"
         raise BadInput(f"{what} is not valid base64 ({error}): {fix}.", "messages") from None
 
 

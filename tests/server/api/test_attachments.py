@@ -85,11 +85,17 @@ def test_a_failed_result_with_only_an_image_still_says_that_it_failed(parrot):
     assert f"Error: \n{NOTES['image']}" in prompt(parrot, "messages", [result])
 
 
-@pytest.mark.parametrize("data", ["SGk", "SG\nk=", "-_-_", "é"])
+@pytest.mark.parametrize("data", ["SGk", "SG k=", "-_-_", "é"])
 def test_a_document_in_bad_base64_is_refused_with_the_fix(parrot, data):
     part = {"type": "file", "file": {"file_data": data}}
     response = parrot.http.post(ROUTES["chat"], json=body("chat", turns("chat", [part], False)))
-    assert response.status_code == 400 and "with padding and no line breaks" in response.text
+    assert response.status_code == 400 and "standard alphabet, with padding" in response.text
+
+
+@pytest.mark.parametrize("line_end", ["\n", "\r\n"])
+def test_base64_may_be_wrapped_in_lines(line_end):
+    wrapped = base64.encodebytes(data := bytes(range(256))).decode().replace("\n", line_end)
+    assert _decoded(f"data:image/png;base64,{wrapped}", "It") == data
 
 
 @pytest.mark.anyio
