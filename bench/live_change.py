@@ -19,7 +19,7 @@ from expertd.engine.protocol.cache.target import CacheTarget, Origin, fields_of
 from expertd.engine.protocol.config import MIB, CacheSettings, EngineConfig
 from expertd.engine.protocol.messages import Generate
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
-from expertd.engine.protocol.text import Chat, Options
+from expertd.engine.protocol.text import Chat, Options, TextSetup
 
 TARGET_MS = 100.0
 SETTLING_STEPS = 12
@@ -70,8 +70,9 @@ async def measure(args: argparse.Namespace) -> tuple[str, dict[str, list[tuple[f
     config = EngineConfig(
         paths, args.device, moe_cache_mib=args.small_mib, moe_cache_cpu_share=0.5, threads=args.threads
     )
-    clock, text = Clock(), TextHelper(paths)
+    clock = Clock()
     engine = Engine(config, clock.observe)
+    text = TextHelper(TextSetup(paths[0]), engine.files, timeout=20)
     samples = defaultdict(list)
     try:
         await asyncio.gather(engine.start(), text.start())

@@ -10,7 +10,6 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 from starlette.datastructures import MutableHeaders
 from starlette.types import Message, Receive, Scope, Send
 
-from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.cache.target import Origin
 from expertd.engine.protocol.config import GIB, POLICIES
 from expertd.engine.protocol.counters import ratio
@@ -68,8 +67,8 @@ class CacheState(BaseModel):
     largest_size_mib: int
     on_trial: bool = Field(description="A job is trying these settings, and may put the old ones back.")
     held: list[str] = Field(description="Set by a flag or a PATCH, so autotune leaves them alone.")
-    origins: dict[str, Origin] = Field(default_factory=dict, description="Where each setting came from.")
-    wanted_size_mib: int | None = Field(None, description="It may be more than fits. Null is automatic.")
+    origins: dict[str, Origin] = Field(description="Where each setting came from.")
+    wanted_size_mib: int | None = Field(description="It may be more than fits. Null is automatic.")
     slots: int
     slots_filled: int
     hits: int
@@ -81,7 +80,8 @@ class CacheState(BaseModel):
     cpu_gibs: float | None
 
     @classmethod
-    def of(cls, engine: Engine, tuner: Tuner) -> "CacheState":
+    def of(cls, model: ServedModel) -> "CacheState":
+        engine, tuner = model.engine, model.tuner
         stats, totals = engine.counters.stats(), engine.counters.totals()
         return cls(
             size_mib=engine.cache.size_mib,
@@ -125,23 +125,19 @@ async def _model(
     models: Models, model: Annotated[str | None, Query(description="Which of several.")] = None
 ) -> ServedModel:
     """An admin route loads none of several models, since that may unload another."""
-    return await models.hold(model, autoload=False)
+    served = await models.hold(model, autoload=False)
+    if not served.tuner.started:
+        raise EngineUnavailable("The model is still loading.")
+    return served
 
 
 CurrentModel = Annotated[ServedModel, Depends(_model)]
 
 
-async def _engine(model: CurrentModel) -> Engine:
-    return model.engine
+async def _tuner(served: CurrentModel) -> Tuner:
+    return served.tuner
 
 
-async def _tuner(model: CurrentModel) -> Tuner:
-    if not model.tuner.started:
-        raise EngineUnavailable("The model is still loading.")
-    return model.tuner
-
-
-CurrentEngine = Annotated[Engine, Depends(_engine)]
 CurrentTuner = Annotated[Tuner, Depends(_tuner)]
 
 
@@ -160,16 +156,16 @@ loading_router = APIRouter(tags=["models"], route_class=JsonRoute)  # for a serv
 
 
 @router.get("/cache")
-async def show_cache(engine: CurrentEngine, tuner: CurrentTuner) -> CacheState:
-    return CacheState.of(engine, tuner)
+async def show_cache(served: CurrentModel) -> CacheState:
+    return CacheState.of(served)
 
 
 @router.patch("/cache")
-async def change_cache(change: CacheChange, engine: CurrentEngine, tuner: CurrentTuner) -> CacheState:
+async def change_cache(change: CacheChange, served: CurrentModel) -> CacheState:
     """Applies between two steps. Running requests go on."""
     if changes := change.model_dump(exclude_none=True):
-        await tuner.change(changes)
-    return CacheState.of(engine, tuner)
+        await served.tuner.change(changes)
+    return CacheState.of(served)
 
 
 @router.post("/tune", status_code=202)

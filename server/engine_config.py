@@ -25,7 +25,7 @@ def engine_config(
     config = settings.pick(
         EngineConfig,
         paths=paths,
-        drafts=draft_config(settings, update),
+        drafts=_drafts(settings, update),
         vision=_vision(settings),
         batch_reports=True,
         shares_memory=False,
@@ -39,7 +39,7 @@ def engine_config(
     return with_pooling(config, settings.embeddings, "rank" if settings.reranking else settings.pooling)
 
 
-def draft_config(settings: Settings, update: bool = False) -> DraftConfig | None:
+def _drafts(settings: Settings, update: bool) -> DraftConfig | None:
     """Downloads the draft model if need be."""
     types = set[str](settings.spec_type) - {"auto"}
     if settings.spec_default:

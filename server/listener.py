@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 
 import uvicorn
@@ -84,18 +84,16 @@ def _keys(settings: Settings, api_keys: list[str], address: str) -> Keys:
     return Keys(admin, api_keys, settings.guard_metrics, metrics, settings.share_prefixes)
 
 
-@contextmanager
-def _responses(settings: Settings) -> Iterator[ResponseStore | None]:
+def _responses(settings: Settings) -> AbstractContextManager[ResponseStore | None]:
     if not settings.response_store_mib:
-        yield None
-        return
+        return nullcontext()
     path, seconds = settings.state_dir / "responses.sqlite", settings.response_store_days * 24 * 3600
-    with (
-        closing(ResponseStore(path, settings.response_store_mib * MIB, seconds)) as store,
-        state.repeating(store.trim, TRIM_SECONDS),
-    ):
-        store.trim()
-        yield store
+    return closing(ResponseStore(path, settings.response_store_mib * MIB, seconds))
+
+
+def _keep_trimming(store: ResponseStore) -> None:
+    store.trim()  # on the store's own thread
+    asyncio.get_running_loop().call_later(TRIM_SECONDS, _keep_trimming, store)
 
 
 def _bind(host: str, port: int) -> socket.socket:
@@ -116,11 +114,10 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 async def _run(models: ModelRouter, app: FastAPI, listener: socket.socket, settings: Settings) -> None:
-    grace_seconds, limit, throttle = (
-        settings.shutdown_seconds,
-        ConnectionLimit(settings.max_queue),
-        Throttle(),
-    )
+    grace_seconds = settings.shutdown_seconds
+    limit, throttle = ConnectionLimit(settings.max_queue), Throttle()
+    if app.state.responses:
+        _keep_trimming(app.state.responses)
     asyncio.get_running_loop().set_exception_handler(limit.handle_loop_error)
     # uvicorn warns of each request that it cannot read, and of each that asks for a WebSocket.
     logging.getLogger("uvicorn.error").addFilter(

@@ -15,7 +15,7 @@ from expertd.engine.models.files import ModelFiles
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.hot_set import HotSetFile
-from expertd.engine.protocol.text import BadInput, Options, Raw
+from expertd.engine.protocol.text import BadInput, Options, Raw, TextSetup
 from expertd.server.api.core.defaults import Defaults
 from expertd.server.api.core.inference import Inference
 from expertd.server.api.core.owners import Owners
@@ -24,7 +24,6 @@ from expertd.server.files import read_text
 from expertd.server.limits import Limits
 from expertd.server.media.attachments import Attachments
 from expertd.server.monitoring.engine_metrics import EngineCollector
-from expertd.server.monitoring.request_metrics import RequestMetrics
 from expertd.server.monitoring.tuning_metrics import TuningCollector
 from expertd.server.settings.schema import Settings
 from expertd.tuning.jobs.tuner import Tuner
@@ -42,9 +41,7 @@ class Health(NamedTuple):
 
 
 class ServedModel:
-    def __init__(
-        self, name: str, settings: Settings, files: ModelFiles, folder: Path, metrics: RequestMetrics
-    ) -> None:
+    def __init__(self, name: str, settings: Settings, files: ModelFiles, folder: Path) -> None:
         hot_set = HotSetFile(folder / "hot-set", files.fingerprint)
         config = engine_config(settings, files.paths, hot_set, logged_lengths(folder / "routing"))
         path = settings.chat_template_file
@@ -56,18 +53,11 @@ class ServedModel:
         self.log = RoutingLog(folder / "routing", files.fingerprint, log_bytes) if log_bytes else None
         self.engine = Engine(config, self.log.append if self.log else None)
         self.engine.load_listeners.append(self._name_machine)
-        self.text = TextHelper(
-            files.paths,
-            template,
-            settings.template_seconds,
-            settings.override_kv,
-            config.vision,
-            self.engine.files,
-        )
+        setup = TextSetup(files.paths[0], template, settings.override_kv, config.vision)
+        self.text = TextHelper(setup, self.engine.files, settings.template_seconds)
         self.tuner = Tuner(
             self.engine,
             self.text,
-            config,
             folder,
             files.fingerprint,
             self.log,
@@ -83,7 +73,6 @@ class ServedModel:
             self.text,
             name,
             settings.pick(Defaults, sampling=settings.sampling(), grammar=grammar),
-            metrics,
             limits := settings.pick(Limits),
             settings.log_prompts,
             settings.aliases,

@@ -4,8 +4,7 @@ import itertools
 import logging
 import os
 import secrets
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -97,21 +96,3 @@ def _write_once(path: Path, line: str) -> None:
         make_private_folder(path.parent)
         with suppress(FileExistsError):  # another server was first
             write_whole(path, f"{line}\n".encode(), overwrite=False)
-
-
-@contextmanager
-def repeating(task: Callable[[], None], seconds: float) -> Iterator[None]:
-    """On a thread, since a disk can be slow. Those who write to a broken one report it."""
-    done = threading.Event()
-
-    def run() -> None:
-        while not done.wait(seconds):
-            with suppress(OSError):
-                task()
-
-    (thread := threading.Thread(target=run, name="state-folder", daemon=True)).start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()

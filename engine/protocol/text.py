@@ -191,7 +191,7 @@ class TextInfo:
 @dataclass(frozen=True)
 class TextSetup:
     path: Path
-    chat_template: str | None
+    chat_template: str | None = None
     override_kv: tuple[str, ...] = ()
     vision: Vision | None = None
 

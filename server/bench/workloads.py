@@ -127,7 +127,7 @@ def total(phases: Mapping[str, T]) -> T:
     return reduce(operator.add, phases.values())
 
 
-def read_conversations(path: Path, names: Sequence[str] = ()) -> dict[str, AgentConversation]:
+def read_conversations(path: Path, names: Sequence[str]) -> dict[str, AgentConversation]:
     """Those with these names, or else the first."""
     try:
         found = {

@@ -23,7 +23,7 @@ _HOW_TO_GET_ONE = (
 
 def find_trace(args: argparse.Namespace) -> Path:
     """A log's folder, or a file for the readers to judge. It downloads nothing and takes no lock."""
-    command = vars(args).get("command", "plan")
+    command = args.command
     if args.trace is None:
         settings = _settings(args)
         if settings.model:
@@ -39,9 +39,7 @@ def find_trace(args: argparse.Namespace) -> Path:
 
 def _settings(args: argparse.Namespace) -> Settings:
     """Only these flags mean here what they mean to `serve`."""
-    return load_settings(
-        argparse.Namespace(**{name: vars(args).get(name) for name in ("state_dir", "config")})
-    )
+    return load_settings(argparse.Namespace(state_dir=args.state_dir, config=args.config))
 
 
 def _is_model(path: Path) -> bool:

@@ -31,7 +31,7 @@ _WHOLE_ESCAPES = re.compile(r".{1,4096}[^%]*", re.DOTALL)
 
 
 class Attachments:
-    def __init__(self, limits: Limits, sees: bool = False, hosts: Sequence[str] = ()) -> None:
+    def __init__(self, limits: Limits, sees: bool, hosts: Sequence[str]) -> None:
         """`sees` says that the model has a projector. Only `hosts` are asked for an image."""
         self._limits, self.sees, self._hosts = limits, sees, hosts
 

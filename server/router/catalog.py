@@ -55,9 +55,7 @@ def list_models(settings: Settings, flagged: Collection[str] = ()) -> list[Listi
 
 
 def _in_cache() -> Iterator[tuple[str, Keys]]:
-    from expertd.engine.models.catalog import (
-        cached_models,
-    )  # a single model's server does without the hub's client
+    from expertd.engine.models.catalog import cached_models  # a single model needs no hub client here
 
     return ((model.name, {"model": model.name}) for model in cached_models())
 

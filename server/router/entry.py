@@ -118,7 +118,7 @@ class Entry:
         if key not in self._folders:
             self._folders[key] = self._locks.enter_context(state.claim_folder(given.state_dir, key))
         name = self.name or next(iter(given.aliases), files.name)
-        model = ServedModel(name, given, files, self._folders[key], self.metrics)
+        model = ServedModel(name, given, files, self._folders[key])
         if self._measured != (listing, model.digests):
             self._measured, self.footprint = (listing, model.digests), None
         owner = model.engine.cache_owner

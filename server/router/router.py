@@ -81,7 +81,6 @@ class ModelRouter:
         """Raises UserError. One of several that fails here is listed as failed, and the rest are served."""
         if self.sole:
             await self.sole.start()
-            return
         first = [entry for entry in self.entries.values() if entry.listing.preset.at_startup]
         if 0 < self.settings.models_max < len(first):
             raise UserError(f"{len(first)} models have load-on-startup: raise --models-max, or load fewer")
@@ -90,9 +89,6 @@ class ModelRouter:
         self.ready = True
 
     async def stop(self) -> None:
-        if self.sole:
-            await self.sole.stop()
-            return
         self.ready = False
         for task in (tasks := list(self._tasks)):
             task.cancel()
@@ -279,7 +275,8 @@ class ModelRouter:
         entry.is_open = False
         if entry.model:
             await entry.model.stop()
-            log.info("The model is unloaded")
+            if entry.loads:  # not after a start that failed, nor as a single model's server ends
+                log.info("The model is unloaded")
         self._memory.leave(entry)
         entry.forget_model()
 

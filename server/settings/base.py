@@ -56,7 +56,7 @@ class SettingsBase(BaseSettings):
     @field_validator("*", mode="before")
     @classmethod
     def _as_typed(cls, value: Any, info: ValidationInfo) -> Any:
-        types = set(types_in(cls.model_fields[info.field_name or ""].annotation))
+        types = types_in(cls.model_fields[info.field_name or ""].annotation)
         if isinstance(value, bool) and types & {int, float}:  # pydantic would read it as 0 or 1
             raise ValueError("it should be a number")
         return value.strip().lower() if Literal in types and isinstance(value, str) else value
@@ -67,7 +67,15 @@ class SettingsBase(BaseSettings):
         return shape(**{name: getattr(self, name) for name in names}, **given)
 
 
-def types_in(annotation: Any) -> Iterator[Any]:
-    yield get_origin(annotation) or (annotation if isinstance(annotation, type) else None)
+def parts_of(annotation: Any) -> Iterator[Any]:
+    yield annotation
     for part in get_args(annotation):
-        yield from types_in(part)
+        yield from parts_of(part)
+
+
+def types_in(annotation: Any) -> set[Any]:
+    return {
+        get_origin(part) or part
+        for part in parts_of(annotation)
+        if get_origin(part) or isinstance(part, type)
+    }

@@ -3,14 +3,13 @@
 import argparse
 import shutil
 import textwrap
-from collections.abc import Iterator
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from expertd.engine.protocol.config import POLICIES
-from expertd.server.settings.base import types_in
+from expertd.server.settings.base import parts_of, types_in
 from expertd.server.settings.schema import Settings
 from expertd.server.settings.spellings import FLAGS, flags_of, is_harmless, opposites_of, repeats
 from expertd.server.settings.types import AutoWhen
@@ -101,7 +100,7 @@ def value_name_of(name: str) -> str | None:
     annotation = Settings.model_fields[name].annotation
     if annotation is bool:
         return None
-    types = set(types_in(annotation))
+    types = types_in(annotation)
     names = [
         *(value for value, settings in _VALUE_NAMES.items() if name in settings.split()),
         *(unit.upper() for unit in _UNITS if name.endswith(f"_{unit}")),
@@ -121,7 +120,7 @@ def default_of(name: str) -> str | None:
 
 
 def choices_of(name: str) -> list[str]:
-    parts = _parts_of(Settings.model_fields[name].annotation)
+    parts = parts_of(Settings.model_fields[name].annotation)
     literals = (choice for part in parts if get_origin(part) is Literal for choice in get_args(part))
     choices = list(POLICIES if name == "moe_cache_policy" else literals)
     return ["auto", *choices] if choices and _takes_auto(name) else choices
@@ -169,11 +168,5 @@ def _wrapped(text: str, indent: str = "") -> str:
 def _takes_auto(name: str) -> bool:
     """Whether `auto` is the same as leaving the setting out."""
     field = Settings.model_fields[name]
-    parts = (*field.metadata, *_parts_of(field.annotation))
+    parts = (*field.metadata, *parts_of(field.annotation))
     return any(isinstance(part, AutoWhen) for part in parts)
-
-
-def _parts_of(annotation: Any) -> Iterator[Any]:
-    yield annotation
-    for part in get_args(annotation):
-        yield from _parts_of(part)

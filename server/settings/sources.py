@@ -57,7 +57,7 @@ def flagged(args: argparse.Namespace) -> frozenset[str]:
     return frozenset(_settings_in(_read_flags(args)))
 
 
-def command_line(args: argparse.Namespace, without: Collection[str] = ()) -> list[str]:
+def command_line(args: argparse.Namespace, without: Collection[str]) -> list[str]:
     """The words that give `expertd serve` the settings of this command line."""
     words = [args.model_argument] if args.model_argument else []
     for name, (value, *_) in _settings_in(_read_flags(args)).items():

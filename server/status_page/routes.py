@@ -105,7 +105,7 @@ def _cache(model: ServedModel) -> Json:
     engine, layout = model.engine, model.engine.layout
     return {
         "policies": POLICIES,
-        "cache": CacheState.of(engine, model.tuner).model_dump() if layout else None,
+        "cache": CacheState.of(model).model_dump() if layout else None,
         # With none given, classlru's share follows the CPU.
         "share_given": engine.cache_owner.overrides.cpu_share is not None,
         "settled": asdict(model.tuner.controller.settled) if layout else None,

@@ -10,8 +10,9 @@ from contextlib import asynccontextmanager
 import gguf
 
 from expertd.engine.client.text.helper import TextHelper
+from expertd.engine.client.watched_files import WatchedFiles
 from expertd.engine.llama.library import llama
-from expertd.engine.protocol.text import Content, Raw, Reasoning
+from expertd.engine.protocol.text import Content, Raw, Reasoning, TextSetup
 from expertd.engine.system.paths import cache_dir, library_dir
 
 END = "<|endoftext|>"
@@ -58,9 +59,13 @@ def template(name):
     return (_templates() / f"{name}.jinja").read_text()
 
 
+def text_helper(path, chat_template=None, timeout=20, **setup):
+    return TextHelper(TextSetup(path, chat_template, **setup), WatchedFiles([path]), timeout)
+
+
 @asynccontextmanager
 async def running(path, chat_template=None, **options):
-    helper = TextHelper([path], chat_template, **options)
+    helper = text_helper(path, chat_template, **options)
     await helper.start()
     try:
         yield helper
@@ -78,7 +83,7 @@ async def tokenize(helper, text):
 
 
 async def text_of(helper, prompt):
-    return b"".join(await helper.pieces(prompt.tokens)).decode()
+    return (await helper.detokenize(prompt.tokens)).decode()
 
 
 async def read(helper, prompt, text, sizes=lambda: 1):

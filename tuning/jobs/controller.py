@@ -10,7 +10,7 @@ from typing import Any
 from expertd.engine.client.state import State
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.cache.target import CacheTarget, Origin, complete, fields_of
-from expertd.engine.protocol.config import CLASSLRU, VALUE, CacheSettings, EngineConfig
+from expertd.engine.protocol.config import CLASSLRU, VALUE, CacheSettings
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.tuning.jobs.job import AUTO, SavedResult
 from expertd.tuning.jobs.saved import changes_of
@@ -26,22 +26,17 @@ _FLAGS = {"size_mib": "--moe-cache-mib", "cpu_share": "--moe-cache-cpu-share", "
 class CacheController:
     """It keeps no settings of its own: the engine's `CacheOwner` has them."""
 
-    def __init__(self, engine: Engine, config: EngineConfig, trial_seconds: float = TRIAL_SECONDS) -> None:
-        self._flags = CacheTarget.from_flags(config)
-        self.flagged = self._flags.flagged
+    def __init__(self, engine: Engine, trial_seconds: float = TRIAL_SECONDS) -> None:
+        self._flags = CacheTarget.from_flags(engine.config)
         self.trial_seconds = trial_seconds
         self._engine, self._owner = engine, engine.cache_owner
         self._deadline: asyncio.Timeout | None = None
 
     @property
-    def patched(self) -> set[str]:
-        """By the operator, since the start or their last applied job."""
-        return self._owner.target.patched
-
-    @property
     def held(self) -> frozenset[str]:
         """The settings that autotune must leave alone."""
-        return (self.flagged | self.patched) - ({"cpu_share"} if self.settled.policy == VALUE else set())
+        given = self._flags.flagged | self._owner.target.patched
+        return given - ({"cpu_share"} if self.settled.policy == VALUE else set())
 
     @property
     def has_free(self) -> bool:
@@ -69,7 +64,7 @@ class CacheController:
             and replace(settings, **complete({name: value})) != settings
         )
 
-    async def start_from(self, saved: SavedResult) -> None:
+    async def start_from(self, saved: SavedResult | None) -> None:
         """Takes the result that was saved for this placement, in place of any other."""
         changes = changes_of(saved, self._engine.placement)
         if self._owner.target.with_saved(changes) == self._owner.target:
@@ -150,9 +145,6 @@ class CacheController:
         self._owner.note(CacheTarget.kept)
         if self._deadline:
             self._deadline.reschedule(None)
-
-    def close(self) -> None:
-        """Nothing is left to stop: a trial ends with its block, or with the engine."""
 
     async def _restore(self) -> None:
         """A change that is still on its way may be the trial's."""

@@ -40,7 +40,6 @@ class Run:
     traffic: Traffic
     analyst: Analyst
     log: RoutingLog
-    fingerprint: str
     interval_seconds: float
     _probed: bool = field(default=False, init=False)
     _fresh_from: int | None = field(default=None, init=False)  # the step before which times do not count
@@ -98,7 +97,7 @@ class Run:
         room, limit = self.engine.largest_cache_mib, self.job.max_size_mib
         question = AnalysisRequest(
             self.log.folder,
-            self.fingerprint,
+            self.history.key.model,
             self.controller.settled,
             max_size_mib=room if limit is None else min(limit, room),
             fixed_size="size_mib" in fixed,
@@ -192,7 +191,7 @@ class Run:
             await self._measure(TRIAL_STEPS, f"measuring {new}")
             self._stage("comparing")
             await asyncio.to_thread(self.log.flush)
-            answer = await self.analyst.compare(self.log.folder, self.fingerprint, old, new, limit)
+            answer = await self.analyst.compare(self.log.folder, self.history.key.model, old, new, limit)
             if isinstance(answer, Comparison) and answer.verdict != "same":
                 break
         return answer

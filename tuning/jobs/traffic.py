@@ -56,7 +56,7 @@ class Traffic:
         """Of decode, since the start."""
         return self._drift.steps
 
-    async def make(self, steps: int, progress: Callable[[float], None], seconds: float | None = None) -> None:
+    async def make(self, steps: int, progress: Callable[[float], None], seconds: float) -> None:
         """Fills the gaps between real requests until `steps` warm steps have run."""
         generating = asyncio.create_task(self._generate())
         waiting = asyncio.create_task(self.wait(steps, progress, seconds))
@@ -67,7 +67,7 @@ class Traffic:
             generating.cancel()
             waiting.cancel()
 
-    async def wait(self, steps: int, progress: Callable[[float], None], seconds: float | None = None) -> None:
+    async def wait(self, steps: int, progress: Callable[[float], None], seconds: float) -> None:
         drift, restarts, began = self._drift, self._engine.restarts, time.monotonic()
         first_warm, last = drift.warm_steps, drift.steps + steps + FILLING_STEPS
         while (warm := drift.warm_steps - first_warm) < steps and drift.steps < last:
@@ -77,7 +77,7 @@ class Traffic:
                 raise UserError("The engine went to sleep during a measurement, for lack of requests.")
             if self._engine.restarts != restarts:
                 raise UserError("The engine stopped during a measurement: see the server's log for why.")
-            if seconds is not None and time.monotonic() - began > seconds:
+            if time.monotonic() - began > seconds:
                 raise UserError(
                     f"Only {warm} of the {steps} steps that a measurement needs came in {seconds:g} seconds: "
                     "run `expertd tune`, which makes its own traffic, or raise --trial-seconds for it."

@@ -11,14 +11,13 @@ from typing import Any, Literal
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.cache.origins import CacheOrigins
-from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.tuning.jobs import autotune
 from expertd.tuning.jobs.analyst import start_analyst
-from expertd.tuning.jobs.controller import TRIAL_SECONDS, CacheController
+from expertd.tuning.jobs.controller import CacheController
 from expertd.tuning.jobs.drift import DriftMonitor
 from expertd.tuning.jobs.history import History
-from expertd.tuning.jobs.job import Job, SavedResult, Status
+from expertd.tuning.jobs.job import Job, Status
 from expertd.tuning.jobs.offer import check_fit, check_offer
 from expertd.tuning.jobs.run import Run
 from expertd.tuning.jobs.saved import key_of, name_job
@@ -44,16 +43,15 @@ class Tuner:
         self,
         engine: Engine,
         text: TextHelper,
-        config: EngineConfig,
         folder: Path,
         fingerprint: str,
         log: RoutingLog | None,
         autotune: Literal["off", "recommend", "apply"],
         interval_seconds: float,
-        trial_seconds: float = TRIAL_SECONDS,
+        trial_seconds: float,
     ) -> None:
         self.log, self.started = log, False
-        self.controller = CacheController(engine, config, trial_seconds)
+        self.controller = CacheController(engine, trial_seconds)
         self.history = History(Store(folder / FILE_NAME))
         self.ended: Counter[Status] = Counter()  # since the start
         self.outcomes: Counter[Outcome] = Counter()
@@ -73,7 +71,7 @@ class Tuner:
     async def start(self) -> None:
         """Call it once the engine has loaded."""
         await self.history.load(self._key())
-        await self.controller.start_from(self.history.result or SavedResult())
+        await self.controller.start_from(self.history.result)
         self._announce()
         self._engine.load_listeners.append(self._reloaded)
         if self.log:  # even with nothing to cache: a later load may find less VRAM
@@ -170,7 +168,7 @@ class Tuner:
     async def _follow_placement(self) -> None:
         """A saved result holds for one device and load mode."""
         await self.history.switch(self._key())
-        await self.controller.start_from(self.history.result or SavedResult())
+        await self.controller.start_from(self.history.result)
         self._announce()
 
     def _unfinished(self) -> list[Job]:
@@ -200,7 +198,6 @@ class Tuner:
                     self._traffic,
                     analyst,
                     log,
-                    self._fingerprint,
                     self._interval,
                 )
                 await run.execute()
@@ -221,10 +218,8 @@ class Tuner:
     async def _watch(self) -> None:
         while True:
             await asyncio.sleep(min(TICK_SECONDS, self._interval))
-            waited, new_tokens = (
-                time.monotonic() - self._last_job_at,
-                self._drift.real_tokens - self._tokens_seen,
-            )
+            waited = time.monotonic() - self._last_job_at
+            new_tokens = self._drift.real_tokens - self._tokens_seen
             trigger = autotune.due(waited, self._interval, new_tokens, self._drift.drifted)
             engine = self._engine
             if trigger and engine.ready and engine.layout and not self._work and not engine.contended:
@@ -234,10 +229,8 @@ class Tuner:
 
 
 def _result(job: Job, work: asyncio.Task[None]) -> tuple[Status, str | None]:
-    if work.cancelled():
-        return (
-            ("succeeded", None) if job.change else ("cancelled", job.error)
-        )  # too late, once it has decided
+    if work.cancelled():  # too late, once it has decided
+        return ("succeeded", None) if job.change else ("cancelled", job.error)
     if (error := work.exception()) is None:
         return "succeeded", None
     if isinstance(error, UserError | EngineUnavailable):

@@ -28,10 +28,10 @@ class Forecast:
     assumed: dict[str, float]  # where they were neither measured nor given
     best: dict[str, list[Prediction]]  # by machine, for each size
     warnings: tuple[str, ...]
-    trace: str = ""  # the path that was read
-    baseline: Prediction | None = None  # the machine as it is, at the size that upgrades start from
-    upgrades: tuple[Upgrade, ...] = ()  # the best first
-    tuning_gain: float = 0.0  # of `baseline` over the logged share and policy
+    trace: str  # the path that was read
+    baseline: Prediction | None  # the machine as it is, at the size that upgrades start from
+    upgrades: tuple[Upgrade, ...]  # the best first
+    tuning_gain: float  # of `baseline` over the logged share and policy
 
     def render(self, markdown: bool) -> str:
         parts = [
@@ -43,7 +43,7 @@ class Forecast:
             "Each cell has the predicted tokens a second (t/s), and what gives them: a fixed CPU share, or\n"
             "the value policy. The speeds include the time spent on prompts, and are for a warm cache.\n"
             "A difference of a few percent is within the error of a prediction.",
-            self.trace and f"This plan is made from {self.trace}.",
+            f"This plan is made from {self.trace}.",
             render_workload(self.workload),
             self.speeds and render_speeds(self.speeds, markdown),
             self.given and f"These replace the measured speeds: {_flags(self.given)}.",

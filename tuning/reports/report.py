@@ -53,7 +53,22 @@ class Report(Findings):
         return TypeAdapter(cls).validate_python(data)
 
     def render(self, markdown: bool = False, change: Change | None = None) -> str:
-        return render_report(self, markdown, change)
+        summary = summarize(self, change)
+        lost = change is not None and change.outcome == "rolled_back" and change.new == self.classlru
+        parts = [
+            summary.render(markdown),
+            *(f"Needs a restart: {advice}" for advice in self.advice),
+            "Speeds are generated tokens a second, for all streams together, with a warm cache.\n"
+            "They include the time spent on prompts, so one reply's own speed is another figure.",
+            *_predictions(self, summary.measured, markdown),
+            *[f"For llama-server, the best flags beside `-cmoe` are `{llama_flags(self.classlru)}`."]
+            * (not lost),
+            render_workload(self.workload),
+            render_speeds(self.speeds, markdown),
+            *(f"Left out: {warning}" for warning in self.warnings),
+        ]
+        text = "\n\n".join(parts) + "\n"
+        return text if markdown else text.replace("`", "")
 
 
 @dataclass(frozen=True)
@@ -69,25 +84,6 @@ class Comparison:
     step_error: float = 0.0  # a step's typical distance from what was expected, as a fraction
     stalled: float = 0.0  # the fraction of the time that something else took
     core_wait: float = 0.0  # the highest among the compared steps
-
-
-def render_report(report: Report, markdown: bool, change: Change | None) -> str:
-    summary = summarize(report, change)
-    lost = change is not None and change.outcome == "rolled_back" and change.new == report.classlru
-    parts = [
-        summary.render(markdown),
-        *(f"Needs a restart: {advice}" for advice in report.advice),
-        "Speeds are generated tokens a second, for all streams together, with a warm cache.\n"
-        "They include the time spent on prompts, so one reply's own speed is another figure.",
-        *_predictions(report, summary.measured, markdown),
-        *[f"For llama-server, the best flags beside `-cmoe` are `{llama_flags(report.classlru)}`."]
-        * (not lost),
-        render_workload(report.workload),
-        render_speeds(report.speeds, markdown),
-        *(f"Left out: {warning}" for warning in report.warnings),
-    ]
-    text = "\n\n".join(parts) + "\n"
-    return text if markdown else text.replace("`", "")
 
 
 def _predictions(report: Report, measured: bool, markdown: bool) -> Iterator[str]:

@@ -4,17 +4,15 @@ import asyncio
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from expertd.engine.client.text.conversations import Conversations
 from expertd.engine.client.text.link import HELLO, Crashed, Link, Lost, OutOfMemory, Stalled
 from expertd.engine.client.text.parser import Parser
 from expertd.engine.client.watched_files import FILE_CHANGED, ModelChanged, WatchedFiles
-from expertd.engine.protocol.config import Vision
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.engine.protocol.text import BadInput, Chat, Open, Pieces, Prompt, Raw, TextInfo, TextSetup
 from expertd.engine.protocol.tokens import Infill, InfillPrompt, TokenRequest
@@ -38,19 +36,10 @@ class TextHelper:
 
     info: TextInfo  # set by `start`
 
-    def __init__(
-        self,
-        paths: Sequence[Path],
-        chat_template: str | None = None,
-        timeout: float = 20.0,
-        override_kv: tuple[str, ...] = (),
-        vision: Vision | None = None,
-        files: WatchedFiles | None = None,
-    ) -> None:
+    def __init__(self, setup: TextSetup, files: WatchedFiles, timeout: float) -> None:
         """`files` are the engine's, so that the two never load different ones."""
         self.failure: str | None = None  # why it cannot be started again, in words for a client
-        self._files = files or WatchedFiles([paths[0], *([vision.path] if vision else ())])
-        self._load, self._timeout = TextSetup(paths[0], chat_template, override_kv, vision), timeout
+        self._setup, self._files, self._timeout = setup, files, timeout
         self._link: Link | None = None
         self._restarting: asyncio.Task[None] | None = None
         self._tried = asyncio.Event()  # clear during the first try to replace a helper, for which calls wait
@@ -90,7 +79,7 @@ class TextHelper:
 
     async def prepare(self, request: Chat | Raw) -> Prompt:
         """Raises BadInput."""
-        has_many = self._load.vision and isinstance(request, Chat) and request.image_count > _MANY_IMAGES
+        has_many = self._setup.vision and isinstance(request, Chat) and request.image_count > _MANY_IMAGES
         async with self._many_images if has_many else nullcontext(), self._preparing:
             if isinstance(request, Chat):
                 return await self._conversations.prepare(partial(self._ask, param="messages"), request)
@@ -115,10 +104,13 @@ class TextHelper:
             prompt: InfillPrompt = await self._ask(lambda _: request)
         return prompt
 
-    async def pieces(self, tokens: Sequence[int]) -> list[bytes]:
+    async def pieces(self, tokens: Iterable[int]) -> dict[int, bytes]:
         """Each token's bytes, which need not be whole UTF-8."""
-        pieces: list[bytes] = await self._ask_own(lambda _: Pieces(list(tokens)))
-        return pieces
+        ids = list(set(tokens))
+        return dict(zip(ids, await self._ask_own(lambda _: Pieces(ids)), strict=True))
+
+    async def detokenize(self, tokens: Sequence[int]) -> bytes:
+        return b"".join(map((await self.pieces(tokens)).__getitem__, tokens))
 
     def parser(self, prompt: Prompt) -> Parser:
         opening = Open(next(self._replies), prompt.render_request, prompt.stop)
@@ -218,14 +210,14 @@ class TextHelper:
                     "expertd.engine.text.process", env={"MALLOC_ARENA_MAX": "1"}, stderr_level=logging.DEBUG
                 )
                 self._link = Link(child, self._replace_if_ended)
-                info = await self._link.ask(self._load, _LOAD_SECONDS)
+                info = await self._link.ask(self._setup, _LOAD_SECONDS)
             self.info = info
         except BaseException as error:
             if self._link:
                 await self._link.stop()
             if isinstance(error, Lost | TimeoutError):
                 raise UserError(
-                    f"Reading the tokenizer and chat template of {self._load.path} hangs or crashes: "
+                    f"Reading the tokenizer and chat template of {self._setup.path} hangs or crashes: "
                     "check the file, or give another template with --chat-template-file."
                 ) from None
             raise

@@ -5,14 +5,7 @@ from typing import Any
 
 from expertd.engine.client.text.deltas import Sent
 from expertd.engine.client.text.link import Link
-from expertd.engine.protocol.text import (
-    Close,
-    Delta,
-    Open,
-    Parsed,
-    Read,
-    Reading,
-)
+from expertd.engine.protocol.text import Close, Delta, Open, Parsed, Read, Reading
 
 Ask = Callable[[Callable[[Link], object]], Awaitable[Any]]  # the message depends on which process is asked
 
@@ -23,7 +16,7 @@ class Parser:
     It keeps the tokens and what it has given out, so a new helper process can take over at any point.
     """
 
-    def __init__(self, ask: Ask, opening: Open, open_on: Callable[[Link, Open], None] = Link.tell) -> None:
+    def __init__(self, ask: Ask, opening: Open, open_on: Callable[[Link, Open], None]) -> None:
         self._ask, self._opening, self._open_on = ask, opening, open_on
         self._link: Link | None = None  # the one that has read all of `_tokens`
         self._tokens: list[int] = []

@@ -21,7 +21,7 @@ from expertd.server.api.core.replies.choice import Choice
 from expertd.server.api.core.replies.run import InferenceRun
 from expertd.server.limits import Limits, prompt_chars, prompt_field, text_chars
 from expertd.server.media.attachments import Attachments
-from expertd.server.monitoring.request_metrics import Meter, RequestMetrics
+from expertd.server.monitoring.request_metrics import Meter
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,6 @@ class Inference:
         text: TextHelper,
         model_name: str,
         defaults: Defaults,
-        metrics: RequestMetrics,
         limits: Limits,
         log_prompts: bool,
         aliases: Sequence[str],
@@ -50,7 +49,6 @@ class Inference:
         self.aliases = aliases
         self.owners = owners
         self.defaults = defaults
-        self.metrics = metrics
         self.limits = limits
         self.attachments = attachments
         self.admission = Admission(limits, engine.config.parallel, lambda: engine.abandoned_bytes)
@@ -151,12 +149,8 @@ class Inference:
         self.admission.reserve(sum(map(len, tokens)) * TOKEN_BYTES, param=request.param)
         return tokens
 
-    async def pieces(self, tokens: Sequence[int]) -> dict[int, bytes]:
-        ids = list(set(tokens))
-        return dict(zip(ids, await self.text.pieces(ids), strict=True))
-
     async def detokenize(self, tokens: Sequence[int]) -> str:
-        return b"".join(map((await self.pieces(tokens)).__getitem__, tokens)).decode(errors="replace")
+        return (await self.text.detokenize(tokens)).decode(errors="replace")
 
     async def infill(self, request: Infill) -> InfillPrompt:
         self.check_generates()

@@ -1,12 +1,11 @@
 """The request path of an embedder or a reranker: from inputs to a vector for each."""
 
-import asyncio
 import struct
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from expertd.engine.client.generations import Generation
 from expertd.engine.protocol.config import Pooling
@@ -15,7 +14,7 @@ from expertd.engine.protocol.text import BadInput
 from expertd.engine.protocol.tokens import Mixed, Pairs, Tokenize
 from expertd.server.api.core.exceptions import GenerationFailed, InputTooLong
 from expertd.server.api.core.inference import MOST_CHARS, USUAL_CHARS, Inference
-from expertd.server.api.core.replies.delivery import until_disconnect
+from expertd.server.api.core.replies.delivery import while_connected
 from expertd.server.limits import text_chars
 from expertd.server.monitoring.request_metrics import Meter
 
@@ -109,16 +108,10 @@ class VectorRun:
         self._inference.admission.check_backlog(engine.load.running + engine.load.waiting)
         embed = Embed(tuple(self._lengths), dimensions, normalize)
         generation = engine.submit(Generate(prompt, 0, embed=embed))
-        reading = asyncio.create_task(_vectors(generation))
-        watching = asyncio.create_task(until_disconnect(self._request.receive))
         try:
-            await asyncio.wait((reading, watching), return_when=asyncio.FIRST_COMPLETED)
-            if not reading.done():
-                raise ClientDisconnect
+            vectors = await while_connected(self._request.receive, _vectors(generation))
         finally:
-            for pending in (generation, reading, watching):
-                pending.cancel()
-        vectors = reading.result()
+            generation.cancel()
         self._meter.embedded(len(prompt))
         return Embedded(vectors, len(prompt))
 

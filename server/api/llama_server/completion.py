@@ -144,23 +144,23 @@ class NativeReply:
     def __init__(
         self, run: InferenceRun, request: NativeRequest, prompts: list[str], truncated: bool
     ) -> None:
-        self._job, self._request, self._prompts, self._truncated = run, request, prompts, truncated
+        self._run, self._request, self._prompts, self._truncated = run, request, prompts, truncated
 
     def response(self) -> Response:
         if self._request.stream:
-            return EventStream(self._job, self._events(), lambda fault: event(llama_envelope(fault)))
-        return WholeReply(self._job, self._whole)
+            return EventStream(self._run, self._events(), lambda fault: event(llama_envelope(fault)))
+        return WholeReply(self._run, self._whole)
 
     def _whole(self, answers: list[Answer]) -> Any:
         results = []
-        for choice, answer in zip(self._job.choices, answers, strict=True):
+        for choice, answer in zip(self._run.choices, answers, strict=True):
             tokens = choice.tokens.tolist() if self._request.return_tokens else []
             part = self._part(choice.index, answer.content, tokens, answer.logprobs)
             results.append(self._last(part, answer.reason, "\n" in answer.content))
         return results if len(results) > 1 else results[0]
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
-        run = self._job
+        run = self._run
         sent = dict.fromkeys(range(len(run.choices)), 0)  # tokens, of each choice that has yet to end
         with_line = set()
         while not run.done:
@@ -180,7 +180,7 @@ class NativeReply:
                 yield event(self._last(self._part(index, "", [], ()), update.reason, index in with_line))
 
     def _part(self, index: int, text: str, tokens: list[int], logprobs: Sequence[Logprob]) -> Json:
-        choice = self._job.choices[index]
+        choice = self._run.choices[index]
         return {
             "index": index,
             "content": text,
@@ -193,11 +193,11 @@ class NativeReply:
         }
 
     def _last(self, part: Json, reason: Reason | None, has_new_line: bool) -> Json:
-        choice = self._job.choices[part["index"]]
+        choice = self._run.choices[part["index"]]
         settings = {"n_predict": choice.request.max_tokens, "stop": choice.prompt.stop}
         last = part | {
             "stop": True,
-            "model": self._job.model_name,
+            "model": self._run.model_name,
             "generation_settings": choice.request.sampling | settings,
             "prompt": self._prompts[choice.index // self._request.n],
             "has_new_line": has_new_line,

@@ -39,7 +39,7 @@ async def tokenize(body: TokenizeRequest, inference: CurrentInference, meter: Cu
     (tokens,) = await inference.tokenize(
         Tokenize([body.content], "content", body.add_special, body.parse_special)
     )
-    pieces = await inference.pieces(tokens) if body.with_pieces else {}
+    pieces = await inference.text.pieces(tokens) if body.with_pieces else {}
     items = ({"id": token, "piece": _shown(pieces[token])} if pieces else token for token in tokens)
     meter.counted(len(tokens))
     return list_response(meter.id, items, _TOKENS_AT_ONCE, b'{"tokens":', b"}")

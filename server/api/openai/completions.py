@@ -93,9 +93,7 @@ async def _before(suffix: str, raw: Raw, inference: Inference) -> Raw:
 
 
 async def _echo(text: TextHelper, raw: Raw, tokens: list[int]) -> Echo:
-    ids = list(set(tokens))
-    pieces = dict(zip(ids, await text.pieces(ids), strict=True))
-    spelled = b"".join(map(pieces.__getitem__, tokens))
+    spelled = await text.detokenize(tokens)
     if isinstance(raw.prompt, str):
         return Echo(raw.prompt, len(raw.prompt) - _characters(spelled))
     return Echo(spelled.decode(errors="replace"))

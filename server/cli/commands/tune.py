@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    client, wanted = _connect(args), getattr(args, "job", None)
+    client, wanted = _connect(args), args.job
     if wanted == "last":
         wanted = _last_job(client)
     if wanted and not args.apply:  # someone else's job, which Ctrl-C leaves running
@@ -84,12 +84,12 @@ def _job_id(text: str) -> str:
 def _connect(args: argparse.Namespace) -> "AdminClient":
     from expertd.server.cli.admin_client import AdminClient
 
-    given = {name: value for name in _SETTINGS if (value := getattr(args, name, None))}
+    given = {name: value for name in _SETTINGS if (value := getattr(args, name))}
     settings = load_settings(argparse.Namespace(**given))
     host = settings.host.strip("[]")
     host = _EVERY_ADDRESS.get(host, host)
     url = args.url or f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
-    return AdminClient(url, _admin_key(settings).strip(), getattr(args, "model", None))
+    return AdminClient(url, _admin_key(settings).strip(), args.model)
 
 
 def _admin_key(settings: Settings) -> str:

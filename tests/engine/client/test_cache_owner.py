@@ -39,7 +39,7 @@ async def crash(engine):
 async def test_the_way_back_from_no_cache_is_open_after_the_driver_has_spent_some_margin(card):
     await card.leave_room(5)
     async with running(card.model, **ON_CARD) as engine:
-        controller, automatic = CacheController(engine, engine.config), engine.cache
+        controller, automatic = CacheController(engine), engine.cache
         assert automatic.size_mib == 5
         await ask(engine, text(1, 8))
         async with controller.trial():
@@ -51,7 +51,7 @@ async def test_the_way_back_from_no_cache_is_open_after_the_driver_has_spent_som
 async def test_another_model_ends_a_trial_only_if_it_needs_its_memory(card):
     await card.leave_room(7)
     async with running(card.model, **ON_CARD | FLAGS) as engine:
-        controller, old, tried = CacheController(engine, engine.config), engine.cache, CacheSettings(5, 0.9)
+        controller, old, tried = CacheController(engine), engine.cache, CacheSettings(5, 0.9)
         async with controller.trial():
             await controller.try_out(tried)
             for limit_mib in (6, None):
@@ -64,7 +64,7 @@ async def test_another_model_ends_a_trial_only_if_it_needs_its_memory(card):
 async def test_where_the_old_size_is_gone_the_largest_that_fits_comes_back(card, caplog):
     await card.leave_room(7)
     async with running(card.model, **ON_CARD) as engine:
-        controller = CacheController(engine, engine.config)
+        controller = CacheController(engine)
         async with controller.trial():
             await controller.try_out(NO_CACHE)
             await card.leave_room(-1)  # less than none, since what is promised to the buffers is still free
@@ -86,7 +86,7 @@ async def test_memory_that_another_program_frees_can_be_used(card):
 
 async def test_a_trials_setting_is_never_a_fallback(card):
     async with running(card.model, **ON_CARD | FLAGS) as engine:
-        controller = CacheController(engine, engine.config)
+        controller = CacheController(engine)
         async with controller.trial():
             await controller.try_out(NO_CACHE)
             await ask(engine, text(1, 8))
@@ -97,7 +97,7 @@ async def test_a_trials_setting_is_never_a_fallback(card):
 
 async def test_a_deadly_trial_is_not_blamed_on_the_operators_setting(card):
     async with running(card.model, **ON_CARD | FLAGS) as engine:
-        controller = CacheController(engine, engine.config)
+        controller = CacheController(engine)
         await controller.override({"size_mib": 3}, lambda: None)
         for _ in range(recovery.STRIKES):
             async with controller.trial():
@@ -147,15 +147,13 @@ async def test_a_model_that_no_longer_fits_wakes_with_a_cache_and_says_so(card, 
 @pytest.mark.parametrize(("flexible", "size_mib"), [(False, 4), (True, 6)])
 async def test_a_saved_size_yields_to_a_flag_unless_that_is_flexible(card, flexible, size_mib):
     async with running(card.model, **ON_CARD, moe_cache_mib=4, moe_cache_flexible=flexible) as engine:
-        await CacheController(engine, engine.config).start_from(
-            SavedResult(size_mib=6, cpu_share=0.2, policy=CLASSLRU)
-        )
+        await CacheController(engine).start_from(SavedResult(size_mib=6, cpu_share=0.2, policy=CLASSLRU))
         assert engine.cache == CacheSettings(size_mib, 0.2)
 
 
 async def test_a_trial_that_nothing_ends_has_a_deadline(card):
     async with running(card.model, **ON_CARD | FLAGS) as engine:
-        controller = CacheController(engine, engine.config, trial_seconds=0.2)
+        controller = CacheController(engine, trial_seconds=0.2)
         with pytest.raises(UserError, match=r"on trial for 0\.2 seconds"):
             async with controller.trial():
                 await controller.try_out(NO_CACHE)
@@ -193,7 +191,7 @@ class Walk:
 
     def __init__(self, seed, engine, card, wanted):
         self.random, self.engine, self.card, self.wanted = random.Random(seed), engine, card, wanted
-        self.controller, self.room, self.deaths = CacheController(engine, engine.config), card.room, 0
+        self.controller, self.room, self.deaths = CacheController(engine), card.room, 0
         self.job, self.verdict = None, None
 
     def settings(self):

@@ -1,8 +1,8 @@
 import pytest
 
 from bench.synthetic import END_OF_TEXT, IM_START, write_model
-from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.text import Raw
+from tests.engine.dialects import text_helper
 
 pytestmark = pytest.mark.anyio
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.anyio
 )
 async def test_overrides_reach_the_tokenizer_of_a_split_model(tmp_path, overrides, opening):
     model = write_model(tmp_path / "model.gguf", "tiny", split=2, sparse=True)
-    helper = TextHelper([model], override_kv=tuple(f"tokenizer.ggml.{each}" for each in overrides))
+    helper = text_helper(model, override_kv=tuple(f"tokenizer.ggml.{each}" for each in overrides))
     await helper.start()
     try:
         assert (await helper.prepare(Raw("a"))).tokens == [*opening, ord("a")]

@@ -90,7 +90,7 @@ async def test_turn_starts_are_where_later_requests_branch(path):
     messages = [turn("system", "S"), turn("user", "first"), turn("assistant", "A"), turn("user", "last")]
     async with running(path, template(QWEN)) as helper:
         prompt = await helper.prepare(Chat(messages))
-        rests = [b"".join(await helper.pieces(prompt.tokens[start:])) for start in prompt.turn_starts]
+        rests = [await helper.detokenize(prompt.tokens[start:]) for start in prompt.turn_starts]
     expected = [b"<|im_start|>user\nfirst", b"<|im_start|>user\nlast", b"<|im_start|>assistant\n"]
     assert [rest.split(b"<|im_end|>")[0] for rest in rests] == expected
 

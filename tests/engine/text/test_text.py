@@ -126,7 +126,7 @@ async def test_the_request_that_every_crash_comes_with_is_blamed(path):
     async with running(path, HANGS_ON_REQUEST + template(QWEN)) as helper:
         suspect = asyncio.create_task(helper.prepare(HANGING))
         while not suspect.done():
-            assert await helper.pieces([ord("a")]) == [b"a"]
+            assert await helper.detokenize([ord("a")]) == b"a"
             os.kill(pid := helper.pid, signal.SIGKILL)
             await until(lambda: helper.pid != pid)
             await asyncio.wait([suspect], timeout=0.1)

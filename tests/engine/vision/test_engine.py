@@ -11,10 +11,10 @@ import pytest
 
 from bench.models.pictures import picture, text_part
 from bench.synthetic import TILE_TOKENS, write_model, write_projector
-from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.config import DraftConfig, Emulation, Vision
 from expertd.engine.protocol.messages import Failed, Token
 from expertd.engine.protocol.text import Chat, ImageFile
+from tests.engine.dialects import text_helper
 from tests.engine.engines import TOLERANCE, ask, assert_same, finish, running, submit, text, untied
 from tests.tools import paused
 
@@ -59,7 +59,7 @@ class Seeing:
 
 @asynccontextmanager
 async def seeing(model, vision, **settings):
-    await (helper := TextHelper([model], vision=vision)).start()
+    await (helper := text_helper(model, vision=vision)).start()
     try:
         async with running(model, vision=vision, **settings) as engine:
             yield Seeing(engine, helper)

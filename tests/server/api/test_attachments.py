@@ -104,7 +104,7 @@ async def test_no_url_is_fetched_unless_hosts_are_allowed():
         host.setblocking(False)
         part = Attachment(type="input_image", image_url=f"http://127.0.0.1:{host.getsockname()[1]}/a.png")
         with pytest.raises(BadInput, match="--image-hosts"):
-            await Attachments(Limits(), sees=True).read(Chat([said("user", [part])]), "id")
+            await Attachments(Limits(), sees=True, hosts=()).read(Chat([said("user", [part])]), "id")
         with pytest.raises(BlockingIOError):
             host.accept()
 
@@ -117,7 +117,9 @@ def test_percent_escapes_take_little_more_memory_than_their_text(shift):
     )
     tracemalloc.start()
     try:
-        chat = asyncio.run(Attachments(Limits()).read(Chat([{"role": "user", "content": [part]}]), "id"))
+        chat = asyncio.run(
+            Attachments(Limits(), False, ()).read(Chat([{"role": "user", "content": [part]}]), "id")
+        )
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -11,12 +11,12 @@ import psutil
 import pytest
 
 from expertd.engine.client.supervisor import Engine
-from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.config import MIB, CacheSettings, Emulation
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
 from expertd.tuning.jobs import analyst, autotune, run
 from expertd.tuning.jobs.analyst import Analyst
+from expertd.tuning.jobs.controller import TRIAL_SECONDS
 from expertd.tuning.jobs.job import Job, SavedResult
 from expertd.tuning.jobs.offer import CannotApply
 from expertd.tuning.jobs.tuner import MOST_UNFINISHED, QueueFull, Tuner
@@ -24,6 +24,7 @@ from expertd.tuning.reports import summary
 from expertd.tuning.reports.report import Comparison, NeedsProbes, Report
 from expertd.tuning.routing_log.writer import RoutingLog
 from tests.engine.cards import ON_CARD, eventually, fall_asleep
+from tests.engine.dialects import text_helper
 from tests.engine.engines import ask, running, set_cache, text
 from tests.tuning.reports.made_up import made_up_job, made_up_report
 
@@ -46,12 +47,12 @@ def tuning(synthetic, tmp_path, monkeypatch):
     @asynccontextmanager
     async def tuning(mode="off", interval=3600, logged=True, **settings):
         model, routing = synthetic("tiny"), []
-        log, helper = RoutingLog(tmp_path / "routing", "tiny", 64 * MIB), TextHelper([model])
+        log, helper = RoutingLog(tmp_path / "routing", "tiny", 64 * MIB), text_helper(model)
         await helper.start()
         async with running(model, log.append, **SLOW_LINK | settings) as engine:
             engine.routing_listeners.append(routing.append)
             tuner = Tuner(
-                engine, helper, engine.config, tmp_path, "tiny", log if logged else None, mode, interval
+                engine, helper, tmp_path, "tiny", log if logged else None, mode, interval, TRIAL_SECONDS
             )
             try:
                 await tuner.start()

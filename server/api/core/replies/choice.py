@@ -44,13 +44,7 @@ class Update:
 
 class Choice:
     def __init__(
-        self,
-        index: int,
-        prompt: Prompt,
-        request: Generate,
-        text: TextHelper,
-        meter: Meter,
-        stream: bool = True,
+        self, index: int, prompt: Prompt, request: Generate, text: TextHelper, meter: Meter, stream: bool
     ) -> None:
         """Without `stream`, all of the text comes in the last update, read once from the whole reply."""
         self.index = index
@@ -152,8 +146,9 @@ class Choice:
         self.generated += tokens
 
     async def _score(self, tokens: list[Token]) -> list[Logprob]:
-        ids = list({token.token for token in tokens} | {rival for token in tokens for rival, _ in token.top})
-        pieces = dict(zip(ids, await self._text.pieces(ids), strict=True))
+        pieces = await self._text.pieces(
+            [token.token for token in tokens] + [rival for token in tokens for rival, _ in token.top]
+        )
 
         def score(token: int, logprob: float | None, top: Sequence[tuple[int, float]] = ()) -> Logprob:
             finite = LOWEST_LOGPROB if logprob is None else max(LOWEST_LOGPROB, logprob)

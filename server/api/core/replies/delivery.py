@@ -5,16 +5,17 @@ import json
 import logging
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
+from contextlib import aclosing, suppress
 from functools import partial
 from itertools import accumulate, chain, islice
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from fastapi.responses import Response, StreamingResponse
 from pydantic import BaseModel
 from pydantic_core import to_json
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from expertd.engine.protocol.text import Json
@@ -22,6 +23,8 @@ from expertd.server.api.core.exceptions import Fault, fault_of
 from expertd.server.api.core.replies.run import Answer, InferenceRun
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _ITEMS_AT_ONCE = 128  # of a long list in a whole reply: the streams wait while they are written
 _GAP = secrets.token_hex(16)
@@ -112,19 +115,25 @@ class _Delivery(Response, ABC):
     async def deliver(self, scope: Scope, receive: Receive, send: Send) -> None: ...
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        delivering = asyncio.create_task(self.deliver(scope, receive, send))
-        watching = asyncio.create_task(until_disconnect(receive))
-        try:
-            await asyncio.wait((delivering, watching), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            watching.cancel()
-            delivering.cancel()
-        await asyncio.wait((delivering,))
-        if not delivering.cancelled():
-            delivering.result()
+        with suppress(ClientDisconnect):
+            await while_connected(receive, self.deliver(scope, receive, send))
 
 
-async def until_disconnect(receive: Receive) -> None:
+async def while_connected(receive: Receive, work: Coroutine[Any, Any, T]) -> T:
+    """If the client leaves first, it cancels the work and raises ClientDisconnect."""
+    working, watching = asyncio.create_task(work), asyncio.create_task(_until_disconnect(receive))
+    try:
+        await asyncio.wait((working, watching), return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        watching.cancel()
+        working.cancel()
+    await asyncio.wait((working,))
+    if working.cancelled():
+        raise ClientDisconnect
+    return working.result()
+
+
+async def _until_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 

@@ -9,9 +9,9 @@ import pytest
 
 from bench.models.pictures import picture
 from bench.synthetic import TILE_TOKENS, write_model, write_projector
-from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.config import DraftConfig, Emulation, Vision
 from expertd.engine.protocol.text import Chat, ImageFile
+from tests.engine.dialects import text_helper
 from tests.engine.engines import ask, assert_same, running, text
 
 pytestmark = pytest.mark.anyio
@@ -50,7 +50,7 @@ async def test_conversations_come_back_after_a_stop_with_their_checkpoints(synth
 async def test_an_image_and_a_draft_head_come_back_after_a_crash_and_a_sleep(tmp_path):
     model = write_model(tmp_path / "model.gguf", "tiny-mtp", extra_tokens=TILE_TOKENS)
     vision = Vision(write_projector(tmp_path / "mmproj.gguf", "tiny-mtp", "qwen2vl_merger"), max_tokens=256)
-    await (helper := TextHelper([model], vision=vision)).start()
+    await (helper := text_helper(model, vision=vision)).start()
     image = {"type": "image", "image": ImageFile(picture("red", (112, 72), marked=True))}
     first = await helper.prepare(Chat([{"role": "user", "content": [image]}]))
     await helper.stop()
