@@ -31,7 +31,9 @@ class Removal:
                 f"cannot delete {error.filename} ({error.strerror}): check its permissions"
             ) from None
         # huggingface_hub only logs some failures.
-        if left := next(filter(os.path.lexists, (*self.paths, *self._strategy.blobs)), None):
+        if left := next(
+            filter(os.path.lexists, (*self.paths, *self._strategy.blobs, *self._strategy.repos)), None
+        ):
             raise UserError(f"cannot delete {left}: check its permissions")
 
 
@@ -58,11 +60,12 @@ def plan_removal(spec: str) -> Removal:
 
     staying = unfinished.union(*(each.files.values() for each in snapshots)) - going
     unused = {_content(folder, path) for path in going} - {_content(folder, path) for path in staying}
+    whole_repo = bool(snapshots and not staying)
     strategy = hf.DeleteCacheStrategy(
         expected_freed_size=_freed(folder, unused),
         files=frozenset(going),
-        blobs=frozenset(unused - going),
-        repos=frozenset({folder} if snapshots and not staying else ()),
+        blobs=frozenset(() if whole_repo else unused - going),
+        repos=frozenset({folder} if whole_repo else ()),
         refs=frozenset(),
         snapshots=frozenset(),
         cache_dir=folder.parent,

@@ -117,13 +117,13 @@ def test_rm_of_a_repo_takes_its_unfinished_downloads_and_spares_a_fork(cache):
     assert not list(cache.rglob("*.incomplete"))
 
 
-def test_a_damaged_repo_is_listed_and_removed(cache):
+def test_a_damaged_repo_is_listed_and_removed(cache, caplog):
     folder = put(cache, "acme/m", "m-Q8_0.gguf", "m-Q4_0.gguf")
     next(folder.rglob("m-Q4_0.gguf")).resolve().unlink()
     (folder / "refs" / "v1").write_text("e" * 40)
     assert names() == ["acme/m:Q8_0"]
     rm("acme/m:Q8_0", "-y")
-    assert not folder.exists()
+    assert not folder.exists() and not caplog.records
 
 
 def test_a_repo_that_cannot_be_read_stops_only_itself(cache, monkeypatch):
