@@ -30,10 +30,15 @@ class Sampler:
         windows = {name: tokens if 0 <= tokens < longest else longest for name, tokens in asked.items()}
         history = prompt[-max(1, *windows.values()) :]
         self._native = bridge.call("sampler_open", model, sampling=sampling | windows, history=history)
+        arguments = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.POINTER(ctypes.c_char_p)
+        self._sample = bridge.function("sampler_sample", ctypes.c_int32, *arguments)
+        self._error = ctypes.c_char_p()
 
     def sample(self, context: Any, index: int) -> int:
         """Picks a token from the logits of the last batch's entry `index`, and accepts it."""
-        token: int = bridge.call("sampler_sample", self._native, context, index=index)
+        token: int = self._sample(self._native, context, index, self._error)
+        if token < 0:
+            raise bridge.NativeError((self._error.value or b"").decode(errors="replace"))
         return token
 
     def close(self) -> None:

@@ -145,9 +145,10 @@ EXPERTD_API const char * expertd_sampler_open(const llama_model * model, const c
     });
 }
 
-EXPERTD_API const char * expertd_sampler_sample(common_sampler * sampler, llama_context * context, const char * request) {
-    return expertd::reply(request, [&](const common_json & body) {
-        const llama_token token = common_sampler_sample(sampler, context, body.at("index").get<int>());
+// Without JSON, since the device waits for it. On a failure it returns -1, and `error` lives until the next one.
+EXPERTD_API llama_token expertd_sampler_sample(common_sampler * sampler, llama_context * context, int index, const char ** error) {
+    try {
+        const llama_token token = common_sampler_sample(sampler, context, index);
         // Accepting an end token that the grammar forbids would abort the process.
         const auto * candidates = common_sampler_get_candidates(sampler, /* do_sort = */ false);
         if (candidates->data[candidates->selected].logit == -INFINITY) {
@@ -155,7 +156,11 @@ EXPERTD_API const char * expertd_sampler_sample(common_sampler * sampler, llama_
         }
         common_sampler_accept(sampler, token, /* is_generated = */ true);
         return token;
-    });
+    } catch (const std::exception & failure) {
+        thread_local std::string text;
+        *error = (text = failure.what()).c_str();
+        return -1;
+    }
 }
 
 EXPERTD_API void expertd_sampler_close(common_sampler * sampler) {
