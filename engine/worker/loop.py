@@ -141,7 +141,8 @@ class Worker:
                 self._scheduler.abandon(batch)
                 self._reporter.scheduled(None)
                 return
-            self._scheduler.deliver_scores(batch, self._runner.score(batch))
+            if batch.phase == "prefill":
+                self._scheduler.deliver_scores(batch, self._runner.score(batch))
             self._scheduler.deliver(batch, results, cost.stats)
             self._hot_set.stepped()
             self._reporter.delivered(batch, cost._replace(other_seconds=clock() - began - cost.seconds))
@@ -177,6 +178,8 @@ class Worker:
             self._drafter.observe(batch, results)
         drafted = sum(len(chunk.draft) for chunk in batch.chunks)
         rejected = drafted - sum(len(sampled[1:]) for sampled in results)
+        if not self._cache.layout:
+            return results, StepCost(seconds, stats, b"", False, rejected)
         lookups, retimed = self._cache.take_lookups(), self._cache.follow_timers()
         pipelined = self._counters.totals().pipelined_bytes > piped
         return results, StepCost(seconds, stats, lookups, retimed, rejected, pipelined=pipelined)

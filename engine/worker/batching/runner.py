@@ -97,9 +97,8 @@ class Runner:
     def _fill(self, batch: Batch) -> list[int]:
         """Returns where each chunk's last token went. Its draft follows."""
         llama.llama_batch_ext_clear(self._batch)
-        position = llama.llama_pos()
-        pointer: Any = ctypes.pointer(position)
-        outputs = []
+        position, outputs = llama.llama_pos(), []
+        pointer: Any = ctypes.byref(position)
         for chunk in batch.chunks:
             for at, token in enumerate(chunk.with_draft, chunk.position):
                 index = llama.llama_batch_ext_add_token(self._batch, chunk.sequence, token)

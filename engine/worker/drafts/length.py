@@ -9,7 +9,7 @@ HALF_LIFE = 32  # steps
 PRIOR = 0.8  # the acceptance to expect with no evidence; it weighs as much as one token
 TRIAL_EVERY = 32  # steps
 LEAST_WEIGHT = 0.2  # of a new measurement in a step's cost
-# Each change of batch size rebuilds llama.cpp's graph and CUDA's, so lengths are few and change seldom.
+# Only the graphs of the last few batch sizes are kept, so lengths are few and change seldom.
 RUNGS = (0, 1, 2, 3, 7, 15)
 WORTH_A_CHANGE = 1.02
 
