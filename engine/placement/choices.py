@@ -31,7 +31,6 @@ from expertd.engine.protocol.placement import (
 )
 
 DEFAULT_BATCH = 2048
-DEFAULT_UBATCH = EngineConfig.min_ubatch_size
 LARGEST_CHUNK = 12_288
 LARGEST_DRAFTED_CHUNK = 4096  # for a head that keeps several layers' state for each token of a batch
 PINNABLE = 0.8  # of the RAM: the system cannot take pinned memory back when it runs short
@@ -184,11 +183,11 @@ def with_pinning(placement: Placement, pinned: float) -> Placement:
     return replace(placement, cache=cache, pinned_part=float(pinned), reasons=reasons)
 
 
-def with_prefetch(placement: Placement, config: EngineConfig, device: Device) -> Placement:
-    """Only for pageable experts: a pinned upload already runs beside the CPU's work."""
-    if placement.mostly_pinned or device.remote or "background-admission" in config.disable:
-        return placement
-    terms = replace(placement.cache.terms, admission_cost=FIRST_PREFETCH_COST)
+def with_link_work(placement: Placement, config: EngineConfig, device: Device) -> Placement:
+    """What the link does beside whole misses. The engine's timers then decide how much of it pays."""
+    prefetches = not device.remote and "background-admission" not in config.disable
+    divides = placement.pinned and "divided-misses" not in config.disable
+    terms = replace(placement.cache.terms, admission_cost=FIRST_PREFETCH_COST * prefetches, divides=divides)
     return replace(placement, cache=replace(placement.cache, terms=terms))
 
 

@@ -29,7 +29,7 @@ LAYER_READERS = {
 
 @dataclass(frozen=True)
 class ValueTerms:
-    """What the `value` policy weighs. The engine keeps the first and the last up to date by itself."""
+    """What the `value` policy weighs. The engine keeps the costs and `divides` up to date by itself."""
 
     upload_cost: float = 2.0  # the time to upload an expert, over the CPU's time to compute it
     overlap: float = 0.0  # how far the two run side by side, from 0 to 1
@@ -38,6 +38,7 @@ class ValueTerms:
     margin_per_use: float = 0.35  # the margin grows by this part for each use that the victim has
     device_cost: float = 0.0  # the device's time to compute an expert, over the CPU's
     admission_cost: float = 0.0  # what an upload in the background adds to a step, likewise; 0 for none
+    divides: bool = False  # the link takes a part of one of the CPU's misses
 
 
 @dataclass(frozen=True, eq=False)

@@ -78,6 +78,12 @@ class Totals(NamedTuple):
     prefetch_wait_ns: int = 0  # for which a lookup waited for such an upload
     contended_bytes: int = 0  # of share_bytes, those computed while one was under way
     contended_ns: int = 0
+    divided_bytes: int = 0  # of decode_upload_bytes, the device's parts of misses that the CPU had too
+    overlapped_bytes: int = 0  # of share_bytes, others that were computed beside their own layer's uploads
+    overlapped_ns: int = 0
+    overlapping_bytes: int = 0  # those uploads
+    timed_device_bytes: int = 0  # experts that the device computed in the lookups that were timed
+    timed_device_ns: int = 0
 
 
 class Decoding(NamedTuple):

@@ -1,7 +1,7 @@
 """The routing that the engine reports: checkpoints of the cache, and the steps between them."""
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 
 from expertd.engine.protocol.config import CacheSettings
@@ -11,7 +11,6 @@ from expertd.engine.protocol.counters import CacheStats
 # experts in turn, or only the distinct experts where the batch is too large for any cache and is not split.
 # native/cache/policy/layout.h has all the flags.
 LOOKUP = struct.Struct("<4H")
-NO_CPU_PART = 1  # flag: a share was set, and the graph had no part for it
 MAX_CACHED_BATCH = 32  # tokens
 
 
@@ -28,6 +27,7 @@ class Group:
     device_host_bytes: int
     alignment: int
     tensor_bytes: tuple[int, ...]  # of one expert
+    n_parts: int = field(default=1, compare=False)  # equal ones, into which its neurons can be divided
 
     @property
     def expert_bytes(self) -> int:

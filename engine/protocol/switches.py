@@ -12,6 +12,8 @@ Feature = Literal[
     "kv-gathering",  # attention that takes no list of cells still leaves out idle conversations
     "shared-slots",  # a looped model's passes share an expert's slot
     "split-batches",  # the CPU and the link share the misses of a prompt's batch
-    "background-admission",  # the CPU computes a pageable miss, and a thread uploads it for later
+    "divided-misses",  # the CPU and the link each take some of one miss's neurons
+    "side-uploads",  # a batch's last matrices are uploaded while its first are multiplied
+    "background-admission",  # the CPU computes a miss, and a thread uploads it for later
     "window-slices",  # a long chunk attends to a sliding window in slices
 ]

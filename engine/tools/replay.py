@@ -24,7 +24,7 @@ _COUNTS = ("layer", "n_tokens", "n_ids", "hits", "uploads", "cpu")
 OUTCOME = np.dtype(
     [
         *((name, "<u2") for name in _COUNTS),
-        *(("path", "u1"), ("filling", "?"), ("cpu_rows", "<u2"), ("later", "<u2")),
+        *(("path", "u1"), ("filling", "?"), ("cpu_rows", "<u2"), ("later", "<u2"), ("device_parts", "<u2")),
     ]
 )
 
@@ -90,6 +90,15 @@ def expert_bytes(layout: Layout) -> NDArray[np.int64]:
     return sizes
 
 
+def divided_bytes(layout: Layout, outcomes: NDArray[Any]) -> NDArray[np.int64]:
+    """By lookup: the part of one of the CPU's misses that goes over the link."""
+    parts = np.zeros(layout.n_layer, np.int64)
+    for group in layout.groups:
+        parts[list(group.layers)] = group.expert_bytes // group.n_parts
+    divided: NDArray[np.int64] = parts[outcomes["layer"]] * outcomes["device_parts"]
+    return divided
+
+
 def total(
     records: Iterable[CacheCheckpoint | Step], settings: CacheSettings | None = None, skip_tokens: int = 0
 ) -> ReplayTotals:
@@ -142,5 +151,6 @@ def _add(totals: ReplayTotals, layout: Layout, outcomes: NDArray[Any]) -> None:
     totals.hits += int((outcomes["hits"] * served).sum())
     totals.misses += int(uploads.sum() + cpu_misses.sum())
     totals.cpu_misses += int(cpu_misses.sum())
-    totals.uploaded_bytes += int((uploads + outcomes["later"]) @ size)
-    totals.cpu_bytes += int((outcomes["cpu"] * (outcomes["path"] != Route.SPLIT)) @ size)
+    divided = int(divided_bytes(layout, outcomes).sum())
+    totals.uploaded_bytes += int((uploads + outcomes["later"]) @ size) + divided
+    totals.cpu_bytes += int((outcomes["cpu"] * (outcomes["path"] != Route.SPLIT)) @ size) - divided

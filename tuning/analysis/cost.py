@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from expertd.engine.protocol.config import GIB
 from expertd.engine.protocol.routing import Layout, Step
-from expertd.engine.tools.replay import Route, expert_bytes
+from expertd.engine.tools.replay import Route, divided_bytes, expert_bytes
 
 Floats = NDArray[np.float64]
 
@@ -86,11 +86,12 @@ class Work:
 def describe(layout: Layout, steps: Sequence[Step], outcomes: NDArray[Any], step: NDArray[np.intp]) -> Work:
     sizes, size_class = np.unique(expert_bytes(layout), return_inverse=True)
     key = size_class[outcomes["layer"]]
-    for name in ("path", "n_tokens", "hits", "uploads", "cpu", "cpu_rows", "later"):
+    for name in ("path", "n_tokens", "hits", "uploads", "cpu", "cpu_rows", "later", "device_parts"):
         key = key * (int(outcomes[name].max(initial=0)) + 1) + outcomes[name]
     _, example, kind = np.unique(key, return_index=True, return_inverse=True)
     kinds = outcomes[example]
     gib = sizes[size_class[kinds["layer"]]] / GIB
+    divided = divided_bytes(layout, kinds) / GIB
     experts = kinds["hits"] + kinds["uploads"] + kinds["cpu"]
     split = kinds["path"] == Route.SPLIT
     rows = kinds["n_tokens"].astype(float) * layout.n_used
@@ -105,8 +106,8 @@ def describe(layout: Layout, steps: Sequence[Step], outcomes: NDArray[Any], step
         kind=kind,
         route=kinds["path"],
         hit_gib=kinds["hits"] * gib,
-        upload_gib=kinds["uploads"] * gib,
-        cpu_gib=kinds["cpu"] * gib,
+        upload_gib=kinds["uploads"] * gib + divided,
+        cpu_gib=kinds["cpu"] * gib - divided,
         extra_rows=extra_rows,
         cpu_extra_rows=np.where(split, cpu_extra_rows, extra_rows),
         prefetched_gib=kinds["later"] * gib,

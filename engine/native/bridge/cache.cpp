@@ -29,6 +29,7 @@ cache_layout read_layout(const common_json & json) {
             group.at("device_host_bytes").get<uint64_t>(),
             group.at("alignment").get<uint64_t>(),
             group.at("tensor_bytes").get<std::vector<size_t>>(),
+            group.at("n_parts").get<int>(),
         });
     }
     return layout;
@@ -47,6 +48,7 @@ common_json write_layout(const cache_layout & layout) {
             { "device_host_bytes", group.device_host_bytes },
             { "alignment", group.alignment },
             { "tensor_bytes", group.tensor_bytes },
+            { "n_parts", group.n_parts },
         });
     }
     return {
@@ -67,7 +69,7 @@ cache_settings read_settings(const common_json & args) {
         json.at("policy").get<std::string>(),
         { terms.at("upload_cost").get<float>(), terms.at("overlap").get<float>(), terms.at("half_life").get<float>(),
           terms.at("margin").get<float>(), terms.at("margin_per_use").get<float>(), terms.at("device_cost").get<float>(),
-          terms.at("admission_cost").get<float>() },
+          terms.at("admission_cost").get<float>(), terms.at("divides").get<bool>() },
         json.value("zero_slots", false),
     };
 }

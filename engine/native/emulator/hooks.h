@@ -3,13 +3,17 @@
 
 #include "ggml-backend.h"
 
+struct ggml_emulator_work {
+    double bytes, flops;
+};
+
 struct ggml_emulator_hooks {
     ggml_status (*compute)(ggml_backend_t, ggml_cgraph *);  // in place of any backend's own
     int64_t (*now_ns)();                                    // in place of the steady clock
     bool skip_weights;                                      // the loader reads none, and a job computes nothing
 
-    // Returns once the emulated CPU would have ended expertd's job on `n_experts` experts, with so many rows each.
-    void (*end_job)(int64_t start_ns, size_t expert_bytes, double flops_a_row, const int32_t * rows, size_t n_experts);
+    // Returns once the emulated CPU would have ended expertd's job on `n_experts` experts, and says how long that took.
+    int64_t (*end_job)(int64_t start_ns, const ggml_emulator_work * by_expert, size_t n_experts);
 
     // The timing mode has one thread, and these stand in for others. Otherwise they are null.
     // Runs a task at once, on a clock of its own that starts no earlier than asked, and returns its end.

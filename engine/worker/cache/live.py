@@ -11,8 +11,9 @@ from expertd.engine.protocol.config import CLASSLRU, GIB, VALUE, CacheSettings
 from expertd.engine.protocol.counters import Counters
 from expertd.engine.protocol.placement import Placement, Speeds
 from expertd.engine.protocol.routing import CacheCheckpoint, Layout
-from expertd.engine.worker.cache.timers import PrefetchTimer, PromptTimer, Timers
+from expertd.engine.worker.cache.timers import ContentionTimer, PromptTimer, Timers
 
+COSTS = ("upload_cost", "device_cost", "admission_cost")
 COST_DRIFT = 1.1  # `value` gets a new cost once the measured one is off by this factor
 COST_JUMP = 1.3  # or by this one within a window, since each new cost puts a checkpoint in the log
 
@@ -34,8 +35,8 @@ class ExpertCache:
         self.layout = find_layout(context)
         self.finds_share = False  # under classlru too, where nobody has chosen one
         self._timers = Timers(counters.stats(), placement.speeds, bridge.clock)
-        self._prefetches = PrefetchTimer(
-            counters.stats(), counters.totals(), placement.cache.terms.admission_cost, placement.speeds
+        self._contention = ContentionTimer(
+            counters.stats(), counters.totals(), placement.cache.terms, placement.speeds
         )
         self._counters = counters  # the engine writes to its memory from now on
         sizes = {"counters_size": Counters.size, "margin_mib": placement.margin_mib}
@@ -78,7 +79,8 @@ class ExpertCache:
         self._timers.read_prompt(*self._prompts.read())
         period_ended = self._timers.read_cpu(stats, self._test_cpu if adapts else lambda: 0)
         if window_ended := self._timers.read_link(stats):
-            self._prefetches.read(stats, self._counters.totals())
+            self._timers.read_device(totals := self._counters.totals())
+            self._contention.read(stats, totals)
         if not (period_ended or window_ended):
             return False
         if by_value and self._timers.cpu_share is not None:
@@ -101,11 +103,12 @@ class ExpertCache:
 
     def _as_timed(self, drift: float, with_share: bool) -> CacheSettings:
         """The very settings in force, unless the timers have moved away from them."""
-        settings, speeds, admission_cost = self.settings, self._timers.speeds, self._prefetches.cost
-        if _drifted(settings.terms.admission_cost, admission_cost, drift):
-            settings = replace(settings, terms=replace(settings.terms, admission_cost=admission_cost))
-        if speeds and _drifted(settings.terms.upload_cost, speeds.cpu_gibs / speeds.upload_gibs, drift):
-            settings = with_speeds(settings, speeds)
+        settings, speeds = self.settings, self._timers.speeds
+        old, new = settings.terms, (with_speeds(settings, speeds) if speeds else settings).terms
+        new = replace(new, admission_cost=self._contention.prefetch_cost, divides=self._contention.divides)
+        drifted = any(_drifted(getattr(old, cost), getattr(new, cost), drift) for cost in COSTS)
+        if drifted or new.divides != old.divides:
+            settings = replace(settings, terms=new)
         if speeds and with_share and _drifted(settings.cpu_share, automatic_share(speeds), drift):
             settings = replace(settings, cpu_share=automatic_share(speeds))
         return settings

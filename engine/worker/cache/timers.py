@@ -1,21 +1,39 @@
 """The machine's speeds, followed from the engine's own timers."""
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from expertd.engine.protocol.config import GIB
+from expertd.engine.protocol.config import GIB, ValueTerms
 from expertd.engine.protocol.counters import CacheStats, Counters, Totals
 from expertd.engine.protocol.placement import Speeds
 from expertd.engine.protocol.routing import Layout
 
-WINDOW_LOOKUPS = 2048  # at most about 30 of them are timed
+WINDOW_LOOKUPS = 2048  # 8 to 30 of them are timed
 MIN_SAMPLE_NS = 500_000
 NEW_WEIGHT = 0.3  # of one window, so that a disturbed one does not decide alone
 CPU_PERIOD = 0.2  # seconds
 CPU_WEIGHT = 0.5  # of one period: other programs take the cores at any moment, and give them back
+DEVICE_WEIGHT = 0.7  # of one window: nothing disturbs a device, and the test at start has other shapes
 TEST_PART = 0.02  # of the time, at most, goes to testing a CPU that gets no misses
-UNTIMED_COST = 0.1  # of an admission: the small copies that queue behind it
-RETRY = 0.97  # the cost falls by this in a window with no admission, so that one is timed again
+UNTIMED_COST = 0.1  # of an upload beside other work: the small copies that queue behind it
+RETRY = 0.97  # the cost falls by this in a window with no such upload, so that one is timed again
+FIRST_OVERLAP_COST = 0.5
+WORTH_DIVIDING = 0.9  # at 1, a byte on the link costs the CPU as much as it saves
+
+
+@dataclass
+class _Sample:
+    """Two counters, as they stood when a speed was last taken from them."""
+
+    size: int
+    ns: int
+
+    def take(self, size: int, ns: int) -> float:
+        """0 until they have grown by enough."""
+        if gibs := _gibs(size - self.size, ns - self.ns):
+            self.size, self.ns = size, ns
+        return gibs
 
 
 class Timers:
@@ -28,13 +46,16 @@ class Timers:
         self._period_ends = self._next_test = 0.0
         self._upload_gibs = probed.upload_gibs if probed else None
         self._cpu_gibs = probed.cpu_gibs if probed else None
+        self._device_gibs = probed.device_gibs if probed else None
+        self._link, self._device = _Sample(start.timed_bytes, start.timed_ns), _Sample(0, 0)
 
     @property
     def speeds(self) -> Speeds | None:
         """Once both have been seen."""
         if not (self._upload_gibs and self._cpu_gibs):
             return None
-        return replace(self._probed or Speeds(0, 0), upload_gibs=self._upload_gibs, cpu_gibs=self._cpu_gibs)
+        speeds = replace(self._probed or Speeds(0, 0), upload_gibs=self._upload_gibs, cpu_gibs=self._cpu_gibs)
+        return replace(speeds, device_gibs=self._device_gibs)
 
     def start_window(self, stats: CacheStats) -> None:
         """After a change, so that the share of the old setting is not taken for the new one's."""
@@ -45,10 +66,14 @@ class Timers:
         if stats.lookups - self._window.lookups < WINDOW_LOOKUPS:
             return False
         window, self._window = stats.minus(self._window), stats
-        self._upload_gibs = _follow(self._upload_gibs, _gibs(window.timed_bytes, window.timed_ns))
+        self._upload_gibs = _follow(self._upload_gibs, self._link.take(stats.timed_bytes, stats.timed_ns))
         if window.misses:
             self.cpu_share = window.cpu_misses / window.misses
         return True
+
+    def read_device(self, totals: Totals) -> None:
+        measured = self._device.take(totals.timed_device_bytes, totals.timed_device_ns)
+        self._device_gibs = _follow(self._device_gibs, measured, DEVICE_WEIGHT)
 
     def read_cpu(self, stats: CacheStats, test: Callable[[], float]) -> bool:
         """True when a period has ended. A CPU that seems too slow for any miss is tested, or it stays so."""
@@ -93,28 +118,43 @@ class PromptTimer:
         return _gibs(link.timed_bytes, link.timed_ns), device_gibs
 
 
-class PrefetchTimer:
-    """What an upload in the background adds to a step, over the CPU's time to compute that expert."""
+class ContentionTimer:
+    """What uploads cost the CPU's jobs beside them, over the CPU's time to compute as many bytes."""
 
-    def __init__(self, stats: CacheStats, totals: Totals, cost: float, probed: Speeds | None) -> None:
-        self.cost = cost  # 0 where there are none, and so it stays
+    def __init__(self, stats: CacheStats, totals: Totals, first: ValueTerms, probed: Speeds | None) -> None:
+        self.prefetch_cost = first.admission_cost  # 0 where there are none, and so it stays
+        self._overlap_cost = FIRST_OVERLAP_COST if first.divides else math.inf  # of a layer's own uploads
         self._stats, self._totals = stats, totals
         self._quiet_gibs = probed.cpu_gibs if probed else None
+
+    @property
+    def divides(self) -> bool:
+        """Not where the link only takes the RAM's bandwidth from the CPU."""
+        return self._overlap_cost < WORTH_DIVIDING
 
     def read(self, stats: CacheStats, totals: Totals) -> None:
         """Call it at the end of each window."""
         share, window = stats.minus(self._stats), Totals._make(map(int.__sub__, totals, self._totals))
         self._stats, self._totals = stats, totals
-        quiet = _gibs(share.share_bytes - window.contended_bytes, share.share_ns - window.contended_ns)
-        self._quiet_gibs = _follow(self._quiet_gibs, quiet)
-        if not self.cost or not self._quiet_gibs:
-            return
-        if not window.prefetched_bytes:
-            self.cost = max(UNTIMED_COST, self.cost * RETRY)
+        quiet_bytes = share.share_bytes - window.contended_bytes - window.overlapped_bytes
+        quiet_ns = share.share_ns - window.contended_ns - window.overlapped_ns
+        self._quiet_gibs = _follow(self._quiet_gibs, _gibs(quiet_bytes, quiet_ns))
+        if not self._quiet_gibs:
             return
         ns_a_byte = 1e9 / GIB / self._quiet_gibs
-        lost_ns = window.prefetch_wait_ns + max(0, window.contended_ns - window.contended_bytes * ns_a_byte)
-        self.cost += NEW_WEIGHT * (UNTIMED_COST + lost_ns / (window.prefetched_bytes * ns_a_byte) - self.cost)
+
+        def follow(cost: float, lost_ns: float, uploaded: int) -> float:
+            if not uploaded:
+                return max(UNTIMED_COST, cost * RETRY)
+            return cost + NEW_WEIGHT * (UNTIMED_COST + lost_ns / (uploaded * ns_a_byte) - cost)
+
+        if self.prefetch_cost:
+            slowed_ns = max(0, window.contended_ns - window.contended_bytes * ns_a_byte)
+            lost_ns = window.prefetch_wait_ns + slowed_ns
+            self.prefetch_cost = follow(self.prefetch_cost, lost_ns, window.prefetched_bytes)
+        if self._overlap_cost < math.inf:
+            slowed_ns = max(0, window.overlapped_ns - window.overlapped_bytes * ns_a_byte)
+            self._overlap_cost = follow(self._overlap_cost, slowed_ns, window.overlapping_bytes)
 
 
 def _gibs(size: int, ns: int) -> float:

@@ -17,8 +17,8 @@ from expertd.engine.placement.allocation import Use, together
 from expertd.engine.placement.choices import (
     place,
     uploads_prompts,
+    with_link_work,
     with_pinning,
-    with_prefetch,
     with_share,
 )
 from expertd.engine.placement.prefill import enlarge_chunk
@@ -256,7 +256,7 @@ def _settle(config: EngineConfig, machine: Machine, placement: Placement, model:
     sizes = [layer["each"] * layer["count"] for layer in layers]
     pinned = sum(size for size, layer in zip(sizes, layers, strict=True) if layer["pinned"])
     placement = with_pinning(placement, pinned / sum(sizes))
-    placement = with_prefetch(placement, config, machine.devices[layers[0]["device"]])
+    placement = with_link_work(placement, config, machine.devices[layers[0]["device"]])
     finds_share = placement.cache.size_mib and config.moe_cache_cpu_share is None
     if not (finds_share or placement.speeds):
         return placement

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from expertd.engine.placement.choices import (
     choose_share,
     place,
+    with_link_work,
     with_pinning,
-    with_prefetch,
     with_share,
 )
 from expertd.engine.protocol.config import GIB, MIB, UNLIMITED_MIB, EngineConfig
@@ -306,12 +306,13 @@ def test_pinning_that_failed_is_reported(pinned):
 
 
 @pytest.mark.parametrize(
-    ("pinned", "remote", "admits"), [(0, False, True), (1, False, False), (0, True, False)]
+    ("pinned", "remote", "expected"),
+    [(0, False, (True, False)), (1, False, (True, True)), (0, True, (False, False))],
 )
-def test_pageable_experts_are_admitted_in_the_background(pinned, remote, admits):
+def test_a_local_device_prefetches_and_divides_pinned_experts(pinned, remote, expected):
     placement, (device,) = with_pinning(placed(QWEN, machine(8)), pinned), machine(8, remote=remote).devices
-    placement = with_prefetch(placement, EngineConfig(()), device)
-    assert (placement.cache.terms.admission_cost > 0) == admits
+    terms = with_link_work(placement, EngineConfig(()), device).cache.terms
+    assert (terms.admission_cost > 0, terms.divides) == expected
 
 
 def test_unlimited_ram_for_conversations_is_what_is_left():

@@ -1,5 +1,6 @@
 #include "layers.h"
 
+#include "ggml-backend-impl.h"
 #include "ggml-cpp.h"
 #include "llama-model.h"
 #include "switches.h"
@@ -24,6 +25,16 @@ bool fit_the_same_slots(const std::vector<ggml_tensor *> & some, const std::vect
     });
 }
 
+// Into how many equal parts an expert's neurons can be cut: between blocks, and where the device takes a copy with gaps.
+int32_t count_parts(ggml_backend_t gpu, const ggml_tensor * down) {
+    const int64_t grain   = std::max<int64_t>(32, ggml_blck_size(down->type));
+    int32_t       n_parts = gpu->iface.set_tensor_2d_async ? 24 : 1;
+    while (n_parts > 1 && down->ne[0] % (n_parts * grain) != 0) {
+        --n_parts;
+    }
+    return n_parts;
+}
+
 // One group for each device and shape of experts. A looped model's later passes are in none: they use the first's slots.
 std::vector<group_layout> group_layers(const llama_model & model, const std::vector<ggml_backend_t> & gpus) {
     std::vector<group_layout>        groups;
@@ -44,7 +55,7 @@ std::vector<group_layout> group_layers(const llama_model & model, const std::vec
         });
         if (group == groups.end()) {
             const size_t alignment = ggml_backend_get_alignment(*gpu);
-            group = groups.insert(group, { device, int32_t(experts[0]->ne[2]), {}, 0, 0, 0, 0, alignment, {} });
+            group = groups.insert(group, { device, int32_t(experts[0]->ne[2]), {}, 0, 0, 0, 0, alignment, {}, count_parts(*gpu, experts.back()) });
             for (const ggml_tensor * matrix : experts) {
                 group->tensor_bytes.push_back(matrix->nb[2]);
             }

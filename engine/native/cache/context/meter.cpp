@@ -7,8 +7,8 @@
 namespace expertd {
 namespace {
 
-// A timed lookup waits for its uploads, so they do not overlap the CPU's part. Prime, to reach every layer.
-constexpr uint64_t sample_every = 61; // lookups
+// In a timed lookup the link, the device and the CPU take turns, so they are rare.
+constexpr size_t fewest_between_timed = 61, steps_between_timed = 7;
 
 bool starts_with(const char * text, std::string_view prefix) { return std::string_view(text).rfind(prefix, 0) == 0; }
 
@@ -36,6 +36,8 @@ void meter::attach(counters & shared, const cache_layout & layout) {
             recorded_[layer] = true;
         }
     }
+    // One more than whole steps have, to reach every layer.
+    timed_every_ = std::max(fewest_between_timed, steps_between_timed * std::count(recorded_.begin(), recorded_.end(), true) + 1);
 }
 
 const std::vector<uint16_t> & meter::take_lookups() {
@@ -54,19 +56,25 @@ void meter::planned(const lookup & asked, const decision & decided, const cache_
     const uint16_t flags = (settings.has_cpu_part() && !asked.cpu_part ? lookup_header::no_cpu_part : 0) |
                            (asked.more_passes ? lookup_header::more_passes : 0);
     record(asked.layer, asked.n_tokens, asked.ids, asked.n_tokens * asked.n_used, flags);
-    sample_start_ = 0;
-    if (++since_sample_ >= sample_every && !decided.uploads.empty()) {
-        since_sample_ = 0;
-        sample_start_ = now_ns();
-    }
 }
 
-void meter::uploaded(int32_t layer, size_t bytes, ggml_backend_t backend) {
-    add(layer, &cache_stats::decode_upload_bytes, bytes);
-    if (sample_start_) {
-        ggml_backend_synchronize(backend); // without it, a pinned upload is only queued
-        add(layer, &cache_stats::timed_ns, now_ns() - sample_start_);
-        add(layer, &cache_stats::timed_bytes, bytes);
+bool meter::wants_timing(bool uploads) {
+    const bool is_due = ++since_timed_ >= timed_every_ && uploads;
+    since_timed_      = is_due ? 0 : since_timed_;
+    return is_due;
+}
+
+void meter::shared(int32_t layer, size_t bytes, int64_t ns, size_t link_bytes, bool contended) {
+    add(layer, &cache_stats::share_splits, 1);
+    add(layer, &cache_stats::share_bytes, bytes);
+    add(layer, &cache_stats::share_ns, ns);
+    if (contended) {
+        counts_->contended_bytes += bytes;
+        counts_->contended_ns += ns;
+    } else if (link_bytes > 0) {
+        counts_->overlapped_bytes += bytes;
+        counts_->overlapped_ns += ns;
+        counts_->overlapping_bytes += link_bytes;
     }
 }
 

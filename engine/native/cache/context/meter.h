@@ -17,9 +17,13 @@ class meter {
     // The lookups since the last call. They stay valid until the next one.
     const std::vector<uint16_t> & take_lookups();
 
-    // Before and after a lookup's uploads are queued. The backend must be idle at the first.
+    // Call it once for each decode lookup. True now and then for one that `uploads`, whose parts should then be timed.
+    bool wants_timing(bool uploads);
+
     void planned(const lookup &, const decision &, const cache_settings &);
-    void uploaded(int32_t layer, size_t bytes, ggml_backend_t);
+
+    // The CPU's part of a lookup, beside so many bytes of that lookup's uploads, or `contended` by a prefetch.
+    void shared(int32_t layer, size_t bytes, int64_t ns, size_t link_bytes, bool contended);
 
     // A large batch is about to copy the experts of `weights` that `ids` names; `host_ids` is its data.
     void copying(const ggml_tensor * weights, const ggml_tensor * ids, const void * host_ids);
@@ -38,8 +42,7 @@ class meter {
     std::unique_ptr<counters> own_counts_ = std::make_unique<counters>();
     counters *                counts_     = own_counts_.get();
 
-    uint64_t since_sample_ = 0; // lookups
-    int64_t  sample_start_ = 0; // 0 unless this lookup's uploads are timed
+    size_t since_timed_ = 0, timed_every_ = 0; // lookups
 
     std::vector<bool>     recorded_; // by layer
     std::vector<uint16_t> lookups_;

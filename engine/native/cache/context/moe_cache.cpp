@@ -57,13 +57,13 @@ struct llama_moe_cache::impl {
             return banks;
         }
         for (const ggml_tensor * like : experts[group.layers[0]]) {
-            // A CUDA kernel may read into the spare slot at the end.
+            // The last slot is for the device's part of a divided miss.
             ggml_tensor * bank = ggml_new_tensor_3d(on.tensors.get(), like->type, like->ne[0], like->ne[1], n_slots + 1);
             ggml_format_name(bank, "moe_cache.%zu.%s", index, like->name);
             on.bytes += GGML_PAD(ggml_backend_buft_get_alloc_size(on.memory, bank), group.alignment);
             for (const int32_t layer : group.layers) {
                 const ggml_tensor * weights = experts[layer][banks.size()];
-                ggml_tensor *       view = ggml_view_3d(on.tensors.get(), bank, bank->ne[0], bank->ne[1], n_slots, bank->nb[1], bank->nb[2], 0);
+                ggml_tensor *       view = ggml_view_3d(on.tensors.get(), bank, bank->ne[0], bank->ne[1], bank->ne[2], bank->nb[1], bank->nb[2], 0);
                 bindings[weights]        = { layer, ggml_format_name(view, "moe_cache.%s", weights->name), gpu };
             }
             banks.push_back(bank);

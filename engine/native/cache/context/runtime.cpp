@@ -40,6 +40,7 @@ bool expert_runtime::copy(const ggml_tensor * source, ggml_tensor * target) {
     const auto * site = static_cast<const lookup_site *>(source->extra);
     if (source == site->merge_mark) {
         site->owner->merge(*site, *this);
+        merged_ = site;
     } else {
         site->owner->look_up(*site, target, *this);
         looked_up_ = site;
@@ -55,6 +56,11 @@ double expert_runtime::time_cpu(int n_threads) {
 ggml_status expert_runtime::compute(ggml_backend_t backend, ggml_cgraph * split) {
     if (const lookup_site * site = std::exchange(looked_up_, nullptr)) {
         return site->owner->compute(*site, split, *this);
+    }
+    if (const lookup_site * site = std::exchange(merged_, nullptr)) {
+        const ggml_status status = ggml_backend_graph_compute_async(backend, split);
+        site->owner->prefetch(*site, *this);
+        return status;
     }
     if (ggml_backend_dev_type(ggml_backend_get_device(backend)) != GGML_BACKEND_DEVICE_TYPE_CPU) {
         return ggml_backend_graph_compute_async(backend, split);

@@ -30,7 +30,8 @@ class expert_runtime {
     const scratch_sizes & scratch() const { return scratch_; }
 
     // Computes experts on the CPU, beside `n_busy` threads that upload.
-    void run_job(const expert_ffn & ffn, const std::vector<job_row> & rows, int n_busy) { pool_.run(ffn, rows, n_threads_, n_busy); }
+    void    start_job(const expert_ffn & ffn, const std::vector<job_row> & rows, int n_busy) { pool_.start(ffn, rows, n_threads_, n_busy); }
+    int64_t finish_job() { return pool_.finish(); }
 
     // Between two graphs: the bytes a second at which the CPU computes a few of the model's experts, which `offer`
     // has named. 0 before that.
@@ -40,7 +41,7 @@ class expert_runtime {
     expertd::meter meter;
     uploader       uploads;
     split_timers   splits;
-    host_rows      job_memory;
+    host_rows      host_memory;
 
   private:
     ggml_status compute(ggml_backend_t, ggml_cgraph *);
@@ -51,7 +52,9 @@ class expert_runtime {
     scratch_sizes scratch_;
 
     std::optional<expert_ffn> sample_;
-    const lookup_site *       looked_up_ = nullptr; // whose split is the next to be computed
+
+    // Whose split is the next to be computed.
+    const lookup_site * looked_up_ = nullptr, * merged_ = nullptr;
 };
 
 } // namespace expertd

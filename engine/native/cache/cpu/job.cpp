@@ -55,14 +55,14 @@ void job::prepare(uint64_t serial, const expert_ffn & ffn, const std::vector<job
         const bool    same_input = !experts_.empty() && std::equal(first, end, first - experts_.back().n_rows, first,
                                                                    [](const job_row & a, const job_row & b) { return a.input == b.input; });
         const int32_t input_of   = same_input ? experts_.back().same_input_as : experts_.size();
-        experts_.push_back({ first->expert, int32_t(first - rows_.begin()), n_rows, 0, 0, input_of });
-        load += cpu_load_of(n_rows);
+        experts_.push_back({ first->expert, first->first_neuron, int32_t(first - rows_.begin()), n_rows, 0, 0, input_of });
+        load += cpu_load_of(n_rows) * part_of(experts_.back());
     }
 
     tasks_.clear();
-    cut(ffn.n_neurons(), ffn.up_bytes(), load, n_threads);
+    cut(false, load, n_threads);
     first_down_ = tasks_.size();
-    cut(ffn.n_outputs(), ffn.down.weights->nb[2], load, n_threads);
+    cut(true, load, n_threads);
     size_t size = 0;
     for (size_t i = 0; i < tasks_.size(); ++i) {
         expert & of      = experts_[tasks_[i].expert];
@@ -84,13 +84,16 @@ void job::prepare(uint64_t serial, const expert_ffn & ffn, const std::vector<job
     next_task_.store(0, std::memory_order_relaxed);
 }
 
-// Adds a stage's tasks, for `total` neurons or outputs of each expert, whose weights have `bytes`.
-void job::cut(int64_t total, double bytes, double load, size_t n_threads) {
-    double left = load * bytes;
+// Adds a stage's tasks: for each expert's neurons, or for its outputs.
+void job::cut(bool is_down, double load, size_t n_threads) {
+    const int64_t total = is_down ? ffn_.n_outputs() : ffn_.n_neurons();
+    const double  bytes = is_down ? ffn_.down.weights->nb[2] : ffn_.up_bytes();
+    double        left  = load * bytes;
     for (int32_t index = 0; index < int32_t(experts_.size()); ++index) {
-        const double  each = bytes * cpu_load_of(experts_[index].n_rows) / total;
-        const int64_t step = experts_[index].n_rows < tiled_from ? grain : 2 * grain;
-        for (int64_t first = 0, count; first < total; first += count, left -= count * each) {
+        const expert & of   = experts_[index];
+        const double   each = bytes * cpu_load_of(of.n_rows) * (is_down ? part_of(of) : 1) / total;
+        const int64_t  step = of.n_rows < tiled_from ? grain : 2 * grain;
+        for (int64_t first = is_down ? 0 : of.first_neuron, count; first < total; first += count, left -= count * each) {
             const double wanted = std::max(least_cost, left / (n_threads * parts_a_thread));
             count               = std::min(std::clamp(std::lround(wanted / each / step) * step, step, most_rows), total - first);
             tasks_.push_back({ index, int32_t(first), int32_t(count), float(count * each), 0 });
@@ -113,6 +116,14 @@ void job::lead(job_thread & thread) {
     for (; delivered < tasks_.size(); ++delivered) {
         deliver(delivered, await(thread, delivered));
     }
+}
+
+int64_t job::ended_ns() const {
+    int64_t last = 0;
+    for (size_t i = first_down_; i < tasks_.size(); ++i) {
+        last = std::max(last, progress_[i].ended_ns.load(std::memory_order_relaxed));
+    }
+    return last;
 }
 
 bool job::enter(job_thread & thread) {
@@ -157,20 +168,23 @@ void job::run(job_thread & thread, size_t index, float * out) {
     const int64_t start = real_ns();
     progress_[index].started_ns.store(start, std::memory_order_relaxed);
     index < first_down_ ? compute_neurons(thread, mine, out) : compute_outputs(thread, mine, out);
+    const int64_t end = real_ns();
+    progress_[index].ended_ns.store(end, std::memory_order_relaxed);
     const float * none = nullptr;
     progress_[index].result.compare_exchange_strong(none, out, std::memory_order_release, std::memory_order_relaxed);
     // A task in which this thread lost its own core must not make it that patient.
-    thread.ns_a_byte_ = std::min((real_ns() - start) / mine.cost, 1.5f * thread.ns_a_byte_);
+    thread.ns_a_byte_ = std::min((end - start) / mine.cost, 1.5f * thread.ns_a_byte_);
 }
 
 // `what` names the input within this job. Only if the thread has quantized another does `fill_rows` list it.
 template <typename Fill>
-void job::project(job_thread & thread, const projection & by, const task & part, int64_t what, Fill && fill_rows, float * out) {
+void job::project(job_thread & thread, const projection & by, const task & part, int64_t first_column, int64_t what, Fill && fill_rows, float * out) {
     const ggml_tensor *      weights = by.weights;
     const expert &           of      = experts_[part.expert];
-    job_thread::multiplier & times   = thread.multipliers_[{ weights->type, weights->ne[0] }];
+    const int64_t            width   = weights->ne[0] - first_column;
+    job_thread::multiplier & times   = thread.multipliers_[{ weights->type, width }];
     if (!times.kernel) {
-        times.kernel = matmul::make(weights->type, weights->ne[0]);
+        times.kernel = matmul::make(weights->type, width);
     }
     if (times.job != serial_ || times.what != what) {
         fill_rows(at_least(thread.rows_, of.n_rows));
@@ -178,8 +192,9 @@ void job::project(job_thread & thread, const projection & by, const task & part,
         times.job  = serial_;
         times.what = what;
     }
-    const int64_t first = by.first_row + part.first;
-    times.kernel->multiply(static_cast<const char *>(weights->data) + of.id * weights->nb[2] + first * weights->nb[1], part.count, out, part.count);
+    const int64_t first  = by.first_row + part.first;
+    const size_t  offset = of.id * weights->nb[2] + first * weights->nb[1] + ggml_row_size(weights->type, first_column);
+    times.kernel->multiply(static_cast<const char *>(weights->data) + offset, weights->nb[1], part.count, out, part.count);
 
     if (by.scale) {
         const float scale = static_cast<const float *>(by.scale->data)[of.id];
@@ -198,7 +213,7 @@ void job::compute_neurons(job_thread & thread, const task & part, float * out) {
         std::transform(&rows_[of.first_row], &rows_[of.first_row] + of.n_rows, rows, [](const job_row & row) { return row.input; });
     };
     for (size_t i = 0; i < ffn_.ups.size() && ffn_.ups[i].weights; ++i) {
-        project(thread, ffn_.ups[i], part, of.same_input_as, tokens, values + i * size);
+        project(thread, ffn_.ups[i], part, 0, of.same_input_as, tokens, values + i * size);
     }
     ffn_.between.apply(values, of.n_rows, part.count, out);
 }
@@ -208,23 +223,23 @@ void job::compute_outputs(job_thread & thread, const task & part, float * out) {
     const auto     neurons = [&](const float ** rows) {
         gather_neurons(thread, of);
         for (int32_t row = 0; row < of.n_rows; ++row) {
-            rows[row] = &thread.neurons_[row * ffn_.n_neurons()];
+            rows[row] = &thread.neurons_[row * (ffn_.n_neurons() - of.first_neuron)];
         }
     };
-    project(thread, ffn_.down, part, -1 - part.expert, neurons, out);
+    project(thread, ffn_.down, part, of.first_neuron, -1 - part.expert, neurons, out);
     for (int32_t row = 0; ffn_.rescales && row < of.n_rows; ++row, out += part.count) {
         std::for_each(out, out + part.count, [factor = thread.factors_[row]](float & number) { number *= factor; });
     }
 }
 
 void job::gather_neurons(job_thread & thread, const expert & of) {
-    const int64_t width   = ffn_.n_neurons();
+    const int64_t width   = ffn_.n_neurons() - of.first_neuron;
     float *       neurons = at_least(thread.neurons_, of.n_rows * width);
     for (int32_t up = of.first_up; up < of.first_up + of.n_ups; ++up) {
         const task &  part   = tasks_[up];
         const float * result = progress_[up].result.load(std::memory_order_acquire);
         for (int32_t row = 0; row < of.n_rows; ++row) {
-            std::copy_n(result + row * part.count, part.count, neurons + row * width + part.first);
+            std::copy_n(result + row * part.count, part.count, neurons + row * width + part.first - of.first_neuron);
         }
     }
     for (int32_t row = 0; ffn_.rescales && row < of.n_rows; ++row, neurons += width) {

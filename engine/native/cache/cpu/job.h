@@ -14,6 +14,7 @@ struct job_row {
     const float * input;
     int32_t       expert;
     float *       output;
+    int32_t       first_neuron = 0; // those before it are the device's, in all of this expert's rows; a whole number of blocks
 };
 
 // What one thread keeps from task to task.
@@ -60,9 +61,13 @@ class job {
     // The same, and returns once it has written every row's output.
     void lead(job_thread &);
 
+    // After `lead`: when its last task ended, by the real clock. The leader may have come later than that.
+    int64_t ended_ns() const;
+
   private:
     struct expert {
         int32_t id;
+        int32_t first_neuron;
         int32_t first_row, n_rows;
         int32_t first_up, n_ups; // its tasks for the neurons
         int32_t same_input_as;   // the first of the experts that have its very tokens
@@ -78,9 +83,11 @@ class job {
     struct progress {
         std::atomic<const float *> result;
         std::atomic<int64_t>       started_ns; // of its last attempt; 0 until noted
+        std::atomic<int64_t>       ended_ns;
     };
 
-    void cut(int64_t total, double bytes, double load, size_t n_threads);
+    double part_of(const expert & of) const { return 1 - double(of.first_neuron) / ffn_.n_neurons(); }
+    void   cut(bool is_down, double load, size_t n_threads);
 
     bool          enter(job_thread &);
     bool          take_task(job_thread &);
@@ -92,7 +99,7 @@ class job {
     void          deliver(size_t index, const float * result) const;
 
     template <typename Fill>
-    void project(job_thread &, const projection &, const task &, int64_t what, Fill && fill_rows, float * out);
+    void project(job_thread &, const projection &, const task &, int64_t first_column, int64_t what, Fill && fill_rows, float * out);
 
     uint64_t             serial_ = 0;
     expert_ffn           ffn_;

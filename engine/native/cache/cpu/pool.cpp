@@ -18,13 +18,16 @@ int cpu_budget = INT_MAX;
 // Not a condition variable: glibc's makes the one that signals wait for sleepers that have no core.
 void futex(std::atomic<int32_t> & word, int operation, int32_t value) { syscall(SYS_futex, &word, operation, value, nullptr); }
 
-std::vector<int32_t> rows_by_expert(const expert_ffn & ffn, const std::vector<job_row> & rows) {
-    std::vector<int32_t> counts(ffn.n_experts());
+std::vector<ggml_emulator_work> work_by_expert(const expert_ffn & ffn, const std::vector<job_row> & rows) {
+    std::map<int32_t, ggml_emulator_work> by_expert;
     for (const job_row & row : rows) {
-        counts[row.expert]++;
+        const double part           = 1 - double(row.first_neuron) / ffn.n_neurons();
+        by_expert[row.expert].bytes = part * ffn.bytes();
+        by_expert[row.expert].flops += part * ffn.flops_a_row();
     }
-    counts.erase(std::remove(counts.begin(), counts.end(), 0), counts.end());
-    return counts;
+    std::vector<ggml_emulator_work> work;
+    std::transform(by_expert.begin(), by_expert.end(), std::back_inserter(work), [](const auto & each) { return each.second; });
+    return work;
 }
 
 } // namespace
@@ -39,15 +42,31 @@ pool::~pool() {
     }
 }
 
-void pool::run(const expert_ffn & ffn, const std::vector<job_row> & rows, int n_threads, int n_busy) {
-    const int64_t start = ggml_emulator.end_job ? now_ns() : 0;
-    if (!ggml_emulator.skip_weights) {
-        compute(ffn, rows, std::max(1, std::min(n_threads, cpu_budget - n_busy)));
-    }
+void pool::start(const expert_ffn & ffn, const std::vector<job_row> & rows, int n_threads, int n_busy) {
+    started_ns_ = now_ns();
     if (ggml_emulator.end_job) {
-        const std::vector<int32_t> counts = rows_by_expert(ffn, rows);
-        ggml_emulator.end_job(start, ffn.bytes(), ffn.flops_a_row(), counts.data(), counts.size());
+        work_ = work_by_expert(ffn, rows);
     }
+    if (!ggml_emulator.skip_weights) {
+        n_threads = std::max(1, std::min(n_threads, cpu_budget - n_busy));
+        wake(n_threads - 1);
+        job & next = free_job();
+        next.prepare(serial_ + 1, ffn, rows, n_threads, helpers_.size() + 1);
+        current_.store(&next);
+        serial_++;
+    }
+}
+
+int64_t pool::finish() {
+    int64_t late_ns = 0;
+    if (job * running = current_.load()) {
+        const int64_t joined_ns = real_ns();
+        running->lead(caller_);
+        current_.store(nullptr);
+        late_ns = std::max<int64_t>(0, joined_ns - running->ended_ns());
+    }
+    const int64_t took_ns = now_ns() - late_ns - started_ns_;
+    return ggml_emulator.end_job ? std::max(took_ns, ggml_emulator.end_job(started_ns_, work_.data(), work_.size())) : took_ns;
 }
 
 double pool::time(const expert_ffn & ffn, int n_threads, int64_t duration_ns) {
@@ -66,16 +85,6 @@ double pool::time(const expert_ffn & ffn, int n_threads, int64_t duration_ns) {
     } while (now_ns() - start < duration_ns);
     rest();
     return 1e9 * bytes / (now_ns() - start);
-}
-
-void pool::compute(const expert_ffn & ffn, const std::vector<job_row> & rows, int n_threads) {
-    wake(n_threads - 1);
-    job & next = free_job();
-    next.prepare(serial_ + 1, ffn, rows, n_threads, helpers_.size() + 1);
-    current_.store(&next);
-    serial_++;
-    next.lead(caller_);
-    current_.store(nullptr);
 }
 
 void pool::wake(int32_t n_helpers) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "../../emulator/hooks.h"
 #include "job.h"
 
 #include <deque>
@@ -21,7 +22,11 @@ class pool {
     ~pool();
 
     // With at most `n_threads`, the caller's included, and within the budget less `n_busy` other threads of ours.
-    void run(const expert_ffn &, const std::vector<job_row> &, int n_threads, int n_busy = 0);
+    // The helpers begin at `start`, and the caller joins them in `finish`, which returns how many nanoseconds the job took.
+    void    start(const expert_ffn &, const std::vector<job_row> &, int n_threads, int n_busy = 0);
+    int64_t finish();
+
+    void run(const expert_ffn & ffn, const std::vector<job_row> & rows, int n_threads) { start(ffn, rows, n_threads), finish(); }
     void rest() { n_awake_.store(0); }
 
     // The bytes a second of jobs like a decode step's, each on other experts than the last, for at least this long.
@@ -33,7 +38,6 @@ class pool {
         std::thread thread;
     };
 
-    void  compute(const expert_ffn &, const std::vector<job_row> &, int n_threads);
     void  wake(int32_t n_helpers);
     void  serve(helper &, int32_t number);
     job & free_job();
@@ -42,6 +46,10 @@ class pool {
     std::deque<helper> helpers_;
     job_thread         caller_{ 0 };
     int64_t            last_timed_ = 0; // expert
+
+    // Of the job that has been started.
+    int64_t                         started_ns_ = 0;
+    std::vector<ggml_emulator_work> work_; // by expert, for an emulated CPU alone
 
     // What the helpers spin on.
     alignas(64) std::atomic<int32_t> n_awake_{ 0 }; // below 0 to end them

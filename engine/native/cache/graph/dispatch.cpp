@@ -2,9 +2,9 @@
 
 #include "../context/runtime.h"
 #include "../uploads/gate.h"
+#include "ggml-impl.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 namespace expertd {
@@ -19,20 +19,18 @@ int32_t count_max_rows(const cache_layout & layout) {
 }
 
 // Slots that no row reads, since more rows for an expert can change its kernel, and so its rounding.
-// There is one for each of the CPU's experts: a batch's experts always fit the slots.
+// There is one for each of the CPU's experts, and they are the lowest: a batch's experts always fit the slots.
 std::vector<int32_t> find_spare_slots(const int32_t * slot_of, int32_t n_rows, int32_t n_slots, size_t wanted) {
-    std::vector<bool> is_read(n_slots + 1);
-    for (int32_t row = 0; row < n_rows; ++row) {
-        is_read[std::min(slot_of[row], n_slots)] = true;
-    }
     std::vector<int32_t> spare;
     for (int32_t slot = 0; slot < n_slots && spare.size() < wanted; ++slot) {
-        if (!is_read[slot]) {
+        if (std::find(slot_of, slot_of + n_rows, slot) == slot_of + n_rows) {
             spare.push_back(slot);
         }
     }
     return spare;
 }
+
+constexpr int32_t none = -1;
 
 // With these, a split batch leaves the CPU nothing.
 constexpr split_terms uploads_only{ 1.0f / 256, true };
@@ -44,155 +42,227 @@ dispatcher::dispatcher(cache_policy & policy, std::vector<group_banks> groups) :
     groups_(std::move(groups)),
     trace_(policy.layout()),
     max_rows_(count_max_rows(policy.layout())),
-    placeholders_(ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), 1)),
-    staging_(groups_.size()) {
+    placeholders_(ggml_backend_buft_alloc_buffer(ggml_backend_cpu_buffer_type(), 1)) {
     ggml_backend_buffer_set_usage(placeholders_.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
 }
 
-int32_t * dispatcher::staging(int32_t layer) {
-    ggml_backend_buffer_ptr & buffer = staging_[policy_.group_of(layer)];
-    if (!buffer) {
-        buffer = host_rows::allocate(banks_of(layer).backend(), 2 * GGML_PAD(max_rows_, 64) * sizeof(int32_t));
-    }
-    return static_cast<int32_t *>(ggml_backend_buffer_get_base(buffer.get()));
+lookup dispatcher::asked(const lookup_site & site) const {
+    return { site.layer, site.n_tokens, site.n_used, ids_, site.ffn.has_value(), site.more_passes };
 }
 
 void dispatcher::look_up(const lookup_site & site, ggml_tensor * routes, expert_runtime & runtime) {
-    ggml_backend_t device = banks_of(site.layer).backend(), router = ggml_backend_sched_get_tensor_backend(site.sched, site.ids);
-    ids_.resize(site.n_rows());
-    ggml_backend_tensor_get_async(router, site.ids, ids_.data(), 0, ggml_nbytes(site.ids));
-    ggml_backend_synchronize(router);
-    if (router != device) {
-        ggml_backend_synchronize(device);
-    }
-    GGML_ASSERT(std::all_of(ids_.begin(), ids_.end(), [&](size_t id) { return id < policy_.slots(site.layer).size(); }));
-
-    // In both, the small copies go first: all of them wait in one queue, and the CPU waits for its input.
-    const lookup asked{ site.layer, site.n_tokens, site.n_used, ids_.data(), site.ffn.has_value(), site.more_passes };
-    site.is_split ? plan_prompt(site, asked, routes, runtime) : plan_decode(site, asked, routes, runtime);
+    fetch(site, runtime);
+    beside_     = site.n_tokens > max_divided_batch ? banks_of(site.layer).side(site.layer, runtime.uploads) : nullptr;
+    is_started_ = false;
+    site.is_split ? plan_prompt(site, routes, runtime) : plan_decode(site, routes, runtime);
 }
 
-void dispatcher::plan_decode(const lookup_site & site, const lookup & asked, ggml_tensor * routes, expert_runtime & runtime) {
+// The layer's one wait.
+void dispatcher::fetch(const lookup_site & site, expert_runtime & runtime) {
+    ggml_backend_t device    = banks_of(site.layer).backend();
+    const size_t   n_fetched = ggml_nelements(site.fetched), n_routes = ggml_nelements(site.routes);
+    ids_     = runtime.host_memory.reserve(device, n_fetched + n_routes + (site.ffn ? ggml_nelements(site.cpu_result) : 0));
+    routes_  = ids_ + n_fetched;
+    outputs_ = reinterpret_cast<float *>(routes_ + n_routes);
+    ggml_backend_tensor_get_async(device, site.fetched, ids_, 0, ggml_nbytes(site.fetched));
+    ggml_backend_synchronize(device);
+    GGML_ASSERT(std::all_of(ids_, ids_ + site.n_rows(), [&](size_t id) { return id < policy_.slots(site.layer).size(); }));
+}
+
+void dispatcher::plan_decode(const lookup_site & site, ggml_tensor * routes, expert_runtime & runtime) {
     for (group_banks & group : groups_) {
         group.restore(runtime); // a prompt's last layer computes only the tokens that have logits
     }
-    trace_.add(asked);
-    if (site.ffn && site.is_last) {
-        runtime.offer(*site.ffn);
-    }
     group_banks &    banks   = banks_of(site.layer);
-    const decision & decided = policy_.plan(asked);
-    cpu_bytes_               = decided.cpu.size() * banks.expert_bytes();
-    is_staged_               = false;
-    later_                   = decided.later;
+    const decision & decided = *(decided_ = &policy_.plan(asked(site)));
+    const size_t     part    = banks.expert_bytes() / site.n_parts * decided.device_parts;
+    cpu_bytes_               = decided.cpu.size() * banks.expert_bytes() - part;
+    link_bytes_              = decided.uploads.size() * banks.expert_bytes() + part;
     slots_                   = policy_.slots(site.layer);
-    for (const placed & fill : later_) {
-        slots_[fill.expert] = policy_.n_slots(policy_.group_of(site.layer));
+    for (const placed & fill : decided.later) {
+        slots_[fill.expert] = banks.n_slots();
     }
-    for (const int32_t expert : ids_) {
-        banks.await(slots_[expert], runtime.uploads);
+    route(site, decided.device_parts ? decided.cpu.back() : none, decided.device_parts, runtime);
+
+    // A timed lookup does one thing at a time. So does one whose uploads would keep this thread from its job.
+    is_timed_  = runtime.meter.wants_timing(link_bytes_ > 0 || !decided.later.empty());
+    is_staged_ = false;
+    if (!is_timed_ && policy_.settings().terms.overlap > 0) {
+        start_job(site, runtime);
     }
-    send_routes(site, slots_, routes, runtime);
-    runtime.meter.planned(asked, decided, policy_.settings());
-    banks.upload(site.layer, decided.uploads);
-    runtime.meter.uploaded(site.layer, decided.uploads.size() * banks.expert_bytes(), banks.backend());
+    const int64_t start = is_timed_ ? now_ns() : 0;
+    send_routes(site, routes);
+    banks.upload(site.layer, decided.uploads, beside_);
+    if (decided.device_parts) {
+        banks.upload_part(site.layer, decided.cpu.back(), decided.device_parts);
+    }
+    if (is_timed_) {
+        for (const placed & fill : decided.later) {
+            banks.await(fill.slot, runtime.uploads);
+        }
+        banks.upload(site.layer, decided.later);
+        banks.synchronize(beside_);
+        runtime.meter.add(site.layer, &cache_stats::timed_ns, now_ns() - start);
+        runtime.meter.add(site.layer, &cache_stats::timed_bytes, link_bytes_ + decided.later.size() * banks.expert_bytes());
+    }
 }
 
-void dispatcher::plan_prompt(const lookup_site & site, const lookup & asked, ggml_tensor * routes, expert_runtime & runtime) {
+void dispatcher::plan_prompt(const lookup_site & site, ggml_tensor * routes, expert_runtime & runtime) {
     group_banks & banks = banks_of(site.layer);
     runtime.uploads.finish_prefetches();
     const uint16_t flags = (site.ffn ? runtime.splits.terms(site.n_tokens, policy_.settings().terms.upload_cost) : uploads_only).to_flags();
-    split_               = plan_split(policy_, asked, split_terms::from_flags(flags));
+    split_               = plan_split(policy_, asked(site), split_terms::from_flags(flags));
     cpu_bytes_           = split_.cpu.size() * banks.expert_bytes();
-    runtime.meter.record(site.layer, site.n_tokens, ids_.data(), ids_.size(), flags);
-    const auto [slots, fills] = banks.borrow(site.layer, split_.hits, split_.uploads, runtime);
-    send_routes(site, slots, routes, runtime);
+    runtime.meter.record(site.layer, site.n_tokens, ids_, site.n_rows(), flags);
+    const group_banks::loan loan = banks.borrow(site.layer, split_.hits, split_.uploads, site.gathers, runtime.meter);
+    slots_                       = loan.slots;
+    route(site, none, 0, runtime);
+    send_routes(site, routes);
     started_ns_ = now_ns();
-    is_staged_  = banks.stage(site.layer, fills, runtime);
-    queue_ns_   = now_ns() - started_ns_;
+    is_staged_  = !beside_ && banks.stage(site.layer, loan.fills, runtime);
+    if (beside_) {
+        banks.upload(site.layer, loan.fills, beside_);
+    }
+    banks.gather(site.layer, loan.moves);
+    queue_ns_ = now_ns() - started_ns_;
 }
 
-// Also lists the CPU's rows, and fetches their input.
-void dispatcher::send_routes(const lookup_site & site, const std::vector<int32_t> & slots, ggml_tensor * routes, expert_runtime & runtime) {
-    const int32_t n_slots = policy_.n_slots(policy_.group_of(site.layer));
-    int32_t *     slot_of = staging(site.layer), * pick = slot_of + site.picks_at();
-    std::transform(ids_.begin(), ids_.end(), slot_of, [&](int32_t expert) { return slots[expert]; });
-    std::iota(pick, pick + site.n_rows(), 0);
-    const auto is_cpus = [&](int32_t slot) { return slot >= n_slots; };
-    cpu_rows_.clear();
-    if (std::any_of(slot_of, slot_of + site.n_rows(), is_cpus)) {
-        const std::vector<int32_t> spare = find_spare_slots(slot_of, site.n_rows(), n_slots, site.n_used);
-        for (int32_t row = 0, taken = 0; row < site.n_rows(); ++row) {
-            taken = row % site.n_used ? taken : 0; // a device's kernels let one token read a slot only once
-            if (is_cpus(slot_of[row])) {
-                slot_of[row] = spare.at(taken++);
-                pick[row]    = site.n_rows() + cpu_rows_.size();
-                cpu_rows_.push_back(row);
+// Writes the routes for `slots_`, and lists the CPU's rows. The device has the first parts of the `divided` expert.
+void dispatcher::route(const lookup_site & site, int32_t divided, int32_t device_parts, expert_runtime & runtime) {
+    group_banks & banks = banks_of(site.layer);
+    std::transform(ids_, ids_ + site.n_rows(), routes_, [&](int32_t expert) { return slots_[expert]; });
+    job_rows_.clear();
+    if (site.ffn) {
+        const int64_t width = site.ffn->n_inputs(), n_outputs = site.ffn->n_outputs();
+        const float * input = reinterpret_cast<const float *>(ids_ + site.n_rows());
+        int32_t *     picks = routes_ + site.picks_at();
+        float *       mask  = reinterpret_cast<float *>(routes_ + site.mask_at());
+        const std::vector<int32_t> spare = find_spare_slots(routes_, site.n_rows(), banks.n_slots(), cpu_bytes_ ? site.n_used : 0);
+        for (int32_t row = 0, taken = 0; row < site.n_rows(); ++row, mask += site.n_parts) {
+            taken               = row % site.n_used ? taken : 0; // a device's kernels let one token read a slot only once
+            const bool    is_cpus = routes_[row] >= banks.n_slots();
+            const int32_t parts   = !is_cpus ? site.n_parts : ids_[row] == divided ? device_parts : 0;
+            std::fill(std::fill_n(mask, parts, 1.0f), mask + site.n_parts, 0.0f);
+            picks[row] = is_cpus ? job_rows_.size() + 1 : 0;
+            if (is_cpus) {
+                routes_[row] = parts ? banks.slot_for_parts() : spare.at(taken++);
+                job_rows_.push_back({ input + row / site.n_used * width, ids_[row], outputs_ + picks[row] * n_outputs,
+                                      int32_t(site.ffn->n_neurons() / site.n_parts * parts) });
             }
         }
-        GGML_ASSERT(site.ffn && int32_t(cpu_rows_.size()) <= site.n_cpu_rows);
-        fetch_input(site, runtime); // first, so that the CPU does not wait for the routes
+        GGML_ASSERT(int32_t(job_rows_.size()) <= site.n_cpu_rows);
     }
-    ggml_backend_tensor_set_async(banks_of(site.layer).backend(), routes, slot_of, 0, ggml_nbytes(routes));
+    // The spare ones too: the mask does not make a number of what is half written.
+    std::for_each(routes_, routes_ + site.n_rows(), [&](int32_t slot) { banks.await(slot, runtime.uploads); });
 }
 
-void dispatcher::fetch_input(const lookup_site & site, expert_runtime & runtime) {
-    const int64_t width = site.ffn->n_inputs(), n_outputs = site.ffn->n_outputs();
-    float *       input = runtime.job_memory.reserve(banks_of(site.layer).backend(), site.n_tokens * width + cpu_rows_.size() * n_outputs);
-    ggml_backend_t holder = ggml_backend_sched_get_tensor_backend(site.sched, site.input);
-    ggml_backend_tensor_get_async(holder, site.input, input, 0, ggml_nbytes(site.input));
-    job_rows_.clear();
-    for (const int32_t row : cpu_rows_) {
-        job_rows_.push_back({ input + row / site.n_used * width, ids_[row], input + site.n_tokens * width + job_rows_.size() * n_outputs });
+void dispatcher::send_routes(const lookup_site & site, ggml_tensor * routes) {
+    ggml_backend_tensor_set_async(banks_of(site.layer).backend(), routes, routes_, 0, ggml_nbytes(routes));
+}
+
+void dispatcher::start_job(const lookup_site & site, expert_runtime & runtime) {
+    if (!job_rows_.empty() && !std::exchange(is_started_, true)) {
+        is_contended_ = runtime.uploads.is_prefetching();
+        runtime.start_job(*site.ffn, job_rows_, is_staged_ ? copier::n_workers : is_contended_);
     }
-    ggml_backend_synchronize(holder);
+}
+
+int64_t dispatcher::finish_job(const lookup_site & site, expert_runtime & runtime) {
+    start_job(site, runtime);
+    return is_started_ ? runtime.finish_job() : 0;
+}
+
+// Beside the compute stream, the last matrices are uploaded while the first are multiplied.
+ggml_status dispatcher::launch(const lookup_site & site, ggml_cgraph * split) {
+    ggml_backend_t device = banks_of(site.layer).backend();
+    if (!beside_) {
+        return ggml_backend_graph_compute_async(device, split);
+    }
+    ggml_cgraph head = *split, tail = *split;
+    head.uid = tail.uid = 0; // or a backend would take them for the whole
+    head.n_nodes        = std::find(split->nodes, split->nodes + split->n_nodes, site.down) - split->nodes;
+    tail.nodes += head.n_nodes;
+    tail.n_nodes -= head.n_nodes;
+    beside_->hold(device, side_stream::first_matrices);
+    const ggml_status status = ggml_backend_graph_compute_async(device, &head);
+    beside_->hold(device, side_stream::all_matrices);
+    return status != GGML_STATUS_SUCCESS || tail.n_nodes == 0 ? status : ggml_backend_graph_compute_async(device, &tail);
+}
+
+ggml_status dispatcher::compute(const lookup_site & site, ggml_cgraph * split, expert_runtime & runtime) {
+    const ggml_status status = site.is_split ? compute_prompt(site, split, runtime) : compute_decode(site, split, runtime);
+    if (!site.ffn && site.is_last) {
+        for (group_banks & group : groups_) {
+            group.restore(runtime);
+        }
+    }
+    return status;
+}
+
+ggml_status dispatcher::compute_decode(const lookup_site & site, ggml_cgraph * split, expert_runtime & runtime) {
+    group_banks &     banks  = banks_of(site.layer);
+    const decision &  decided = *decided_;
+    totals &          counts = runtime.meter.counts();
+    const int64_t     start  = is_timed_ ? now_ns() : 0;
+    const ggml_status status = launch(site, split);
+    if (is_timed_) {
+        ggml_backend_synchronize(banks.backend());
+        counts.timed_device_ns += now_ns() - start;
+        counts.timed_device_bytes += (decided.hits + decided.uploads.size() + decided.cpu.size()) * banks.expert_bytes();
+    }
+
+    // The records wait until both sides are at work.
+    start_job(site, runtime);
+    trace_.add(asked(site));
+    runtime.meter.planned(asked(site), decided, policy_.settings());
+    runtime.meter.add(site.layer, &cache_stats::decode_upload_bytes, link_bytes_ + decided.later.size() * banks.expert_bytes());
+    counts.divided_bytes += link_bytes_ - decided.uploads.size() * banks.expert_bytes();
+    if (site.ffn && site.is_last) {
+        runtime.offer(*site.ffn);
+    }
+    if (is_started_) {
+        runtime.meter.shared(site.layer, cpu_bytes_, finish_job(site, runtime), is_timed_ ? 0 : link_bytes_, is_contended_);
+    }
+    return status;
 }
 
 // The device works beside the CPU, unless it must wait for the workers' uploads, which then do.
-ggml_status dispatcher::compute(const lookup_site & site, ggml_cgraph * split, expert_runtime & runtime) {
-    ggml_backend_t device = banks_of(site.layer).backend();
-    ggml_status    status = is_staged_ ? GGML_STATUS_SUCCESS : ggml_backend_graph_compute_async(device, split);
-    const int64_t  cpu_ns = cpu_rows_.empty() ? 0 : run_job(site, runtime);
-
-    // Only now, since the CPU's part wants all of the RAM's bandwidth and the next layer's attention none.
-    if (site.ffn) {
-        banks_of(site.layer).prefetch(site.layer, std::exchange(later_, {}), runtime);
-    }
-    if (site.is_split) {
-        const int64_t cpu_done = now_ns();
-        runtime.uploads.finish();
-        ggml_backend_synchronize(device);
-        const int64_t all_done = now_ns();
-        split_timers::follow(runtime.splits.terms(site.n_tokens, policy_.settings().terms.upload_cost), split_,
-                             { queue_ns_, cpu_ns, all_done - cpu_done, all_done - started_ns_ });
-    }
-    return is_staged_ ? ggml_backend_graph_compute_async(device, split) : status;
-}
-
-int64_t dispatcher::run_job(const lookup_site & site, expert_runtime & runtime) {
-    const bool    contended = runtime.uploads.is_prefetching();
-    const int64_t start     = now_ns();
-    runtime.run_job(*site.ffn, job_rows_, is_staged_ ? copier::n_workers : contended);
-    const int64_t cpu_ns = now_ns() - start;
-    runtime.meter.counts().contended_bytes += contended ? cpu_bytes_ : 0;
-    runtime.meter.counts().contended_ns += contended ? cpu_ns : 0;
-    runtime.meter.add(site.layer, site.is_split ? &cache_stats::prefill_share_ns : &cache_stats::share_ns, cpu_ns);
-    runtime.meter.add(site.layer, site.is_split ? &cache_stats::prefill_share_bytes : &cache_stats::share_bytes, cpu_bytes_);
-    runtime.meter.add(site.layer, &cache_stats::share_splits, !site.is_split);
-    return cpu_ns;
+ggml_status dispatcher::compute_prompt(const lookup_site & site, ggml_cgraph * split, expert_runtime & runtime) {
+    const ggml_status status   = is_staged_ ? GGML_STATUS_SUCCESS : launch(site, split);
+    const int64_t     cpu_ns   = finish_job(site, runtime);
+    const int64_t     cpu_done = now_ns();
+    runtime.uploads.finish();
+    ggml_backend_synchronize(banks_of(site.layer).backend());
+    const int64_t all_done = now_ns();
+    split_timers::follow(runtime.splits.terms(site.n_tokens, policy_.settings().terms.upload_cost), split_,
+                         { queue_ns_, cpu_ns, all_done - cpu_done, all_done - started_ns_ });
+    runtime.meter.add(site.layer, &cache_stats::prefill_share_ns, cpu_ns);
+    runtime.meter.add(site.layer, &cache_stats::prefill_share_bytes, cpu_bytes_);
+    return is_staged_ ? launch(site, split) : status;
 }
 
 // The device may still be at work, but not on the target. Nothing writes the source again before the next lookup on
 // this device has waited for it.
 void dispatcher::merge(const lookup_site & site, expert_runtime & runtime) {
-    if (!cpu_rows_.empty()) {
-        ggml_backend_tensor_set_async(banks_of(site.layer).backend(), site.cpu_result, job_rows_[0].output, 0,
-                                      cpu_rows_.size() * site.cpu_result->nb[1]);
+    const int64_t width = site.cpu_result->ne[0], first = !site.sends_zeros, n_rows = job_rows_.size() + 1 - first;
+    std::fill_n(outputs_, site.sends_zeros ? width : 0, 0.0f);
+    if (n_rows > 0) {
+        ggml_backend_tensor_set_async(banks_of(site.layer).backend(), site.cpu_result, outputs_ + first * width,
+                                      first * site.cpu_result->nb[1], n_rows * site.cpu_result->nb[1]);
     }
     if (site.is_last) {
         for (group_banks & group : groups_) {
             group.restore(runtime);
         }
+    }
+}
+
+// Now, since the next layer's attention wants none of the RAM's bandwidth. This lookup's own fills only join the queue:
+// the device may still be reading their slots as spare ones.
+void dispatcher::prefetch(const lookup_site & site, expert_runtime & runtime) {
+    runtime.uploads.advance_prefetches();
+    if (!site.is_split && !is_timed_) {
+        banks_of(site.layer).prefetch(site.layer, decided_->later, runtime);
     }
 }
 

@@ -1,5 +1,6 @@
 #include "group_banks.h"
 
+#include "../../bridge/pinned.h"
 #include "../context/runtime.h"
 
 #include <algorithm>
@@ -10,17 +11,13 @@ namespace expertd {
 namespace {
 
 // Consecutive experts that go to consecutive slots are one copy.
-template <typename Copy>
-void for_each_run(const std::vector<ggml_tensor *> & banks, const std::vector<ggml_tensor *> & experts,
-                  const std::vector<placed> & fills, Copy copy) {
-    for (size_t part = 0; part < banks.size(); ++part) {
-        const size_t size = experts[part]->nb[2];
-        for (auto first = fills.begin(), end = first; first != fills.end(); first = end) {
-            while (end != fills.end() && end->expert - first->expert == end - first && end->slot - first->slot == end - first) {
-                ++end;
-            }
-            copy(banks[part], first->slot * size, experts[part], first->expert * size, (end - first) * size);
+template <typename Copy> void for_each_run(const std::vector<placed> & fills, ggml_tensor * bank, const ggml_tensor * host, Copy copy) {
+    const size_t size = host->nb[2];
+    for (auto first = fills.begin(), end = first; first != fills.end(); first = end) {
+        while (end != fills.end() && end->expert - first->expert == end - first && end->slot - first->slot == end - first) {
+            ++end;
         }
+        copy(transfer{ bank, first->slot * size, host, first->expert * size, (end - first) * size });
     }
 }
 
@@ -50,29 +47,59 @@ size_t group_banks::expert_bytes() const {
     return std::accumulate(layout_.tensor_bytes.begin(), layout_.tensor_bytes.end(), size_t{ 0 });
 }
 
-void group_banks::upload(int32_t layer, const std::vector<placed> & fills) const {
-    for_each_run(banks_, experts_[layer], fills, [&](ggml_tensor * bank, size_t to, const ggml_tensor * host, size_t from, size_t size) {
-        ggml_backend_tensor_set_async(backend_, bank, static_cast<const char *>(host->data) + from, to, size);
-    });
+void group_banks::upload(int32_t layer, const std::vector<placed> & fills, side_stream * side) const {
+    ggml_backend_t stream = side ? side->backend() : backend_;
+    for (size_t matrix = 0; matrix < banks_.size(); ++matrix) {
+        if (side && matrix + 1 == banks_.size()) {
+            side->mark(side_stream::first_matrices);
+        }
+        for_each_run(fills, banks_[matrix], experts_[layer][matrix], [&](const transfer & run) {
+            ggml_backend_tensor_set_async(stream, run.target, static_cast<const char *>(run.source->data) + run.source_offset, run.target_offset, run.size);
+        });
+    }
+    if (side) {
+        side->mark(side_stream::all_matrices);
+    }
+}
+
+// A neuron is a column of the last matrix, and a row of each other. Gate and up may be two halves of one.
+void group_banks::upload_part(int32_t layer, int32_t expert, int32_t n_parts) const {
+    const ggml_tensor * down = experts_[layer].back();
+    for (size_t matrix = 0; matrix < banks_.size(); ++matrix) {
+        const ggml_tensor * host   = experts_[layer][matrix];
+        const size_t        n_runs = host == down ? down->ne[1] : host->ne[1] / down->ne[0], pitch = host->nb[2] / n_runs;
+        ggml_backend_tensor_set_2d_async(backend_, banks_[matrix], static_cast<const char *>(host->data) + expert * host->nb[2],
+                                         slot_for_parts() * host->nb[2], pitch / layout_.n_parts * n_parts, n_runs, pitch, pitch);
+    }
+}
+
+void group_banks::synchronize(side_stream * side) const {
+    ggml_backend_synchronize(backend_);
+    if (side) {
+        ggml_backend_synchronize(side->backend());
+    }
+}
+
+side_stream * group_banks::side(int32_t layer, uploader & uploads) const {
+    const auto pinned = [](const ggml_tensor * host) { return is_pinned(host->buffer); };
+    return std::all_of(experts_[layer].begin(), experts_[layer].end(), pinned) ? uploads.side_of(backend_) : nullptr;
 }
 
 bool group_banks::stage(int32_t layer, const std::vector<placed> & fills, expert_runtime & runtime) const {
     const uint64_t staged = runtime.meter.counts().staged_bytes;
-    for_each_run(banks_, experts_[layer], fills, [&](ggml_tensor * bank, size_t to, const ggml_tensor * host, size_t from, size_t size) {
-        runtime.uploads.upload(backend_, { bank, to, host, from, size });
-    });
+    for (size_t matrix = 0; matrix < banks_.size(); ++matrix) {
+        for_each_run(fills, banks_[matrix], experts_[layer][matrix], [&](const transfer & run) { runtime.uploads.upload(backend_, run); });
+    }
     return runtime.meter.counts().staged_bytes > staged;
 }
 
 void group_banks::prefetch(int32_t layer, const std::vector<placed> & fills, expert_runtime & runtime) {
     for (const placed & fill : fills) {
-        for_each_run(banks_, experts_[layer], { fill }, [&](ggml_tensor * bank, size_t to, const ggml_tensor * host, size_t from, size_t size) {
-            prefetches_[fill.slot] = runtime.uploads.prefetch(backend_, { bank, to, host, from, size });
-        });
-        runtime.meter.add(layer, &cache_stats::decode_upload_bytes, expert_bytes());
+        for (size_t matrix = 0; matrix < banks_.size(); ++matrix) {
+            for_each_run({ fill }, banks_[matrix], experts_[layer][matrix], [&](const transfer & run) { prefetches_[fill.slot] = runtime.uploads.prefetch(backend_, run); });
+        }
         runtime.meter.counts().prefetched_bytes += expert_bytes();
     }
-    runtime.uploads.advance_prefetches();
 }
 
 void group_banks::await(int32_t slot, uploader & uploads) {
@@ -82,24 +109,35 @@ void group_banks::await(int32_t slot, uploader & uploads) {
 }
 
 group_banks::loan group_banks::borrow(int32_t layer, const std::vector<int32_t> & hits, const std::vector<int32_t> & misses,
-                                      expert_runtime & runtime) {
-    std::vector<int32_t> slots = policy_.slots(layer), wanted = misses;
-    const auto is_displaced    = [&](int32_t expert) { return slots[expert] >= n_slots_ - n_borrowed_; };
-    // A hit in a borrowed slot needs one too.
-    while (int32_t(misses.size() + std::count_if(hits.begin(), hits.end(), is_displaced)) > n_borrowed_) {
+                                      bool gathers, meter & meter) {
+    loan       lent{ policy_.slots(layer), {}, {} };
+    const auto is_displaced = [&](int32_t expert) { return policy_.slots(layer)[expert] < n_borrowed_; };
+    // A hit in a borrowed slot needs one too, and comes from the host.
+    while (int32_t(misses.size() + (gathers ? hits.size() : std::count_if(hits.begin(), hits.end(), is_displaced))) > n_borrowed_) {
         n_borrowed_++;
     }
+    std::vector<int32_t> wanted = misses;
     std::copy_if(hits.begin(), hits.end(), std::back_inserter(wanted), is_displaced);
     std::sort(wanted.begin(), wanted.end());
-
-    std::vector<placed> fills;
     for (const int32_t expert : wanted) {
-        slots[expert] = n_slots_ - n_borrowed_ + fills.size();
-        fills.push_back({ expert, slots[expert] });
+        lent.fills.push_back({ expert, lent.slots[expert] = lent.fills.size() });
     }
-    runtime.meter.add(layer, &cache_stats::prefill_upload_bytes, misses.size() * expert_bytes());
-    runtime.meter.add(layer, &cache_stats::restored_bytes, (wanted.size() - misses.size()) * expert_bytes());
-    return { slots, fills };
+    for (const int32_t expert : hits) {
+        if (gathers && !is_displaced(expert)) {
+            lent.moves.push_back({ expert, lent.slots[expert] = lent.fills.size() + lent.moves.size() });
+        }
+    }
+    meter.add(layer, &cache_stats::prefill_upload_bytes, misses.size() * expert_bytes());
+    meter.add(layer, &cache_stats::restored_bytes, (wanted.size() - misses.size()) * expert_bytes());
+    return lent;
+}
+
+void group_banks::gather(int32_t layer, const std::vector<placed> & moves) const {
+    for (ggml_tensor * bank : banks_) {
+        for (const placed & move : moves) {
+            copy_slots(backend_, bank, policy_.slots(layer)[move.expert], bank, move.slot, 1);
+        }
+    }
 }
 
 // Nothing else runs meanwhile, so this is where a prompt times the link.
@@ -113,7 +151,7 @@ void group_banks::restore(expert_runtime & runtime) {
     for (const int32_t layer : layout_.layers) {
         std::vector<placed> fills;
         for (int32_t expert = 0; expert < layout_.n_expert; ++expert) {
-            if (policy_.holds(layer, expert) && policy_.slots(layer)[expert] >= n_slots_ - n_borrowed_) {
+            if (policy_.slots(layer)[expert] < n_borrowed_) {
                 fills.push_back({ expert, policy_.slots(layer)[expert] });
             }
         }

@@ -13,8 +13,9 @@ void copy_slots(ggml_backend_t, ggml_tensor * source, int64_t from, ggml_tensor 
 
 // One group's slots on its device: a tensor for each matrix of an expert.
 //
-// A prompt's batch borrows the last slots for the experts that it uploads. The policy never hears of that,
-// so what they held must be restored before anything else reads them.
+// One slot more than the policy knows of takes the device's part of a divided miss. A prompt's batch borrows the first slots
+// for the experts that it uploads. The policy never hears of that, so what they held must be restored before anything else
+// reads them.
 class group_banks {
   public:
     using layer_experts = std::vector<std::vector<ggml_tensor *>>; // the host's tensors, by layer, in the banks' order
@@ -23,9 +24,16 @@ class group_banks {
 
     ggml_backend_t backend() const { return backend_; }
     size_t         expert_bytes() const;
+    int32_t        n_slots() const { return n_slots_; }
+    int32_t        slot_for_parts() const { return n_slots_; }
 
     // Queues the uploads. The device must not be reading those slots.
-    void upload(int32_t layer, const std::vector<placed> &) const;
+    void upload(int32_t layer, const std::vector<placed> &, side_stream * = nullptr) const;
+    void upload_part(int32_t layer, int32_t expert, int32_t n_parts) const;
+    void synchronize(side_stream *) const;
+
+    // Null unless the layer's uploads can run beside the compute stream with no thread of ours.
+    side_stream * side(int32_t layer, uploader &) const;
 
     // The same for a prompt. True if workers have some of them, which the device must then wait for.
     bool stage(int32_t layer, const std::vector<placed> &, expert_runtime &) const;
@@ -37,9 +45,12 @@ class group_banks {
     struct loan {
         std::vector<int32_t> slots; // by expert; n_slots or more for the CPU's
         std::vector<placed>  fills; // to upload
+        std::vector<placed>  moves; // to gather
     };
 
-    loan borrow(int32_t layer, const std::vector<int32_t> & hits, const std::vector<int32_t> & misses, expert_runtime &);
+    // With `gathers`, the hits get borrowed slots too.
+    loan borrow(int32_t layer, const std::vector<int32_t> & hits, const std::vector<int32_t> & misses, bool gathers, meter &);
+    void gather(int32_t layer, const std::vector<placed> &) const;
 
     // Returns once the borrowed slots hold what the policy says.
     void restore(expert_runtime &);

@@ -6,6 +6,8 @@
 #include "llama-graph.h"
 #include "llama-model.h"
 
+#include <algorithm>
+
 namespace expertd {
 namespace {
 
@@ -30,10 +32,32 @@ bool computes_from_banks(const llm_graph_context & g, ggml_backend_t backend, co
     return true;
 }
 
-// Otherwise the scheduler would join the two results on the CPU.
+// Otherwise the scheduler would move these steps to the CPU.
 bool merges(const llm_graph_context & g, ggml_backend_t backend) {
-    ggml_tensor * row = ggml_new_tensor_1d(g.ctx0, GGML_TYPE_F32, 1);
-    return ggml_backend_supports_op(backend, ggml_concat(g.ctx0, row, row, 1));
+    ggml_tensor * row = ggml_new_tensor_1d(g.ctx0, GGML_TYPE_F32, 1), * pick = ggml_new_tensor_1d(g.ctx0, GGML_TYPE_I32, 1);
+    return ggml_backend_supports_op(backend, ggml_concat(g.ctx0, pick, pick, 0)) && ggml_backend_supports_op(backend, ggml_add_id(g.ctx0, row, row, pick));
+}
+
+// The same bytes, so that numbers of two types cross the link in one copy.
+ggml_tensor * retyped(ggml_tensor * view, ggml_type type) {
+    view->type = type;
+    return view;
+}
+
+// Those that `result` comes from, the last first. They have not joined the graph yet, so their sources may change.
+std::vector<ggml_tensor *> products_of(ggml_tensor * result, const ggml_tensor * input, const ggml_tensor * slots) {
+    std::vector<ggml_tensor *> nodes{ result }, products;
+    for (size_t i = 0; i < nodes.size(); ++i) {
+        if (nodes[i]->op == GGML_OP_MUL_MAT_ID && nodes[i]->src[2] == slots) {
+            products.push_back(nodes[i]);
+        }
+        for (ggml_tensor * source : nodes[i]->src) {
+            if (source && source != input && source->type == GGML_TYPE_F32 && std::find(nodes.begin(), nodes.end(), source) == nodes.end()) {
+                nodes.push_back(source);
+            }
+        }
+    }
+    return products;
 }
 
 void run_on(const llm_graph_context & g, ggml_tensor * node, ggml_backend_t backend) {
@@ -45,7 +69,7 @@ void run_on(const llm_graph_context & g, ggml_tensor * node, ggml_backend_t back
 // An upload need not wait for the work before it: on AMD's Vulkan it has a queue of its own. So the CPU's rows go to a
 // leaf, whose memory no earlier node has, as it might a scheduler's copy. A device's layers share one, since each
 // lookup waits for the layer before.
-ggml_tensor * target_for_cpu_rows(const llm_graph_context & g, ggml_backend_t device, int64_t width, int64_t n_rows) {
+ggml_tensor * earlier_cpu_result(const llm_graph_context & g, ggml_backend_t device, int64_t width, int64_t n_rows) {
     for (int i = ggml_graph_n_nodes(g.gf); i-- > 0;) {
         const lookup_site * earlier = site_of(ggml_graph_node(g.gf, i));
         ggml_tensor *       target  = earlier ? earlier->cpu_result : nullptr;
@@ -53,9 +77,13 @@ ggml_tensor * target_for_cpu_rows(const llm_graph_context & g, ggml_backend_t de
             return target;
         }
     }
-    ggml_tensor * target = ggml_set_name(ggml_new_tensor_2d(g.ctx0, GGML_TYPE_F32, width, n_rows), "moe_cache.cpu_result");
-    ggml_backend_sched_set_tensor_backend(g.sched, target, device);
-    return target;
+    return nullptr;
+}
+
+ggml_tensor * masked(const llm_graph_context & g, const lookup_site & site, ggml_tensor * neurons) {
+    ggml_tensor * mask  = ggml_view_3d(g.ctx0, site.routes, 1, site.n_parts, site.n_rows(), sizeof(float), site.n_parts * sizeof(float), site.mask_at() * sizeof(float));
+    ggml_tensor * parts = ggml_reshape_3d(g.ctx0, neurons, neurons->ne[0] / site.n_parts, site.n_parts, site.n_rows());
+    return ggml_reshape(g.ctx0, ggml_mul(g.ctx0, parts, retyped(mask, GGML_TYPE_F32)), neurons);
 }
 
 } // namespace
@@ -66,6 +94,14 @@ bool dispatcher::splits(int32_t layer, int64_t n_tokens) const {
     return n_tokens >= max_cached_batch + !policy_.settings().has_cpu_part() && layout.offloads(n_tokens) &&
            n_tokens < pipeline_from(policy_.slots(layer).size(), layout.n_used) && can_split(policy_, layer) &&
            enabled("split-batches");
+}
+
+// CUDA sizes its tiles by the rows for each slot that a product can see, and those of 8 rows are slow. With more than that
+// for each expert, larger tiles are worth copying the hits together, sooner if they are few.
+bool dispatcher::gathers(int32_t layer, int64_t n_rows) const {
+    const group_layout & group  = policy_.layout().groups[policy_.group_of(layer)];
+    const double         cached = double(policy_.n_slots(policy_.group_of(layer))) / (group.layers.size() * group.n_expert);
+    return n_rows > (8 + 16 * cached) * group.n_expert;
 }
 
 // Makes it a host weight, to the scheduler, which so starts a split where a device reads it. Its data is never read:
@@ -94,16 +130,16 @@ llama_moe_cache_lookup dispatcher::build_lookup(const llm_graph_context & g, con
 
     lookup_site site{};
     site.owner      = this;
-    site.sched      = g.sched;
     site.layer      = layer;
     site.n_tokens   = n_tokens;
     site.n_used     = n_used;
     site.n_cpu_rows = is_split ? max_cpu_rows(policy_.slots(layer).size(), n_rows) : shares ? n_rows : 0;
+    site.n_parts    = is_split || n_tokens > max_divided_batch ? 1 : policy_.layout().groups[policy_.group_of(layer)].n_parts;
     site.is_split   = is_split;
+    site.gathers    = is_split && gathers(layer, n_rows);
     site.is_last    = true;
-    site.ids        = ggml_is_contiguous(ids) ? ids : ggml_cont(g.ctx0, ids);
 
-    ggml_tensor * routes = ggml_new_tensor_1d(g.ctx0, GGML_TYPE_I32, site.n_cpu_rows ? site.picks_at() + n_rows : n_rows);
+    ggml_tensor * routes = ggml_new_tensor_1d(g.ctx0, GGML_TYPE_I32, site.n_cpu_rows ? site.mask_at() + n_rows * site.n_parts : n_rows);
     ggml_format_name(routes, "moe_cache.routes-%d", experts.il);
     site.routes = ggml_cont(g.ctx0, routes);
     if (!ggml_backend_supports_op(device, site.routes)) {
@@ -118,13 +154,8 @@ llama_moe_cache_lookup dispatcher::build_lookup(const llm_graph_context & g, con
         }
     }
 
-    // The empty node computes nothing. It keeps the ids in memory until the callback has read them.
-    ggml_tensor * keep_ids = ggml_get_rows(g.ctx0, site.routes, ggml_view_1d(g.ctx0, site.ids, 0, 0));
     run_on(g, site.routes, device);
-    run_on(g, keep_ids, device);
     g.cb(site.routes, "ffn_moe_routes", experts.il);
-    ggml_build_forward_expand(g.gf, site.ids);
-    ggml_build_forward_expand(g.gf, keep_ids);
     return { experts.il, ggml_view_2d(g.ctx0, site.routes, n_used, n_tokens, n_used * sizeof(int32_t), 0), nullptr };
 }
 
@@ -132,35 +163,63 @@ ggml_tensor * dispatcher::build_experts(const llm_graph_context & g, const llama
                                         ggml_tensor * ids, llama_moe_cache_build_experts_t build, void * user_data) {
     lookup_site &  site   = *site_of(lookup.slots->view_src);
     ggml_context * ctx    = g.ctx0;
-    ggml_tensor *  result = build(input, ids, lookup.slots, true, user_data);
-    if (site.n_cpu_rows == 0) {
-        return result;
-    }
-    ggml_build_forward_expand(g.gf, result);
+    ggml_backend_t device = banks_of(site.layer).backend();
 
     // These nodes never join the graph: they only tell the job what to compute.
-    if (const auto on_host = read_ffn(build(input, ids, ids, false, user_data)); on_host && on_host->input == input) {
+    if (const auto on_host = site.n_cpu_rows ? read_ffn(build(input, ids, ids, false, user_data)) : std::nullopt; on_host && on_host->input == input) {
         site.ffn = on_host->ffn;
     }
+    site.fetched = ggml_is_contiguous(ids) && site.ffn ? ids : ggml_cont(ctx, ids);
+    if (site.ffn) {
+        site.fetched = ggml_concat(ctx, ggml_reshape_1d(ctx, site.fetched, site.n_rows()), retyped(ggml_view_1d(ctx, input, ggml_nelements(input), 0), GGML_TYPE_I32), 0);
+    }
+    // The empty node computes nothing. It keeps what is fetched in memory until the callback has read it.
+    ggml_tensor * keep = ggml_get_rows(ctx, site.routes, ggml_view_1d(ctx, site.fetched, 0, 0));
+    ggml_backend_sched_set_tensor_backend(g.sched, site.fetched, device);
+    run_on(g, keep, device);
+    ggml_build_forward_expand(g.gf, site.fetched);
+    ggml_build_forward_expand(g.gf, keep);
+
+    ggml_tensor *                    result   = build(input, ids, lookup.slots, true, user_data);
+    const std::vector<ggml_tensor *> products = products_of(result, input, lookup.slots);
+    site.down                                 = products.at(0);
+    for (size_t i = 0; site.gathers && i < products.size(); ++i) {
+        ggml_tensor *& slots = products[i]->src[0];
+        slots                = new (ggml_new_buffer(ctx, sizeof(ggml_tensor))) ggml_tensor(*slots);
+        slots->ne[2]         = policy_.slots(site.layer).size();
+        slots->nb[3]         = slots->ne[2] * slots->nb[2];
+    }
+    if (!site.ffn) {
+        return result;
+    }
+    site.down->src[1] = masked(g, site, site.down->src[1]);
+    ggml_build_forward_expand(g.gf, result);
+    ggml_tensor * merged = build_merge(g, site, result);
+    g.cb(merged, "ffn_moe_down_merged", lookup.il);
+    return merged;
+}
+
+ggml_tensor * dispatcher::build_merge(const llm_graph_context & g, lookup_site & site, ggml_tensor * result) {
+    ggml_context * ctx    = g.ctx0;
     ggml_backend_t device = banks_of(site.layer).backend();
-    const int64_t  width  = result->ne[0];
-    site.input            = input;
-    site.cpu_result       = target_for_cpu_rows(g, device, width, site.n_cpu_rows);
-    site.merge_mark       = placeholder(ggml_new_tensor_1d(ctx, GGML_TYPE_F32, 1), &site);
-    ggml_format_name(site.merge_mark, "moe_cache.merge-%d", lookup.il);
+    site.cpu_result       = earlier_cpu_result(g, device, result->ne[0], site.n_cpu_rows + 1);
+    if ((site.sends_zeros = !site.cpu_result)) {
+        site.cpu_result = ggml_set_name(ggml_new_tensor_2d(ctx, GGML_TYPE_F32, result->ne[0], site.n_cpu_rows + 1), "moe_cache.cpu_result");
+        ggml_backend_sched_set_tensor_backend(g.sched, site.cpu_result, device);
+    }
+    site.merge_mark = placeholder(ggml_new_tensor_1d(ctx, GGML_TYPE_F32, 1), &site);
+    ggml_format_name(site.merge_mark, "moe_cache.merge-%d", site.layer);
 
     // This empty node only starts the split that reads the CPU's rows.
     ggml_tensor * start = ggml_get_rows(ctx, site.merge_mark, ggml_view_1d(ctx, site.routes, 0, 0));
     run_on(g, start, device);
     ggml_build_forward_expand(g.gf, start);
 
-    ggml_tensor * joined = ggml_concat(ctx, ggml_reshape_2d(ctx, result, width, site.n_rows()), site.cpu_result, 1);
-    ggml_tensor * picked = ggml_get_rows(ctx, joined, ggml_view_1d(ctx, site.routes, site.n_rows(), site.picks_at() * sizeof(int32_t)));
-    run_on(g, joined, device);
-    run_on(g, picked, device);
-    g.cb(picked, "ffn_moe_down_merged", lookup.il);
-    ggml_build_forward_expand(g.gf, picked);
-    return ggml_reshape_3d(ctx, picked, width, site.n_used, site.n_tokens);
+    ggml_tensor * picks = ggml_view_2d(ctx, site.routes, site.n_used, site.n_tokens, site.n_used * sizeof(int32_t), site.picks_at() * sizeof(int32_t));
+    ggml_tensor * sum   = ggml_add_id(ctx, result, site.cpu_result, picks);
+    run_on(g, sum, device);
+    ggml_build_forward_expand(g.gf, sum);
+    return sum;
 }
 
 } // namespace expertd

@@ -8,6 +8,7 @@
 namespace expertd {
 
 constexpr int32_t max_cached_batch = 32; // tokens
+constexpr int32_t max_divided_batch = 8; // a larger one has so many misses that whole ones balance the two sides
 
 struct group_layout {
     int32_t               device;
@@ -19,6 +20,7 @@ struct group_layout {
     uint64_t              device_host_bytes;
     uint64_t              alignment;
     std::vector<uint64_t> tensor_bytes;
+    int32_t               n_parts = 1;
 };
 
 struct cache_layout {

@@ -22,6 +22,7 @@ void check(const group_layout & group) {
     require(group.n_expert > 0 && group.n_expert <= max_experts && !group.layers.empty());
     require(group.split >= 0 && group.split_sum > 0 && group.split / group.split_sum <= 1);
     require(group.host_bytes <= group.device_host_bytes && group.device_host_bytes > 0);
+    require(group.n_parts > 0 && group.n_parts <= 64);
     require(group.alignment > 0 && group.alignment < max_bytes);
     require(!group.tensor_bytes.empty() && group.tensor_bytes.size() <= 8);
     for (const uint64_t bytes : group.tensor_bytes) {
@@ -34,7 +35,7 @@ int32_t n_zero(const cache_layout & layout, const cache_settings & settings) {
 }
 
 // The most slots whose banks fit the group's part of the cache, or none if they cannot hold one token.
-// A bank also has one spare slot.
+// A bank has one more slot, which is not the policy's.
 int32_t count_slots(const cache_layout & layout, const group_layout & group, const cache_settings & settings) {
     const double size = std::min<uint64_t>(settings.size, layout.max_mib << 20);
     const double part = size * group.split / group.split_sum * group.host_bytes / group.device_host_bytes;
@@ -102,6 +103,7 @@ bool cache_policy::serves(int32_t layer, int64_t n_tokens, int64_t n_used) const
 }
 
 const decision & cache_policy::plan(const lookup & asked) {
+    decision_.device_parts = 0;
     groups_[group_of_[asked.layer]]->plan(asked, settings_, decision_);
     return decision_;
 }

@@ -21,6 +21,7 @@ struct value_terms {
     float margin_per_use = 0;
     float device_cost    = 0;
     float admission_cost = 0;
+    bool  divides        = false;
 };
 
 struct cache_settings {
@@ -58,6 +59,7 @@ struct decision {
     std::vector<int32_t> cpu;     // experts
     bool                 filling; // the group had empty slots
     std::vector<placed>  later;   // of the CPU's, those that also get a slot, which counts from the next lookup on
+    int32_t              device_parts = 0; // of the last of the CPU's, so many of the group's `n_parts` go over the link
 };
 
 // The slots of one group, as a policy is given them.

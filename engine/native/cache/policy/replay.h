@@ -24,6 +24,7 @@ struct outcome {
     bool     filling;
     uint16_t cpu_rows = 0; // of a split batch
     uint16_t later    = 0; // of `cpu`, those that are uploaded in the background
+    uint16_t device_parts = 0; // of one of `cpu`
 };
 
 // Runs logged lookups through the policy, and returns how many outcomes it wrote. Throws on damage.

@@ -11,20 +11,29 @@ namespace {
 
 constexpr int32_t none = -1;
 
-// What it adds to a layer's time to upload one more of its misses, in the CPU's time for one expert.
-// Below 0 where the upload is the cheaper way, or hides behind the CPU's work.
-float extra_time(const value_terms & terms, size_t n_uploads, size_t n_misses, size_t n_experts) {
-    const auto time = [&](size_t uploads) {
+// A layer's time, in the CPU's time for one expert, by how many of its misses go over the link.
+struct layer_time {
+    const value_terms & terms;
+    size_t              n_misses, n_experts;
+
+    float with(float uploads) const {
         // The device computes the CPU's rows too, and drops them.
         const float device = terms.upload_cost * uploads + terms.device_cost * n_experts, cpu = n_misses - uploads;
         return device + cpu - terms.overlap * std::min(device, cpu);
-    };
-    return time(n_uploads + 1) - time(n_uploads);
-}
+    }
+
+    // The uploads with which both sides end together, in whole parts. Below 0 where the device is the slower with none.
+    float balance(int32_t n_parts) const {
+        constexpr float sliver = 0.125f; // of an expert: for less, the CPU would mostly be starting and ending its job
+        const float     exact  = (n_misses - terms.device_cost * n_experts) / (1 + terms.upload_cost);
+        return std::ceil(exact) - exact < sliver ? std::ceil(exact) : std::round(exact * n_parts) / n_parts;
+    }
+};
 
 // Decides for each miss: it is uploaded if its recent uses beat those of the weakest cached expert by
 // enough to pay for the upload. Where that is the cheaper way, the CPU computes it all the same, and it is
-// uploaded in the background. A layer's clock ticks once a step, since a batch reads an expert once.
+// uploaded in the background. The link then takes as much of one more miss as it has time for.
+// A layer's clock ticks once a step, since a batch reads an expert once.
 class value_policy final : public group_policy {
   public:
     value_policy(const group_slots & group, float half_life) :
@@ -47,12 +56,18 @@ class value_policy final : public group_policy {
         out.hits = selected_.experts().size() - misses_.size();
 
         zero_slots_.release_all();
+        const layer_time time{ settings.terms, misses_.size(), selected_.experts().size() };
+        const int32_t    n_parts = group_.layout.n_parts;
+        const bool       divides = settings.terms.divides && asked.cpu_part && asked.n_tokens <= max_divided_batch && n_parts > 1;
+        const float      balance = divides ? time.balance(n_parts) : 0;
         for (const int32_t expert : misses_) {
-            const float extra = extra_time(settings.terms, out.uploads.size(), misses_.size(), selected_.experts().size());
+            // What one more upload adds. Below 0 where it is the cheaper way, or hides behind the CPU's work.
+            const float sent  = out.uploads.size();
+            const float extra = time.with(sent + 1) - time.with(std::max(sent, balance));
             const bool  full  = n_filled_ == group_.n_slots;
             const float aside = settings.terms.admission_cost;
-            const bool  later = full && asked.cpu_part && aside > 0 && aside < extra;
-            const bool  pays  = !full || !asked.cpu_part || pays_back(asked.layer, expert, settings.terms, later ? aside : extra);
+            const bool  later = full && asked.cpu_part && sent + 1 > balance && aside > 0 && aside < extra;
+            const bool  pays  = !full || !asked.cpu_part || sent + 1 <= balance || pays_back(asked.layer, expert, settings.terms, later ? aside : extra);
             int32_t &   slot  = group_.of[asked.layer][expert];
             if ((!pays || later) && zero_slots_.take(selected_.tokens_of(expert))) {
                 out.cpu.push_back(expert);
@@ -65,6 +80,7 @@ class value_policy final : public group_policy {
                 out.uploads.push_back({ expert, slot });
             }
         }
+        out.device_parts = out.cpu.empty() ? 0 : std::clamp<int32_t>(std::lround((balance - out.uploads.size()) * n_parts), 0, n_parts - 1);
         std::sort(out.uploads.begin(), out.uploads.end(), [](placed a, placed b) { return a.expert < b.expert; });
 
         layers_[asked.layer].stale = true;

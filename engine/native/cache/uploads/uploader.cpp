@@ -133,6 +133,14 @@ void uploader::finish() {
     }
 }
 
+side_stream * uploader::side_of(ggml_backend_t backend) {
+    link & to = link_to(backend);
+    if (!to.side && to.workers && enabled("side-uploads")) {
+        to.side.emplace(ggml_backend_get_device(backend));
+    }
+    return to.side && to.side->works() ? &*to.side : nullptr;
+}
+
 prefetches::mark uploader::prefetch(ggml_backend_t backend, const transfer & wanted) {
     link & to = link_to(backend);
     if (!to.workers) {

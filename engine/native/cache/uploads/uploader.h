@@ -1,10 +1,12 @@
 #pragma once
 
-#include "prefetches.h"
 #include "gate.h"
 #include "pipeline.h"
+#include "prefetches.h"
+#include "side_stream.h"
 
 #include <map>
+#include <optional>
 
 struct llama_model;
 class llama_moe_cache;
@@ -47,6 +49,9 @@ class uploader {
     // Waits for what the workers have been given.
     void finish();
 
+    // Null where the device has none.
+    side_stream * side_of(ggml_backend_t);
+
     // Uploads an expert for the cache's later use, in the background. Returns what to wait for before its slot is read.
     prefetches::mark prefetch(ggml_backend_t, const transfer &);
     void             advance_prefetches() { prefetches_.advance(); } // after each layer
@@ -62,6 +67,8 @@ class uploader {
     struct link {
         std::unique_ptr<copier> workers; // null where the device gives no more streams
         copier::ticket          last = 0;
+
+        std::optional<side_stream> side;
     };
 
     lookahead_size size_lookahead(const llama_model &, int64_t n_tokens) const;
@@ -86,7 +93,7 @@ class uploader {
     int64_t waiting_since_ = 0; // when the device began to wait for the current split's experts
     size_t  direct_bytes_  = 0; // uploaded for that split on the compute stream
     size_t  workers_bytes_ = 0; // given to the workers in this graph
-    bool    prefetching_     = false;
+    bool    prefetching_   = false;
 
     prefetches prefetches_;
 

@@ -32,13 +32,14 @@ void stage(size_t bytes) {
     wait_until(now() + transfer_time(bytes, settings().pageable_gibs));
 }
 
-// Waits out work that began at `start`, and that gets the RAM's bandwidth that the uploads leave.
-void spend(Time start, const CpuWork & work) {
+// Waits out work that began at `start`, and that gets the RAM's bandwidth that the uploads leave. Returns its end.
+Time spend(Time start, const CpuWork & work) {
     const Time end = link->end_beside(start, work.time, work.bytes);
     if (Ledger * book = ledger()) {
         book->note(CPU, start, end);
     }
     wait_until(end);
+    return end;
 }
 
 CpuGraph dry_run_all(ggml_cgraph * graph) {
@@ -125,7 +126,7 @@ void install_hooks(Device & first) {
     const bool paces = s.cpu_gibs > 0 || s.job_gibs > 0 || s.cpu_gflops > 0 || fixed_costs > Duration{};
     if (paces || s.times_only()) {
         ggml_emulator.compute = compute;
-        ggml_emulator.end_job = [](int64_t start_ns, auto... experts) { spend(from_ns(start_ns), job_work(experts...)); };
+        ggml_emulator.end_job = [](int64_t start_ns, auto... experts) { return to_ns(spend(from_ns(start_ns), job_work(experts...))) - start_ns; };
     }
     ggml_emulator.now_ns = [] { return to_ns(now()); };
     if (s.times_only()) {

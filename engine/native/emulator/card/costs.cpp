@@ -150,11 +150,12 @@ Duration device_time(const ggml_tensor * node) {
 }
 
 // It prefetches, so all of its arithmetic overlaps the reading.
-CpuWork job_work(size_t expert_bytes, double flops_a_row, const int32_t * rows, size_t n_experts) {
+CpuWork job_work(const ggml_emulator_work * by_expert, size_t n_experts) {
     const Settings & s = settings();
-    CpuWork work{s.job_time, static_cast<double>(n_experts * expert_bytes)};
+    CpuWork work{s.job_time};
     for (size_t i = 0; i < n_experts; i++) {
-        work.time += roofline(expert_bytes, s.job_gibs, rows[i] * flops_a_row, s.cpu_gflops);
+        work.time += roofline(by_expert[i].bytes, s.job_gibs, by_expert[i].flops, s.cpu_gflops);
+        work.bytes += by_expert[i].bytes;
     }
     if (int slowdown = 1; !s.busy_file.empty() && std::ifstream(s.busy_file) >> slowdown) {
         work.time *= slowdown;

@@ -1,6 +1,7 @@
 // How long the emulated machine takes for a node of a graph. A node's expert ids must have been computed.
 #pragma once
 
+#include "../hooks.h"
 #include "clock.h"
 #include "ggml.h"
 
@@ -18,7 +19,7 @@ struct CpuWork {
 };
 
 // The price of expertd's job on `n_experts` experts, with so many rows each.
-CpuWork job_work(size_t expert_bytes, double flops_a_row, const int32_t * rows, size_t n_experts);
+CpuWork job_work(const ggml_emulator_work * by_expert, size_t n_experts);
 
 // The whole price of a graph that ggml computes on the CPU, added up node by node.
 struct CpuGraph : CpuWork {

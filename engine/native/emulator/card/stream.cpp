@@ -96,7 +96,7 @@ void Stream::begin_copy(const Copy & copy, bool is_upload) {
     }
     if (copy.size > 0) {
         const std::lock_guard lock(landing_mutex_);
-        poison(copy.target, copy.size);
+        poison(copy.target, settings().times_only() ? 0 : copy.size);
         in_flight_.emplace_back(current_, copy);
     }
 }
@@ -105,6 +105,8 @@ void Stream::land(uint64_t through) {
     const std::lock_guard lock(landing_mutex_);
     for (; !in_flight_.empty() && in_flight_.front().first <= through; in_flight_.pop_front()) {
         const Copy & copy = in_flight_.front().second;
+        // The emulated host has no part in a copy. For a small one, stopping the clock would take longer.
+        const auto pause = copy.size > (64 << 10) && settings().times_only() ? std::make_unique<Pause>() : nullptr;
         std::memcpy(copy.target, copy.source, copy.size);
     }
 }

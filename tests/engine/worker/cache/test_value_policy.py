@@ -14,13 +14,19 @@ from expertd.engine.protocol.counters import CacheStats, Totals
 from expertd.engine.protocol.placement import Speeds
 from expertd.engine.protocol.routing import LOOKUP, CacheCheckpoint, Group, Layout, Step
 from expertd.engine.tools.replay import replay, total
-from expertd.engine.worker.cache.timers import TEST_PART, UNTIMED_COST, WINDOW_LOOKUPS, PrefetchTimer, Timers
+from expertd.engine.worker.cache.timers import (
+    TEST_PART,
+    UNTIMED_COST,
+    WINDOW_LOOKUPS,
+    ContentionTimer,
+    Timers,
+)
 from tests.engine.engines import F32_ATTENTION, TOLERANCE, finish, running, set_cache, submit, text
 
 
-def start(slots, n_used=1, **terms):
+def start(slots, n_used=1, n_parts=1, **terms):
     """Two layers of 16 experts, 1 MiB each. A bank also holds a spare."""
-    group = Group(0, 16, (0, 1), 1, 1, 32 * MIB, 32 * MIB, 1, (MIB,))
+    group = Group(0, 16, (0, 1), 1, 1, 32 * MIB, 32 * MIB, 1, (MIB,), n_parts)
     settings = CacheSettings(slots + 1, 0, VALUE, ValueTerms(**terms))
     return CacheCheckpoint(Layout(2, n_used, (group,)), settings, b"")
 
@@ -69,6 +75,17 @@ def test_the_cpu_takes_the_misses_that_hide_behind_the_devices_work(device_cost,
     assert replay(cold, steps).outcomes[-1]["cpu"] == on_cpu
 
 
+@pytest.mark.parametrize(
+    ("misses", "upload_cost", "split"),
+    [(1, 1, (0, 4)), (1, 3, (0, 2)), (3, 1, (1, 4)), (4, 3, (1, 0)), (1, 0.01, (1, 0)), (1, 100, (0, 0))],
+)
+def test_the_link_takes_the_whole_misses_and_the_eighths_that_balance_it(misses, upload_cost, split):
+    warm = [step([0, 1, 2, 3]), step([4, 5, 6, 7], layer=1)] * 9
+    cold = start(8, n_used=4, n_parts=8, upload_cost=upload_cost, overlap=1, divides=True)
+    last = replay(cold, [*warm, step([*range(4 - misses), *range(8, 8 + misses)])]).outcomes[-1]
+    assert (last["uploads"], last["device_parts"]) == split
+
+
 tokens = st.lists(st.integers(0, 15), min_size=2, max_size=2, unique=True)
 steps = st.builds(
     lambda batch, layer: step(*batch, layer=layer),
@@ -80,7 +97,13 @@ steps = st.builds(
 @given(st.lists(steps, min_size=2, max_size=60), st.data(), st.sampled_from([VALUE, "classlru"]))
 def test_a_snapshot_carries_on_exactly_where_it_was_taken(steps, data, policy):
     cold = start(
-        8, n_used=2, upload_cost=1.5, overlap=0.5, admission_cost=data.draw(st.sampled_from([0, 0.1]))
+        8,
+        n_used=2,
+        n_parts=4,
+        divides=data.draw(st.booleans()),
+        upload_cost=1.5,
+        overlap=0.5,
+        admission_cost=data.draw(st.sampled_from([0, 0.1])),
     )
     cold = replace(cold, settings=replace(cold.settings, policy=policy, cpu_share=0.6))
     cut = data.draw(st.integers(1, len(steps) - 1))
@@ -120,15 +143,29 @@ def test_a_cpu_that_gets_no_misses_is_tested_for_a_small_part_of_the_time():
 def test_an_admission_costs_what_it_delays_and_is_tried_again_later():
     """Each of them takes the CPU a second. Lookups wait one for it, and the CPU beside it loses another."""
     stats, totals = CacheStats(), Totals()
-    timer = PrefetchTimer(stats, totals, 0.3, None)
+    timer = ContentionTimer(stats, totals, ValueTerms(admission_cost=0.3), None)
     for n in range(1, 21):
         stats = CacheStats(share_bytes=2 * n * GIB, share_ns=3 * n * 10**9)
         totals = Totals(prefetched_bytes=n * GIB, prefetch_wait_ns=n * 10**9)
         timer.read(stats, totals := totals._replace(contended_bytes=n * GIB, contended_ns=2 * n * 10**9))
-    assert timer.cost == pytest.approx(2 + UNTIMED_COST, rel=0.01)
+    assert timer.prefetch_cost == pytest.approx(2 + UNTIMED_COST, rel=0.01)
     for _ in range(50):
         timer.read(stats, totals)
-    assert UNTIMED_COST < timer.cost < 1
+    assert UNTIMED_COST < timer.prefetch_cost < 1
+
+
+@pytest.mark.parametrize(("lost_seconds", "divides"), [(0.4, True), (1.0, False)])
+def test_no_miss_is_divided_where_the_link_only_takes_the_cpus_bandwidth(lost_seconds, divides):
+    """The CPU takes a second for a GiB, and loses some more for each GiB that is uploaded beside it."""
+    timer = ContentionTimer(CacheStats(), Totals(), ValueTerms(divides=True), None)
+    for n in range(1, 21):
+        beside_ns = int(n * (1 + lost_seconds) * 10**9)
+        totals = Totals(overlapped_bytes=n * GIB, overlapped_ns=beside_ns, overlapping_bytes=n * GIB)
+        timer.read(stats := CacheStats(share_bytes=2 * n * GIB, share_ns=n * 10**9 + beside_ns), totals)
+    assert timer.divides == divides
+    for _ in range(20):
+        timer.read(stats, totals)
+    assert timer.divides  # to be timed again
 
 
 @pytest.mark.anyio
