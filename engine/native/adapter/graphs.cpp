@@ -40,7 +40,8 @@ recent_graphs::graph recent_graphs::take(llama_context & ctx, shape wanted) {
 
 void recent_graphs::recall(llama_context & ctx, const llama_ubatch & batch) {
     const shape wanted{ batch.n_tokens, batch.n_seqs_unq, ctx.n_outputs };
-    const bool  keeps = batch.n_tokens <= max_cached_batch && ctx.n_outputs > 0 && !ctx.cparams.pipeline_parallel;
+    const bool  pools = ctx.cparams.embeddings; // llama.cpp never runs such a graph twice
+    const bool  keeps = batch.n_tokens <= max_cached_batch && ctx.n_outputs > 0 && !pools && !ctx.cparams.pipeline_parallel;
     const auto  last  = std::exchange(current_, keeps ? std::optional(wanted) : std::nullopt);
     // llama.cpp drops its own graph whenever the tensors that graphs point to may have moved.
     if (!keeps || !last || !ctx.gf_res_prev_active) {
