@@ -178,6 +178,11 @@ std::vector<ggml_tensor *> experts_of(const llama_layer & layer) {
     return experts;
 }
 
+bool is_cpu(ggml_backend_dev_t device) {
+    static const ggml_backend_dev_t cpu = ggml_backend_reg_dev_get(ggml_backend_reg_by_name("CPU"), 0);
+    return device == cpu;
+}
+
 std::vector<ggml_backend_t> gpus_among(const std::vector<ggml_backend_t> & backends) {
     std::vector<ggml_backend_t> gpus;
     std::copy_if(backends.begin(), backends.end(), std::back_inserter(gpus), [](ggml_backend_t each) {

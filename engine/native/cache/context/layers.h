@@ -17,4 +17,7 @@ std::vector<ggml_backend_t> gpus_among(const std::vector<ggml_backend_t> &);
 // The layers that run on a GPU with their experts in host memory. No groups where there is none.
 cache_layout find_layout(const llama_model &, const std::vector<ggml_backend_t> & backends);
 
+// Unlike a device's type, this asks no driver: CUDA 12 can take a millisecond to say.
+bool is_cpu(ggml_backend_dev_t);
+
 } // namespace expertd

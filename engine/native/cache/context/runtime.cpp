@@ -2,6 +2,7 @@
 
 #include "../cpu/splits.h"
 #include "../graph/dispatch.h"
+#include "layers.h"
 
 #include <utility>
 
@@ -62,7 +63,7 @@ ggml_status expert_runtime::compute(ggml_backend_t backend, ggml_cgraph * split)
         site->owner->prefetch(*site, *this);
         return status;
     }
-    if (ggml_backend_dev_type(ggml_backend_get_device(backend)) != GGML_BACKEND_DEVICE_TYPE_CPU) {
+    if (!is_cpu(ggml_backend_get_device(backend))) {
         return ggml_backend_graph_compute_async(backend, split);
     }
     const int32_t     layer  = meter.inspect(split);

@@ -1,5 +1,6 @@
 #include "biases.h"
 
+#include "../context/layers.h"
 #include "../context/switches.h"
 #include "llama-cparams.h"
 #include "llama-graph.h"
@@ -20,8 +21,7 @@ bool on_host(const ggml_tensor * tensor) { return ggml_backend_buffer_is_host(te
 ggml_backend_dev_t device_of(const ggml_tensor * tensor) {
     ggml_backend_buffer_t buffer = tensor->view_src ? tensor->view_src->buffer : tensor->buffer;
     ggml_backend_dev_t    device = ggml_backend_buft_get_device(ggml_backend_buffer_get_type(buffer));
-    const bool is_cpu = !device || ggml_backend_buffer_is_host(buffer) || ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU;
-    return is_cpu ? nullptr : device;
+    return !device || ggml_backend_buffer_is_host(buffer) || is_cpu(device) ? nullptr : device;
 }
 
 // Where the scheduler will run the MUL_MAT_ID that `product` comes from; null for the CPU.
@@ -47,7 +47,7 @@ std::map<ggml_backend_buffer_type_t, std::vector<ggml_tensor *>> find_one_sided(
     for (size_t il = 0; il < model.layers.size(); ++il) {
         const llama_layer & layer  = model.layers[il];
         ggml_backend_dev_t  device = layer.ffn_down_exps ? model.dev_layer(il) : nullptr;
-        if (!device || ggml_backend_dev_type(device) == GGML_BACKEND_DEVICE_TYPE_CPU || model.split_mode() == LLAMA_SPLIT_MODE_TENSOR) {
+        if (!device || is_cpu(device) || model.split_mode() == LLAMA_SPLIT_MODE_TENSOR) {
             continue;
         }
         for (const auto & [weights, bias] : { std::pair(layer.ffn_gate_up_exps, layer.ffn_gate_up_exps_b),
