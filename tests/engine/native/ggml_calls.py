@@ -2,14 +2,18 @@
 
 import ctypes
 import json
+import mmap
 import sys
 import time
 from ctypes import c_bool, c_char_p, c_double, c_int64, c_size_t, c_void_p
+
+import numpy as np
 
 from expertd.engine.system.paths import library_dir
 
 F32, Q8_0, I32 = 0, 8, 26
 MIB = 1 << 20
+REGISTER = c_char_p(b"ggml_backend_register_host_buffer")
 
 libraries = [ctypes.CDLL(str(library_dir() / f"lib{name}.so")) for name in ("ggml", "expertd")]
 
@@ -127,6 +131,21 @@ def host_code():
     worked = now()
     time.sleep(0.1)
     return {"slept": now() - worked, "worked 20 ms": worked - began, "sort_us": sort_us}
+
+
+def registered():
+    """For each range in turn, whether the driver took it, and the seconds that it needed."""
+    found = call("backend_reg_get_proc_address", call("backend_dev_backend_reg", device), REGISTER)
+    register = ctypes.CFUNCTYPE(c_bool, c_void_p, c_size_t)(found)
+    file = np.memmap(library_dir() / "libllama.so", mode="r")
+    own = np.frombuffer(mmap.mmap(-1, 2 * MIB, mmap.MAP_PRIVATE), np.uint8)
+    ranges = {"file": file[:MIB], "own": own[: MIB - 64], "same page": own[MIB - 32 :]}
+    seen = {}
+    for name, part in ranges.items():
+        began = now()
+        seen[name] = register(part.ctypes.data, part.size), round(now() - began)
+    print(json.dumps(seen), flush=True)
+    call("backend_tensor_set_async", first, on_device(MIB), own.ctypes.data, 0, MIB)
 
 
 def times():

@@ -52,6 +52,19 @@ def test_the_machine_books_what_its_numbers_say():
     assert spent.link == pytest.approx(2 + 2 * upload + took["pageable"] - beside / 2, abs=1)
 
 
+@pytest.mark.parametrize(
+    ("registers", "allowed", "file", "own"),
+    [("all", "1", 4, 2), ("anonymous", "1", 0, 2), ("none", "1", 0, 0), ("all", "0", 0, 0)],
+)
+def test_memory_is_registered_as_cuda_does_it_and_at_its_price(registers, allowed, file, own):
+    machine = {"registers": registers, "register_file_gibs": 1 / 4096, "register_gibs": 1 / 2048}
+    with simulate(machine, generated_trace(SHAPES["tiny"])) as (env, _):
+        result = run("registered", env | {"GGML_CUDA_REGISTER_HOST": allowed, "GGML_NO_BACKTRACE": "1"})
+    seen = json.loads(result.stdout.splitlines()[0])
+    assert seen == {"file": [file > 0, file], "own": [own > 0, own], "same page": [False, 0]}
+    assert ("crosses the end of a pinned range" in result.stderr) == (own > 0)
+
+
 def simulated(scene, **machine):
     with simulate(machine, generated_trace(SHAPES["tiny"])) as (env, _):
         return json.loads(run(scene, env).stdout)
@@ -79,6 +92,7 @@ def test_a_slower_host_stretches_the_servers_own_code_and_not_its_sleep():
     [
         ({"routing": __file__}, "is no MCT1 trace"),
         ({"clock_file": "clock"}, "is for the timing mode"),
+        ({"registers": "some"}, "set it to all, anonymous or none"),
         ({"copy_us": "soon"}, "EXPERTD_EMULATED_COPY_US is 'soon'"),
     ],
 )

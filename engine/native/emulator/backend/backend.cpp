@@ -40,6 +40,7 @@ Stream::Mark & mark_of(ggml_backend_event_t event) {
 void upload(ggml_backend_t backend, ggml_tensor * tensor, const void * data, size_t offset, size_t size) {
     Backend & self = Backend::of(backend);
     Copy copy{static_cast<char *>(tensor->data) + offset, data, has_values(tensor) ? size : 0};
+    check_upload(data, size);
     const bool is_pageable = !is_pinned(data);
     if (settings().has_upload_queue) {  // it overtakes all that is queued, and only its time is left to book
         std::memcpy(copy.target, copy.source, std::exchange(copy.size, 0));

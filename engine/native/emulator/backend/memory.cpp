@@ -1,9 +1,11 @@
 #include "memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdio>
 #include <cstring>
 #include <fstream>
 #include <iterator>
@@ -47,7 +49,8 @@ public:
 
     void remove(const void * base) {
         const std::lock_guard lock(mutex_);
-        sizes_.erase(reinterpret_cast<uintptr_t>(base));
+        const size_t removed = sizes_.erase(reinterpret_cast<uintptr_t>(base));
+        GGML_ASSERT(removed == 1);
     }
 
     size_t total() {
@@ -59,11 +62,16 @@ public:
         return sum;
     }
 
-    bool contains(const void * pointer) {
+    enum Overlap { NONE, PART, WITHIN_ONE };
+
+    Overlap overlap(uintptr_t begin, uintptr_t end) {
         const std::lock_guard lock(mutex_);
-        const auto at = reinterpret_cast<uintptr_t>(pointer);
-        const auto next = sizes_.upper_bound(at);
-        return next != sizes_.begin() && at - std::prev(next)->first < std::prev(next)->second;
+        const auto next = sizes_.lower_bound(end);
+        if (next == sizes_.begin()) {
+            return NONE;
+        }
+        const auto [base, size] = *std::prev(next);
+        return base + size <= begin ? NONE : base <= begin && end <= base + size ? WITHIN_ONE : PART;
     }
 
 private:
@@ -73,6 +81,20 @@ private:
 
 // Never destroyed: a buffer may be freed by another library's exit handler.
 PinnedRanges & pinned = *new PinnedRanges;
+
+bool is_mapped_file(uintptr_t at) {
+    std::ifstream maps("/proc/self/maps");
+    for (std::string line; std::getline(maps, line);) {
+        uintptr_t begin = 0;
+        uintptr_t end = 0;
+        unsigned long inode = 0;
+        std::sscanf(line.c_str(), "%lx-%lx %*s %*s %*s %lu", &begin, &end, &inode);
+        if (begin <= at && at < end) {
+            return inode != 0;
+        }
+    }
+    return false;
+}
 
 void free_pinned(ggml_backend_buffer_t buffer) {
     ggml_backend_reg_t reg = buffer->buft->device->reg;
@@ -118,6 +140,7 @@ Device & device_of(ggml_backend_buffer_t buffer) {
 
 void set_tensor(ggml_backend_buffer_t buffer, ggml_tensor * tensor, const void * data, size_t offset,
                 size_t size) {
+    check_upload(data, size);
     // A blocking write of weights is a model being loaded, which nobody wants to wait for.
     const bool is_free = buffer->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS && !settings().times_only();
     const Time end = is_free ? now() : device_of(buffer).uploads.book(now(), link_time(data, size), size);
@@ -228,6 +251,25 @@ ggml_backend_buffer_type_t pinned_buffer_type(ggml_backend_dev_t dev) {
     return &type;
 }
 
+bool register_host(void * base, size_t size) {
+    const uintptr_t at = reinterpret_cast<uintptr_t>(base);
+    const uintptr_t page = sysconf(_SC_PAGESIZE);
+    const bool is_file = is_mapped_file(at);
+    const Registers allowed = settings().registers;
+    if (allowed == Registers::none || (is_file && allowed != Registers::all) ||
+        pinned.total() + size > settings().pinned_bytes ||
+        pinned.overlap(at - at % page, GGML_PAD(at + size, page)) != PinnedRanges::NONE) {
+        return false;
+    }
+    pinned.add(base, size);
+    wait_until(now() + transfer_time(size, is_file ? settings().register_file_gibs : settings().register_gibs));
+    return true;
+}
+
+void unregister_host(void * base) {
+    pinned.remove(base);
+}
+
 size_t free_bytes(Device & device) {
     std::call_once(device.context, [&] { GGML_LOG_DEBUG("%s: context opened\n", device.name.c_str()); });
     const std::lock_guard lock(device.mutex);
@@ -261,7 +303,15 @@ bool is_on(const Device & device, const ggml_tensor * tensor) {
 }
 
 bool is_pinned(const void * host) {
-    return pinned.contains(host);
+    const auto at = reinterpret_cast<uintptr_t>(host);
+    return pinned.overlap(at, at + 1) != PinnedRanges::NONE;
+}
+
+void check_upload(const void * host, size_t size) {
+    const auto at = reinterpret_cast<uintptr_t>(host);
+    if (pinned.overlap(at, at + size) == PinnedRanges::PART) {
+        GGML_ABORT("emulated GPU: an upload crosses the end of a pinned range");
+    }
 }
 
 Duration link_time(const void * host, size_t size) {

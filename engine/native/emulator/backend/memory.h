@@ -10,6 +10,10 @@ ggml_backend_buffer_type device_buffer_type(ggml_backend_dev_t dev);
 // One type for all devices, owned by the first, as with CUDA.
 ggml_backend_buffer_type_t pinned_buffer_type(ggml_backend_dev_t dev);
 
+// Pins memory of the caller's, as cudaHostRegister does. False where the driver refuses.
+bool register_host(void * base, size_t size);
+void unregister_host(void * base);
+
 // What neither this process nor another program has. Asking opens the device's context, as with CUDA.
 size_t free_bytes(Device & device);
 
@@ -24,6 +28,9 @@ void fault_in_new_weights(Device & device);
 bool is_on(const Device & device, const ggml_tensor * tensor);
 
 bool is_pinned(const void * host);
+
+// CUDA fails a copy of which only a part is in one pinned range, and ggml then aborts.
+void check_upload(const void * host, size_t size);
 
 // How long the link takes for these host bytes, which depends on whether they are pinned.
 Duration link_time(const void * host, size_t size);

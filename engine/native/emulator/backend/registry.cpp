@@ -1,7 +1,9 @@
 // The library's entry point: the "Emulated" registry, and what its devices tell ggml about themselves.
 #include <algorithm>
 #include <iterator>
+#include <map>
 #include <stdexcept>
+#include <string_view>
 
 #include "../card/settings.h"
 #include "../timing/host_time.h"
@@ -80,6 +82,21 @@ ggml_backend_device_i device_interface() {
     return iface;
 }
 
+// Returns once the emulated machine would have copied that many bytes of weights.
+void end_read(int64_t start_ns, size_t size) {
+    wait_until(Time(std::chrono::nanoseconds(start_ns)) + transfer_time(size, settings().read_gibs));
+}
+
+void * find_function(ggml_backend_reg_t, const char * name) {
+    const std::map<std::string_view, void *> functions = {
+        {"ggml_backend_register_host_buffer", reinterpret_cast<void *>(register_host)},
+        {"ggml_backend_unregister_host_buffer", reinterpret_cast<void *>(unregister_host)},
+        {"expertd_end_read", reinterpret_cast<void *>(end_read)},
+    };
+    const auto found = functions.find(name);
+    return found == functions.end() ? nullptr : found->second;
+}
+
 ggml_backend_reg_t new_registry() {
     ggml_backend_reg_i iface{};
     iface.get_name = [](ggml_backend_reg_t) { return NAME; };
@@ -91,6 +108,7 @@ ggml_backend_reg_t new_registry() {
         GGML_ASSERT(index < ggml_backend_reg_dev_count(reg));
         return &static_cast<Device *>(reg->context)[index].handle;
     };
+    iface.get_proc_address = find_function;
 
     // A bad file is refused here, not in mid-graph.
     ledger();

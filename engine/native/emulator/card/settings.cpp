@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 #include <locale>
+#include <map>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -54,6 +55,17 @@ Duration read_microseconds(const std::string & name) {
     return seconds(read(name, 0.0, 0.0, 1e6) / 1e6);
 }
 
+Registers read_registers() {
+    const std::map<std::string, Registers> choices = {
+        {"all", Registers::all}, {"anonymous", Registers::anonymous}, {"none", Registers::none}};
+    const std::string text = read_text("REGISTERS", "all");
+    if (choices.count(text) == 0) {
+        throw std::invalid_argument(PREFIX + "REGISTERS is '" + text + "': set it to all, anonymous or none");
+    }
+    const char * allowed = std::getenv("GGML_CUDA_REGISTER_HOST");  // as CUDA reads it
+    return allowed != nullptr && std::atoi(allowed) != 0 ? choices.at(text) : Registers::none;
+}
+
 Settings read_all() {
     Settings s;
     s.vram_bytes = read_mib("VRAM_MIB", 4096, 1);
@@ -68,6 +80,7 @@ Settings read_all() {
     s.max_buffer_bytes = read_mib("MAX_BUFFER_MIB", MAX_VRAM_MIB, 1);
     s.pinned_bytes = read_mib("PINNED_MIB", MAX_VRAM_MIB, 0);
     s.pinning_fails = read("PINNED_FAILS", 0, 0, 1);
+    s.registers = read_registers();
     s.taken_file = read_text("TAKEN_FILE");
     s.fault = parse_fault(read_text("FAIL"));
     const char * min_batch = std::getenv("GGML_OP_OFFLOAD_MIN_BATCH");
@@ -76,6 +89,9 @@ Settings read_all() {
     s.cpu_gflops = read_speed("CPU_GFLOPS");
     s.ram_gibs = read_speed("RAM_GIBS");
     s.pin_gibs = read_speed("PIN_GIBS");
+    s.register_file_gibs = read_speed("REGISTER_FILE_GIBS");
+    s.register_gibs = read_speed("REGISTER_GIBS");
+    s.read_gibs = read_speed("READ_GIBS");
     s.allocate_gibs = read_speed("ALLOCATE_GIBS");
     s.copy_time = read_microseconds("COPY_US");
     s.launch_time = read_microseconds("LAUNCH_US");

@@ -9,6 +9,9 @@
 
 namespace emulator {
 
+// What the driver will pin of a program's own memory.
+enum class Registers { all, anonymous, none };
+
 struct Settings {
     size_t vram_bytes;  // of each device
     double pinned_gibs;
@@ -23,6 +26,7 @@ struct Settings {
     size_t max_buffer_bytes;
     size_t pinned_bytes;      // over all devices
     bool pinning_fails;       // past the cap; otherwise the memory is handed out unpinned
+    Registers registers;
     std::string taken_file;   // holds the MiB that other programs have of each device
     Fault fault;
     int offload_min_batch;  // tokens
@@ -31,6 +35,9 @@ struct Settings {
     double cpu_gflops;
     double ram_gibs;  // which the CPU and the uploads share
     double pin_gibs;
+    double register_file_gibs;
+    double register_gibs;  // of anonymous memory, with the first touch of its pages
+    double read_gibs;      // of several threads that copy weights from the page cache
     double allocate_gibs;
     Duration copy_time;
     Duration launch_time;
