@@ -12,7 +12,7 @@ PREFIX = "EXPERTD_EMULATED_"
 Numbers = Mapping[str, float]
 # A machine without one of these has no such cost or limit. Files of earlier releases have only the first.
 OPTIONAL = {"pinned_mib", "scratch_mib", "matmul_us", "cpu_matmul_us", "cpu_stall_us", "host_sort_us"}
-OPTIONAL |= {"job_gibs", "job_us"}
+OPTIONAL |= {"job_gibs", "job_us", "register_file_gibs", "register_gibs", "read_gibs"}
 
 
 def read_machines(tables: Mapping[str, dict], known: Mapping[str, Numbers] = {}) -> dict[str, Numbers]:
