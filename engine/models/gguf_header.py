@@ -4,16 +4,18 @@ The `gguf` package's reader needs numpy and builds arrays for every token, which
 """
 
 import math
-import mmap
+import os
 import struct
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.overrides import Scalar
 
 _FORMATS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))  # by gguf_type
 _STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
 # ggml_type: (values, bytes) in one block.
 # fmt: off
 BLOCK_SIZES = {
@@ -48,8 +50,8 @@ def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
             _check_magic(path, file.read(64))
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                size, header = len(data), _parse(path, _Cursor(data))
+            cursor = _Cursor(file)
+            size, header = cursor.size, _parse(path, cursor)
     except OSError as error:
         raise UserError(
             f"cannot read {path} ({error.strerror}): check its permissions and its disk"
@@ -73,30 +75,39 @@ def _check_magic(path: Path, start: bytes) -> None:
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
-        self.data = data
-        self.position = 0
+    """It reads, since a file that is cut short while it is mapped would kill the process."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.size, self.position = file.seek(0, os.SEEK_END), file.seek(0)
 
     def skip(self, count: int) -> None:
-        self.position += count
-        if self.position > len(self.data):
-            raise ValueError("past the end of the file")
+        self._advance(count)
+        self._file.seek(count, os.SEEK_CUR)
 
     def number(self, format: str) -> int:
-        value: int = struct.unpack_from("<" + format, self.data, self.position)[0]
-        self.position += struct.calcsize(format)
+        value: int = struct.unpack("<" + format, self._read(struct.calcsize(format)))[0]
         return value
 
     def string(self) -> str:
-        length = self.number("Q")
-        self.skip(length)
-        return self.data[self.position - length : self.position].decode(errors="replace")
+        return self._read(self.number("Q")).decode(errors="replace")
+
+    def _read(self, count: int) -> bytes:
+        self._advance(count)
+        return self._file.read(count)
+
+    def _advance(self, count: int) -> None:
+        self.position += count
+        if self.position > self.size:
+            raise ValueError("past the end of the file")
 
     def skip_array(self) -> None:
         type, count = self.number("I"), self.number("Q")
         if type == _STRING:
+            read, seek = self._file.read, self._file.seek  # a vocabulary has 500,000, so this loop is tight
             for _ in range(count):
-                self.skip(self.number("Q"))
+                seek(min(_LENGTH.unpack(read(_LENGTH.size))[0], self.size), os.SEEK_CUR)
+            self._advance(self._file.tell() - self.position)
         else:
             self.skip(count * struct.calcsize(_FORMATS[type]))
 
