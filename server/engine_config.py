@@ -34,6 +34,7 @@ def engine_config(
         rope=settings.pick(Rope, rope_freq_scale=scale),
         tensor_split=() if settings.split_mode == "none" else settings.tensor_split,
         hot_set=hot_set,
+        speeds_file=settings.state_dir / "speeds.json" if hot_set else None,  # only a server keeps state
         lengths=lengths or Lengths(),
     )
     return with_pooling(config, settings.embeddings, "rank" if settings.reranking else settings.pooling)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from expertd.engine.client.cache_owner import CacheOwner
@@ -12,13 +13,14 @@ from expertd.engine.client.state import State
 from expertd.engine.client.watched_files import (
     FILE_CHANGED,
     FILE_MISSING,
+    MappedFiles,
     WatchedFiles,
     model_paths,
 )
 from expertd.engine.protocol.cache.target import CacheTarget
 from expertd.engine.protocol.config import CacheSettings, EngineConfig
 from expertd.engine.protocol.counters import Counters
-from expertd.engine.protocol.errors import EngineUnavailable
+from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.engine.protocol.messages import (
     CacheStatus,
     Cancel,
@@ -59,6 +61,7 @@ class EngineClient:
         self.vram = VramUse()
         self.config = config
         self.files = WatchedFiles(model_paths(config))
+        self.mapped: MappedFiles | None = None  # while the engine is ready
         self.sleep = Sleep(config.sleep_idle_seconds)
         self.routing_listeners = [on_routing] if on_routing else []  # with none, the engine sends no routing
         self.load_listeners: list[Callable[[], None]] = []  # called after each load, before any routing
@@ -133,16 +136,20 @@ class EngineClient:
 
     async def check_files(self) -> None:
         """Raises EngineUnavailable if a file has changed, unless the engine still holds the old weights."""
-        if self.ready and (pid := self.pid) and await self.files.is_safe_under(pid):
+        overwritten = await self.stop_if_overwritten()
+        if self.ready and not overwritten:
             return
         await self.files.look()
-        if self.ready and (pid := self.pid) and await self.files.overwritten_under(pid):
-            if self.ready and self.pid == pid:
-                log.error("The engine reads its weights from a file that was overwritten: stopping it")
-                await self.process.stop()  # with no grace, so that it saves nothing more
+        if self.files.changed and (overwritten or self.failure == FILE_CHANGED):
             raise EngineUnavailable(FILE_CHANGED)
-        if self.failure == FILE_CHANGED:
-            raise EngineUnavailable(FILE_CHANGED)
+
+    async def stop_if_overwritten(self) -> bool:
+        """Whether a file that the engine maps was written into. If not, its messages so far are sound."""
+        if not (mapped := self.mapped) or not await mapped.overwritten():
+            return False
+        if mapped is self.mapped:
+            await self.process.stop()  # with no grace, so that it saves nothing more
+        return True
 
     def submit(self, generate: Generate) -> Generation:
         """Queues a request, during a restart too. It wakes a sleeping engine."""
@@ -171,14 +178,29 @@ class EngineClient:
         if before is State.READY:
             self._load, self.vram, self._peeking = Load(), VramUse(), False
             self.cache_owner.went_down()
+            if self.mapped:
+                self.mapped.close()
+            self.mapped = None
 
-    async def _launch(self, config: EngineConfig) -> None:
-        async with self.files.unchanged():
-            await self.process.spawn(self.counters.fd)
-            owner, limit_mib = self.cache_owner, self.cache_owner.limit_mib
-            reply = await self.process.load(
-                Setup(config, self.counters.fd, bool(self.routing_listeners), owner.overrides, limit_mib)
-            )
+    async def _launch(self, config: EngineConfig, on_progress: Callable[[], None] = lambda: None) -> None:
+        owner = self.cache_owner
+        with ExitStack() as on_failure:
+            async with self.files.unchanged():
+                mapped = on_failure.enter_context(closing(MappedFiles(self.files)))
+                await self.process.spawn(self.counters.fd)
+                limit_mib = owner.limit_mib
+                setup = Setup(
+                    config, self.counters.fd, bool(self.routing_listeners), owner.overrides, limit_mib
+                )
+                try:
+                    reply = await self.process.load(setup, on_progress)
+                except UserError:
+                    await mapped.check_load()  # a file that is cut short kills the process that maps it
+                    raise
+            await mapped.check_load()
+            mapped.keep_mapped_by(self.pid)
+            on_failure.pop_all()
+        self.mapped = mapped
         if not self.loaded or _outcome(reply.placement) != _outcome(self.placement):
             for reason in reply.placement.reasons:
                 log.info("%s", reason)

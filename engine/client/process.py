@@ -4,15 +4,16 @@ import asyncio
 import logging
 import os
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from expertd.engine.protocol.config import SAVING_SECONDS, EngineConfig
 from expertd.engine.protocol.errors import UserError
-from expertd.engine.protocol.messages import Cancel, Ready, Setup
+from expertd.engine.protocol.messages import Cancel, Progress, Ready, Setup
 from expertd.engine.protocol.placement import Footprint
 from expertd.engine.system.child import Child
 from expertd.engine.system.contention import asleep_since
+from expertd.engine.system.progress import Display
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ class EngineProcess:
     def __init__(self) -> None:
         self._child: Child | None = None
         self._saving_seconds = 0.0
+        self.progress = Display()  # of its load
 
     @property
     def pid(self) -> int | None:
@@ -33,16 +35,22 @@ class EngineProcess:
     async def spawn(self, counters_fd: int) -> None:
         self._child = await Child.spawn("expertd.engine.worker", fds=(counters_fd,), env=_huge_pages())
 
-    async def load(self, setup: Setup) -> Ready:
+    async def load(self, setup: Setup, on_progress: Callable[[], None]) -> Ready:
         """Raises UserError if the model does not load, and then the process is gone."""
         self.send(setup)
         try:
-            reply: Ready | UserError = await self.receive()
+            reply: Progress | Ready | UserError = await self.receive()
+            while isinstance(reply, Progress):
+                self.progress.show(reply)
+                on_progress()
+                reply = await self.receive()
         except EOFError:
             raise UserError(_load_crash(await self.reap(EXIT_GRACE_SECONDS))) from None
         except asyncio.CancelledError:
             await self.reap()
             raise
+        finally:
+            self.progress.clear()
         if isinstance(reply, UserError):
             await self.reap()
             raise reply
@@ -112,6 +120,8 @@ def _huge_pages() -> dict[str, str]:
 def _load_crash(status: int) -> str:
     if status == -signal.SIGKILL:
         fix = "it probably ran out of RAM, so free some or use a smaller quantization"
+    elif status == -signal.SIGBUS:
+        fix = "a file of the model could not be read, so check its disk"
     else:
         fix = "run `expertd doctor` on the model, and see the lines above"
     return f"The engine crashed while loading the model ({exit_cause(status)}): {fix}."

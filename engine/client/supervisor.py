@@ -87,6 +87,15 @@ class Engine(EngineClient):
         log.info("Waking the engine")
 
     async def _crashed(self, uptime_seconds: float) -> None:
+        """A file that is cut short kills the engine with SIGBUS, and is no setting's fault."""
+        if overwritten := self.mapped and await self.mapped.overwritten():
+            log.error(
+                "%s was overwritten while the engine read its weights from it: stopping it", overwritten
+            )
+            self._enter(State.RESTARTING)
+            self.generations.fail(FILE_CHANGED, queued_too=False)
+            await self.process.reap()
+            return
         self.cache_owner.died(uptime_seconds)  # while it still knows of a trial
         self._enter(State.RESTARTING)
         message = "The engine stopped while it ran this request, and is restarting."
@@ -97,10 +106,15 @@ class Engine(EngineClient):
 
     async def _relaunch(self, timeout_seconds: float) -> None:
         """Ends in READY or in RESTARTING."""
+
+        def extend() -> None:  # the first load may have found the file in RAM, and this one on a slow disk
+            if not timeout.expired():
+                timeout.reschedule(asyncio.get_running_loop().time() + timeout_seconds)
+
         try:
-            async with asyncio.timeout(timeout_seconds):
+            async with asyncio.timeout(timeout_seconds) as timeout:
                 # The flag's size was checked at the first start. From then on, less is better than nothing.
-                await self._launch(replace(self.config, moe_cache_flexible=True))
+                await self._launch(replace(self.config, moe_cache_flexible=True), extend)
         except ModelChanged:  # neither a death nor a setting's fault, and the log has told of it
             if self.state is not State.RESTARTING:
                 self._enter(State.RESTARTING)
@@ -127,7 +141,10 @@ class Engine(EngineClient):
         tasks = [asyncio.create_task(each) for each in duties]
         try:
             while True:
-                self._handle(await self.process.receive())
+                message = await self.process.receive()
+                if await self.stop_if_overwritten():
+                    return
+                self._handle(message)
         except EOFError:
             pass
         except Exception:

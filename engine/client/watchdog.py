@@ -19,7 +19,8 @@ async def watch_progress(engine: EngineClient) -> None:
     while engine.quiet_ticks <= WATCHDOG_TICKS:
         await asyncio.sleep(engine.config.hang_seconds / WATCHDOG_TICKS)
         busy = engine.generations.open or engine.cache_owner.changing
-        engine.quiet_ticks = engine.quiet_ticks + 1 if busy else 0
+        is_held = engine.mapped and engine.mapped.comparing  # its messages wait for that
+        engine.quiet_ticks = engine.quiet_ticks + 1 if busy and not is_held else 0
     log.error("The engine has made no progress for %g seconds", engine.config.hang_seconds)
     await engine.process.stop()
 

@@ -13,6 +13,7 @@ from expertd.engine.models.files import sample_of
 from expertd.engine.models.gguf_header import read_header
 from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.errors import UserError
+from expertd.engine.system.inotify import Writes
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class WatchedFiles:
         self.missing: list[Path] = []
         self.advice = "Restart the server to load the new file, or put the old one back."
         self.on_refusal: Callable[[], None] = lambda: None
-        self._paths = tuple(paths)
+        self.paths = tuple(paths)
         self._first: dict[Path, str] = {}
         # A digest, and the file's status when it was taken.
         self._known: dict[Path, tuple[Stamp | None, str]] = {}
@@ -48,7 +49,7 @@ class WatchedFiles:
     def digests(self) -> dict[Path, str]:
         """Of the files that exist. It blocks. Later calls are compared with the first."""
         found = {}
-        for path in self._paths:
+        for path in self.paths:
             with suppress(OSError):
                 if not self._is_known(path, stamp := stamp_of(path)):
                     self._known[path] = stamp if is_settled(stamp) else None, self._digest(path)
@@ -74,24 +75,6 @@ class WatchedFiles:
         yield
         await self._check()
 
-    async def overwritten_under(self, pid: int) -> bool:
-        """Whether the process maps a changed file. It keeps the old one of a file that was renamed over."""
-        return bool(self.changed) and await asyncio.to_thread(_maps_any, pid, self.changed)
-
-    async def is_safe_under(self, pid: int) -> bool:
-        """Whether the process maps no file that may have changed. Unlike `look`, it reads none."""
-
-        def is_safe() -> bool:
-            unsure = list(self.changed)
-            for path in self._paths:
-                with suppress(OSError):
-                    is_known = self._is_known(path, stamp_of(path))
-                    if not is_known or self._known[path][1] != self._first.get(path):
-                        unsure.append(path)
-            return not (unsure and _maps_any(pid, unsure))
-
-        return await asyncio.to_thread(is_safe)
-
     def _is_known(self, path: Path, stamp: Stamp) -> bool:
         return path in self._known and self._known[path][0] == stamp
 
@@ -99,7 +82,7 @@ class WatchedFiles:
         await self.look()
         if self.changed:
             self.on_refusal()
-            raise ModelChanged(f"{self.changed[0]} changed while the model was loading: try again")
+            raise _changed_in_load(self.changed[0])
 
     def _digest(self, path: Path) -> str:
         """The header and a sample come first: they tell most new files from the old without reading all."""
@@ -114,9 +97,87 @@ class WatchedFiles:
                 return "damaged"  # or still being written
 
 
-def _maps_any(pid: int, paths: list[Path]) -> bool:
-    try:
-        maps = Path(f"/proc/{pid}/maps").read_bytes()
-    except OSError:
-        return False  # it has ended
-    return any(b" %s\n" % os.fsencode(path.resolve()) in maps for path in paths)
+class MappedFiles:
+    """The files that one engine process maps, whatever names they have later. Make it before the load.
+
+    Any write into one spoils the engine, even if the old bytes come back: its cache may have taken the new
+    ones, and pinned pages do not follow a file that was cut short.
+    """
+
+    def __init__(self, files: WatchedFiles) -> None:
+        self.comparing = 0  # callers that wait for a file to be read
+        self._files = files
+        self._fds: dict[Path, int] = {}
+        for path in files.paths:
+            with suppress(OSError):  # the load says what is wrong
+                self._fds[path] = os.open(path, os.O_PATH)
+        self._writes = Writes(self._fds)
+        self._trusted = self._stamps()
+        self._spoilt: set[Path] = set()
+
+    async def check_load(self) -> None:
+        """Raises ModelChanged after a write during the load, or if the engine may have opened other files."""
+        moved_over = (
+            path for path, now in self._stamps().items() if _inode_at(path) not in (None, now.inode)
+        )
+        if path := next(moved_over, None) or await self.overwritten():
+            raise _changed_in_load(path)
+
+    def keep_mapped_by(self, pid: int | None) -> None:
+        """Once it has loaded, the other files no longer count."""
+        inodes = _mapped_inodes(pid)
+        for path, stamp in self._stamps().items():
+            if stamp.inode not in inodes and os.fsencode(path.resolve()) not in inodes.values():
+                os.close(self._fds.pop(path))
+
+    async def overwritten(self) -> Path | None:
+        """None means that all that the engine has computed so far is from the right weights.
+
+        A write changes a file's date before its bytes. So this returns at once while the dates stand.
+        """
+        while not (spoilt := (self._spoilt | self._writes.so_far()) & self._fds.keys()):
+            stamps = self._stamps()
+            if not (touched := [path for path in stamps if stamps[path] != self._trusted[path]]):
+                return None
+            self._spoilt |= {path for path in touched if await self._differs(path, stamps[path])}
+            self._trusted |= stamps
+        return min(spoilt)
+
+    def close(self) -> None:
+        self._writes.close()
+        while self._fds:
+            os.close(self._fds.popitem()[1])
+
+    async def _differs(self, path: Path, stamp: Stamp) -> bool:
+        before = self._trusted[path]
+        if stamp.size != before.size:
+            return True
+        if _inode_at(path) != stamp.inode:  # it was moved or deleted, so there is nothing to compare
+            return stamp.mtime_ns != before.mtime_ns
+        self.comparing += 1
+        try:
+            await self._files.look()
+        finally:
+            self.comparing -= 1
+        return path in self._files.changed and _inode_at(path) == stamp.inode
+
+    def _stamps(self) -> dict[Path, Stamp]:
+        return {path: Stamp.of("", os.fstat(fd)) for path, fd in self._fds.items()}
+
+
+def _changed_in_load(path: Path) -> ModelChanged:
+    return ModelChanged(f"{path} changed while the model was loading: try again")
+
+
+def _inode_at(path: Path) -> int | None:
+    with suppress(OSError):
+        return path.stat().st_ino
+    return None
+
+
+def _mapped_inodes(pid: int | None) -> dict[int, bytes]:
+    """With their paths, since a stacked file system may show other numbers here."""
+    with suppress(OSError):  # it has ended
+        rows = (line.split(maxsplit=5) for line in Path(f"/proc/{pid}/maps").read_bytes().splitlines())
+        return {int(row[4]): row[-1] for row in rows}
+    return {}

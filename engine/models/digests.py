@@ -7,17 +7,18 @@ import logging
 import os
 import time
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from expertd.engine.models.gguf_header import Header, TensorInfo, read_header
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system.files import write_whole
 from expertd.engine.system.paths import cache_dir, make_private_folder
+from expertd.engine.system.progress import Display, Tracker
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,10 @@ class Stamp(NamedTuple):
     mtime_ns: int
     ctime_ns: int
 
+    @classmethod
+    def of(cls, path: str, status: os.stat_result) -> Self:
+        return cls(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
 
 class Digest(NamedTuple):
     header: str  # all that comes before the tensors
@@ -52,8 +57,7 @@ _known: dict[Path, tuple[Stamp, Digest]] = {}  # by record, for a cache folder t
 
 
 def stamp_of(path: Path) -> Stamp:
-    status = path.stat()
-    return Stamp(str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return Stamp.of(str(path.resolve()), path.stat())
 
 
 def is_settled(stamp: Stamp) -> bool:
@@ -114,8 +118,15 @@ def _remember(record: Path, stamp: Stamp, digest: Digest) -> None:
 def _read(header: Header, stamp: Stamp) -> Digest:
     tensors = sorted(header.tensors, key=lambda tensor: tensor.offset)
     first, *ends = *(tensor.offset for tensor in tensors), stamp.size
+    display = Display()
     with header.path.open("rb", buffering=0) as file, ThreadPoolExecutor(THREADS) as threads:
-        total = sum(threads.map(partial(_hash_tensor, file.fileno()), tensors, ends))
+        hashes = {
+            threads.submit(_hash_tensor, file.fileno(), tensor, end): end - tensor.offset
+            for tensor, end in zip(tensors, ends, strict=True)
+        }
+        tracker = Tracker("Hashing the model", stamp.size - first, display.show)
+        tracker.follow(hashes[each] for each in as_completed(hashes))
+        total = sum(each.result() for each in hashes)
         return Digest(_hash_range(file.fileno(), 0, first).hex(), total, stamp.ctime_ns)
 
 

@@ -26,7 +26,7 @@ set_property(SOURCE ${adapter_sources} TARGET_DIRECTORY llama llama-common mtmd 
 
 file(GLOB_RECURSE bridge_sources CONFIGURE_DEPENDS ${here}/bridge/*.cpp ${here}/grammar/*.cpp)
 add_library(expertd SHARED ${bridge_sources})
-target_include_directories(expertd PRIVATE ${here} ${PROJECT_SOURCE_DIR}/src)
+target_include_directories(expertd PRIVATE ${here} ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/ggml/src)
 target_link_libraries(expertd PRIVATE llama-common mtmd)
 target_link_options(expertd PRIVATE LINKER:--no-undefined)
 

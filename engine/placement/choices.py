@@ -1,7 +1,7 @@
 """Where a model's weights go, and how large its cache is. Pure: no I/O and no native code."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -23,6 +23,7 @@ from expertd.engine.protocol.placement import (
     Machine,
     Model,
     Needs,
+    PinMethod,
     Placement,
     Plan,
     Speeds,
@@ -40,6 +41,12 @@ SLOWEST_HELPER = 1 / 3  # of the link's speed: a CPU that works beside it then t
 MIN_AUTO_SHARE = 0.05
 MAX_AUTO_SHARE = 0.95  # only uploaded misses enter the cache, so at 1 it would never change
 PINNING_MODES = ("none", "mlock", "dio")
+
+_PINNED_AS: dict[PinMethod, str] = {
+    "file": "in the mapped file, with no copy",
+    "copy": "as a copy that is registered with the driver",
+    "allocation": "as a copy in the driver's own memory, which is slow to allocate",
+}
 
 
 def place(
@@ -173,14 +180,16 @@ def with_share(placement: Placement, speeds: Speeds, policy: str | None) -> Plac
     return replace(placement, cache=with_speeds(cache, speeds), speeds=speeds)
 
 
-def with_pinning(placement: Placement, pinned: float) -> Placement:
-    """Records the part of the experts whose buffers turned out to be pinned."""
+def with_pinning(placement: Placement, pinned: float, methods: Sequence[PinMethod]) -> Placement:
+    """Records the part of the experts whose buffers turned out to be pinned, and how."""
     state = {0.0: "not pinned", 1.0: "pinned"}.get(pinned, f"{pinned:.0%} pinned")
     why = ": the driver refused, so uploads are slower" if pinned < placement.pinned_part else ""
-    reasons = (*placement.reasons, f"The experts in RAM are {state}{why}.")
+    reasons = [*placement.reasons, f"The experts in RAM are {state}{why}."]
+    if pinned:
+        reasons.append(f"They are pinned {', and in part '.join(_PINNED_AS[each] for each in methods)}.")
     # A pageable upload holds up the thread that would start the CPU's part.
     cache = replace(placement.cache, terms=ValueTerms(overlap=PINNED_OVERLAP * pinned))
-    return replace(placement, cache=cache, pinned_part=float(pinned), reasons=reasons)
+    return replace(placement, cache=cache, pinned_part=float(pinned), reasons=tuple(reasons))
 
 
 def with_link_work(placement: Placement, config: EngineConfig, device: Device) -> Placement:

@@ -73,11 +73,11 @@ def _projector_reason(planner: Planner, name: str) -> str:
 
 def _mapping_reason(planner: Planner, placement: Placement) -> str:
     if not placement.pinned_layers:
-        return "The model file is mapped, because pinning the experts would leave too little RAM."
+        return "No experts are to be pinned, because that would leave too little RAM."
     limit = "would leave too little RAM"
     if planner.machine.pin_limit:
         limit += f", or pass the driver's limit of about {planner.machine.pin_limit // MIB} MiB"
     return (
-        f"The experts of {len(placement.pinned_layers)} of those layers are to be pinned, and the rest of "
-        f"the file mapped: pinning more {limit}."
+        f"The experts of {len(placement.pinned_layers)} of those layers are to be pinned: "
+        f"pinning more {limit}."
     )

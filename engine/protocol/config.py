@@ -171,6 +171,7 @@ class EngineConfig:
     moe_cache_cpu_share: float | None = None
     moe_cache_policy: str | None = None
     hot_set: HotSetFile | None = None
+    speeds_file: Path | None = None  # in which the speed tests are remembered
 
     n_gpu_layers: int | None = None
     cpu_moe: bool = False

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from expertd.engine.protocol.cache.target import CacheOverrides
-from expertd.engine.protocol.config import CacheSettings, EngineConfig
+from expertd.engine.protocol.config import GIB, CacheSettings, EngineConfig
 from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.placement import Placement
 from expertd.engine.protocol.routing import CacheCheckpoint, Layout, Step
@@ -158,6 +158,29 @@ class Setup(NamedTuple):
     report_routing: bool
     cache: CacheOverrides  # to be fitted to the placement
     limit_mib: int | None  # as in ChangeCache
+
+
+class Progress(NamedTuple):
+    """Of a long part of a load. Any number of them come before Ready."""
+
+    task: str
+    done_bytes: int
+    total_bytes: int
+    seconds: float
+
+    @property
+    def over(self) -> bool:
+        return self.done_bytes >= self.total_bytes
+
+    @property
+    def fraction(self) -> float:
+        return self.done_bytes / self.total_bytes
+
+    def __str__(self) -> str:
+        size, gibs = f"{self.total_bytes / GIB:.2f} GiB", self.done_bytes / GIB / self.seconds
+        if self.over:
+            return f"{self.task}: {size} in {self.seconds:.1f} s, at {gibs:.2f} GiB/s"
+        return f"{self.task}: {self.fraction:.0%} of {size}, at {gibs:.2f} GiB/s"
 
 
 class Submit(NamedTuple):

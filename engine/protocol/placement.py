@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from expertd.engine.protocol.config import CacheSettings, DraftConfig
 
 MOST = 0.5  # of the experts: where more are pinned, a yes-or-no choice takes them all as pinned
 RAM = "RAM"  # beside the names of devices
 GRAIN = 256  # tokens: llama.cpp rounds a KV cache, and what a batch attends to, up to a multiple
+
+# The driver registers the mapped file, or registers our copy of it, or allocates the memory for that copy.
+PinMethod = Literal["file", "copy", "allocation"]
 
 
 def round_up(tokens: int, grain: int = GRAIN) -> int:
@@ -137,7 +141,7 @@ class Placement:
     device_threads: int  # that the emulated GPU computes with
     cache_ram_mib: int
     margin_mib: int
-    load_mode: str
+    load_mode: str  # saved results go by it, so it is "none" also where all of a mapped file is pinned
     repack: bool  # rearranged weights are faster on the CPU, but no cache can read them
     devices: tuple[str, ...]  # empty on the CPU alone
     reasons: tuple[str, ...]  # for all but `cache`, which a saved tuning result may replace

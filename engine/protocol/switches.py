@@ -7,6 +7,7 @@ from typing import Literal
 
 Feature = Literal[
     "bias-copies",  # the experts' biases and scales have a copy on each side of the link
+    "file-pinning",  # the driver pins the mapped file itself, so that the experts need no copy
     "pipeline",  # a large batch uploads the next layer's experts while this layer computes
     "staging",  # pageable experts go through a pinned ring, from threads of their own
     "kv-gathering",  # attention that takes no list of cells still leaves out idle conversations

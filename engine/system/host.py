@@ -1,6 +1,7 @@
 """What Linux says of this machine: RAM and cores within the cgroup's limits (v1 or v2), and GPU drivers."""
 
 import math
+import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,13 +24,18 @@ _DRIVERS = (
 
 
 def available_ram(root: Path = ROOT) -> int:
-    """Bytes that can be taken without swapping. Cached files count as free, since the kernel drops them."""
-    available = _fields(root / "proc/meminfo")["MemAvailable:"] * 1024
+    """Bytes that can be taken without swapping. Cached files count as free, since the kernel drops them.
+
+    It cannot drop those that a driver has pinned for another engine, yet it counts them as available.
+    """
+    system, pinned = _fields(root / "proc/meminfo"), _pinned(root)
+    available = system["MemAvailable:"] * 1024 - min(pinned, system.get("Mapped:", 0) * 1024)
     for group in _cgroups(root, "memory"):
         stat = _fields(group / "memory.stat")
         for limit_file, usage_file, prefix in _MEMORY_FILES:
             if limit := _numbers(group / limit_file):
                 cached = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
+                cached -= min(pinned, cached, stat.get("total_mapped_file" if prefix else "file_mapped", 0))
                 held = max(0, sum(_numbers(group / usage_file)) - cached)
                 available = min(available, limit[0] - held)
     return max(0, available)
@@ -86,6 +92,12 @@ def unused_gpu(built_for: str, root: Path = ROOT) -> str | None:
                 fix = "Check that the driver is as new as the toolkit and that no variable hides the card."
             return f"THE {maker} GPU IS NOT USED: this {built_for} build cannot reach it. {fix}"
     return None
+
+
+def _pinned(root: Path) -> int:
+    """Bytes of programs' own memory that drivers hold, whether of files or not."""
+    pages = _fields(root / "proc/vmstat")
+    return max(0, pages.get("nr_foll_pin_acquired", 0) - pages.get("nr_foll_pin_released", 0)) * mmap.PAGESIZE
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

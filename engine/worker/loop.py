@@ -47,7 +47,7 @@ class Worker:
     def __init__(self, parent: Parent, setup: Setup) -> None:
         if setup.config.slot_save_path:
             make_folder(setup.config.slot_save_path)  # a mistake in it should not wait for a long load
-        self._loaded = loaded = loader.load(setup.config)
+        self._loaded = loaded = loader.load(setup.config, parent.send)
         model, context, placement = loaded.model, loaded.context, loaded.placement
         self._parent = parent
         self._counters = Counters(setup.counters_fd)

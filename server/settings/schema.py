@@ -193,8 +193,9 @@ class Settings(SettingsBase, Sampling):
     """How much memory to leave free on each GPU. With auto, this is an eighth of the largest GPU's memory,
     and at most 1024 MiB."""
     load_mode: Auto[Literal["none", "mmap", "mlock", "mmap+mlock", "dio"]] = None
-    """How the weights are loaded into RAM. The modes none, mlock and dio pin the experts, which makes uploads
-    faster. The modes mmap and mmap+mlock do not pin them."""
+    """How the weights are loaded into RAM. With auto, the file is mapped and the experts are pinned, which
+    makes uploads faster. The modes none, mlock and dio pin a copy of them, and take much longer to load. The
+    modes mmap and mmap+mlock do not pin them."""
     no_host: bool = False
     """Never put weights in pinned memory."""
     no_kv_offload: bool = False

@@ -67,6 +67,8 @@ def _interest(entry: Entry) -> tuple[bool, bool, float]:
 
 def _figures(model: ServedModel) -> Json:
     figures: Json = {"model": model.inference.model_name, "state": State.LOADING}
+    if progress := model.engine.process.progress.current:
+        figures["progress"] = {"text": str(progress), "fraction": progress.fraction}
     if model.tuner.started:
         figures |= _serving(model) | _cache(model) | _tuning(model)
     return figures

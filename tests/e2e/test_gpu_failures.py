@@ -79,6 +79,6 @@ def test_doctor_tells_of_a_driver_that_refuses_to_pin():
 
 def test_an_abort_with_pinned_experts_names_the_flag_that_pins_none(synthetic):
     # The scratch memory fits an empty card, but not beside the speed test that follows the load.
-    flags = ("--device", "emulated", "--emulated-vram-mib", 100, "-cmoe", "-c", 256)
+    flags = ("--device", "emulated", "--emulated-vram-mib", 100, "-cmoe", "-c", 256, "-ub", 64)
     result = run("serve", synthetic("tiny"), "--port", 0, *flags, EXPERTD_EMULATED_SCRATCH_MIB="90")
     assert_one_line(result, "llama.cpp aborted", "out of memory", "--no-host")

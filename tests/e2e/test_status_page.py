@@ -453,6 +453,14 @@ def test_a_server_whose_requests_fail_is_not_ready_and_says_why(page, server):
     expect(page.get_by_role("alert")).to_have_text("The helper is down.")
 
 
+def test_a_load_shows_its_progress_until_it_is_over(page, server):
+    progress = {"text": "Reading the model: 25% of 59.00 GiB, at 2.00 GiB/s", "fraction": 0.25}
+    pretend(page, {"model": "tiny", "state": "loading", "progress": progress})
+    expect(page.get_by_role("progressbar", name=progress["text"])).to_have_attribute("value", "0.25")
+    pretend(page, server.http.get("/status").json())
+    expect(page.locator("#loading")).to_be_hidden()
+
+
 def test_a_hung_engine_is_not_ready_and_a_double_click_does_not_stop_the_reply(page, server):
     posts, result = sent(page, "POST"), page.locator("#chat-result")
     with paused(engines(server)[0].pid):

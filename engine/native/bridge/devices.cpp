@@ -79,11 +79,10 @@ EXPERTD_API const char * expertd_device_memory(ggml_backend_dev_t device, const 
     });
 }
 
-// The device's own, or that of its pinned memory. With Vulkan, this opens the device.
+// With Vulkan, this opens the device.
 EXPERTD_API const char * expertd_buffer_type(ggml_backend_dev_t device, const char * request) {
-    return reply(request, [device](const common_json & args) {
-        ggml_backend_buffer_type_t type = args.value("pinned", false) ? ggml_backend_dev_host_buffer_type(device) :
-                                                                        ggml_backend_dev_buffer_type(device);
+    return reply(request, [device](const common_json &) {
+        ggml_backend_buffer_type_t type = ggml_backend_dev_buffer_type(device);
         return common_json::object({ { "name", ggml_backend_buft_name(type) }, { "address", address(type) } });
     });
 }

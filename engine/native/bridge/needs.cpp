@@ -1,7 +1,4 @@
 // A model's experts, and where they are. It works the same on a model loaded with no_alloc.
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
 
 #include "bridge/pinned.h"
@@ -13,8 +10,6 @@ using expertd::is_pinned;
 using expertd::reply;
 
 namespace {
-
-constexpr int POPULATE_READ = 22;  // MADV_POPULATE_READ, which older headers lack and older kernels refuse
 
 // The device's place among the model's, or -1 for the CPU.
 int index_of(const llama_model * model, ggml_backend_dev_t device) {
@@ -77,19 +72,5 @@ EXPERTD_API const char * expertd_describe_model(const llama_model * model, const
             { "n_used", model->hparams.n_expert_used_max() },
             { "experts", experts },
         });
-    });
-}
-
-// Reads the mapped weights into RAM. llama.cpp does so itself only where it pins none.
-EXPERTD_API const char * expertd_read_in(const llama_model * model, const char * request) {
-    return reply(request, [model](const common_json &) {
-        for (const auto & [name, tensor] : model->tensors_by_name) {
-            if (ggml_backend_buffer_is_host(tensor->buffer) && !is_pinned(tensor->buffer) &&
-                !model->can_prefetch.count(tensor)) {
-                const size_t offset = expertd::address(tensor->data) % sysconf(_SC_PAGESIZE);
-                madvise(static_cast<char *>(tensor->data) - offset, offset + ggml_nbytes(tensor), POPULATE_READ);
-            }
-        }
-        return nullptr;
     });
 }

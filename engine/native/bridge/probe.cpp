@@ -10,6 +10,7 @@
 #include "ggml-alloc.h"
 #include "ggml-cpp.h"
 
+using expertd::find;
 using expertd::now_ns;
 using expertd::reply;
 
@@ -25,11 +26,6 @@ template <typename T> T * need(T * pointer, const char * what) {
         throw std::runtime_error(std::string("no ") + what);
     }
     return pointer;
-}
-
-template <typename Function> Function * find(ggml_backend_dev_t device, const char * name) {
-    ggml_backend_reg_t registry = ggml_backend_dev_backend_reg(device);
-    return reinterpret_cast<Function *>(ggml_backend_reg_get_proc_address(registry, name));
 }
 
 ggml_backend_dev_t named_device(const common_json & args) {

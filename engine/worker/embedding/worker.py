@@ -32,7 +32,7 @@ NO_CACHE = "A model that gives vectors has no expert cache to change."
 class EmbeddingWorker:
     def __init__(self, parent: Parent, setup: Setup, pooling: Pooling) -> None:
         self._parent, self._counters = parent, Counters(setup.counters_fd)
-        self._loaded = loaded = loader.load(setup.config)
+        self._loaded = loaded = loader.load(setup.config, parent.send)
         self._embedder = Embedder(loaded.model, loaded.context, pooling)
         placement = replace(loaded.placement, n_ctx=pooling.max_tokens)
         tokens = placement.n_ubatch if placement.devices else min(placement.n_ubatch, CPU_BATCH_TOKENS)

@@ -65,10 +65,10 @@ def handles(key: str) -> dict[str, int]:
     return by_name if key == "device" else buffer_types(by_name)
 
 
-def buffer_types(names: Iterable[str], *, pinned: bool = False) -> dict[str, int]:
-    """Addresses by name: of these devices' buffer types, or of those of their pinned memory."""
+def buffer_types(names: Iterable[str]) -> dict[str, int]:
+    """Addresses by name: of these devices' buffer types."""
     by_name = handles("device")
-    types = (bridge.call("buffer_type", by_name[name], pinned=pinned) for name in names)
+    types = (bridge.call("buffer_type", by_name[name]) for name in names)
     return {found["name"]: found["address"] for found in types}
 
 
@@ -83,6 +83,7 @@ def build() -> dict[str, str]:
 @quiet(logging.ERROR)
 def _load_backends() -> str:
     """Returns what went wrong with those for GPUs."""
+    os.environ.setdefault("GGML_CUDA_REGISTER_HOST", "1")  # or CUDA and ROCm refuse to register memory
     recent_errors.clear()
     started = bridge.call("load_backends", folder=str(library_dir()))
     if "CPU" not in started:

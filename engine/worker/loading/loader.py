@@ -4,10 +4,11 @@ import ctypes
 import logging
 import os
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from expertd.engine.llama import bridge
@@ -31,12 +32,14 @@ from expertd.engine.protocol.placement import (
     Machine,
     Model,
     Needs,
+    PinMethod,
     Placement,
     Plan,
     ProjectorNeeds,
     Speeds,
     round_up,
 )
+from expertd.engine.system.progress import Report
 from expertd.engine.vision.projector import Projector
 from expertd.engine.worker.batching.sequences import is_recurrent
 from expertd.engine.worker.cache.live import find_layout
@@ -45,7 +48,9 @@ from expertd.engine.worker.loading.default_drafts import place_with_drafts
 from expertd.engine.worker.loading.devices import find_machine
 from expertd.engine.worker.loading.draft_model import Draft
 from expertd.engine.worker.loading.failures import aborts_reported, explain
-from expertd.engine.worker.loading.params import allow_drafts, context_params, model_params
+from expertd.engine.worker.loading.params import allow_drafts, context_params, experts_of, model_params
+from expertd.engine.worker.loading.pinning import MappedWeights
+from expertd.engine.worker.loading.read_ahead import ReadAhead
 from expertd.engine.worker.memory.workspace import Workspace, memory_use
 
 _log = logging.getLogger(__name__)
@@ -64,37 +69,45 @@ class Loaded:
 
 
 @aborts_reported()
-def load(config: EngineConfig) -> Loaded:
+def load(config: EngineConfig, report: Report = lambda _: None) -> Loaded:
     """Raises UserError when the model cannot run as `config` asks."""
     machine = find_machine(config)
     for device in machine.devices:
         probe.run_kernel(device)
     placement = propose(config, machine)
     if not placement.pinned_layers:
-        return _load_as_placed(config, machine, placement)
+        return _load_as_placed(config, machine, placement, report)
     try:
         with aborts_reported("If pinned memory ran out, --no-host pins none."):
-            return _load_as_placed(config, machine, placement)
+            return _load_as_placed(config, machine, placement, report)
     except UserError as error:
         # A driver that has pinned all it can fails at whatever comes next, in words of its own.
         _log.warning("With pinned experts, %s Trying once more with none pinned.", error)
     config = replace(config, no_host=True)
-    return _load_as_placed(config, machine, propose(config, machine))
+    return _load_as_placed(config, machine, propose(config, machine), report)
 
 
 @quiet(logging.ERROR)
-def _load_as_placed(config: EngineConfig, machine: Machine, placement: Placement) -> Loaded:
+def _load_as_placed(config: EngineConfig, machine: Machine, placement: Placement, report: Report) -> Loaded:
+    _outline.cache_clear()
     config = replace(config, ubatch_size=placement.n_ubatch, drafts=placement.drafts)
     at_start = replace(placement.plan, n_ctx=placement.first_cells)
-    beside_mapping = placement.pinned_layers if placement.load_mode == "mmap" else ()
-    params = model_params(config, machine, placement.plan, placement.load_mode, beside_mapping)
+    pins_mapping = bool(placement.pinned_layers) and config.load_mode in (None, "auto")
+    load_mode = "mmap" if pins_mapping else placement.load_mode
+    params = model_params(config, machine, placement.plan, load_mode)
     params.use_extra_bufts = placement.repack
+    reader = _reader(config, machine, placement, load_mode, report)
     with ExitStack() as on_failure:
+        reader.before_load()
         model = _load_model(config, params)
         on_failure.callback(llama.llama_model_free, model)
-        if beside_mapping:
-            bridge.call("read_in", model)
-        placement = _settle(config, machine, placement, model)
+        reader.after_load()
+        weights = MappedWeights(model, config, machine)
+        on_failure.callback(weights.unpin)
+        if pins_mapping:
+            weights.pin(partial(_is_to_be_pinned, placement), report)
+        weights.map_pages(machine.ram)
+        placement = _settle(config, machine, placement, model, weights.methods or ("allocation",))
         if projector := vision.load(config, machine, model, placement.threads_batch):
             on_failure.callback(projector.close)
             projector.reserve()
@@ -125,6 +138,25 @@ def _load_as_placed(config: EngineConfig, machine: Machine, placement: Placement
     )
 
 
+def _reader(
+    config: EngineConfig, machine: Machine, placement: Placement, load_mode: str, report: Report
+) -> ReadAhead:
+    maps = load_mode in ("auto", "mmap")
+    room = machine.ram if maps or load_mode == "mmap+mlock" else machine.ram // 2  # a copy needs the rest
+    if load_mode == "dio" or not bridge.call("reads_weights"):
+        room = 0
+    experts = re.compile(experts_of({*placement.plan.host_layers, *placement.cacheable}))
+    paths = [*config.paths, *(config.drafts.paths if config.drafts else ())]
+    return ReadAhead(paths, lambda name: maps and bool(experts.match(name)), room, report)
+
+
+def _is_to_be_pinned(placement: Placement, name: str) -> bool:
+    """Where there is room, all weights in RAM are: a prompt uploads those of the CPU's layers too."""
+    return placement.load_mode == "none" or name.startswith(
+        tuple(f"blk.{layer}." for layer in placement.pinned_layers)
+    )
+
+
 def propose(config: EngineConfig, machine: Machine) -> Placement:
     """How the model would be placed. It reads no weights and takes no memory for them."""
     with quiet(logging.WARNING):
@@ -145,7 +177,7 @@ def _place(config: EngineConfig, machine: Machine, model: Model) -> Placement:
         if too_small or not uploads_prompts(config, machine, bool(placement.cacheable)):
             return placement
         first = placement.cacheable[0]
-        speeds = _speeds(machine, placement, model.experts[first].type)
+        speeds = _speeds(config, machine, placement, model.experts[first].type)
         if placement.largest_chunk:
             sizes = f"{placement.n_ubatch} to {placement.largest_chunk}"
         elif config.ubatch_size:
@@ -158,21 +190,28 @@ def _place(config: EngineConfig, machine: Machine, model: Model) -> Placement:
     return replace(placement, speeds=speeds, reasons=(*placement.reasons, reason))
 
 
-def _speeds(machine: Machine, placement: Placement, weight_type: str) -> Speeds:
+def _speeds(config: EngineConfig, machine: Machine, placement: Placement, weight_type: str) -> Speeds:
     """Of the first device, which takes all the uploads of large batches."""
     pinned, threads = placement.pinned_part, placement.threads
-    return probe.speeds(machine.devices[0], pinned=pinned, threads=threads, weight_type=weight_type)
+    return probe.speeds(
+        machine.devices[0],
+        pinned=pinned,
+        threads=threads,
+        weight_type=weight_type,
+        file=config.speeds_file,
+        settings=(config.disable, config.numa),
+    )
 
 
 def describe(config: EngineConfig, machine: Machine | None = None) -> Model:
     """With a `machine`, the projector is measured too."""
     projector = ProjectorNeeds()
     # Without its MTP head, whose experts so stay on the device: a draft context has no cache.
-    with _outline(replace(config, drafts=None, override_tensor=()), Machine((), 0, 0), Plan(0, 0)) as model:
-        found = bridge.call("describe_model", model)
-        recurrent, has_head = is_recurrent(model), llama.llama_model_n_layer_nextn(model) > 0
-        if config.vision and machine:
-            projector = vision.measure(config.vision, config, machine, model)
+    model = _outline(replace(config, drafts=None, override_tensor=()), Machine((), 0, 0), Plan(0, 0)).model
+    found = bridge.call("describe_model", model)
+    recurrent, has_head = is_recurrent(model), llama.llama_model_n_layer_nextn(model) > 0
+    if config.vision and machine:
+        projector = vision.measure(config.vision, config, machine, model)
     experts = {
         layer["layer"]: Experts(layer["kind"], layer["each"], layer["count"], layer["type"])
         for layer in found["experts"]
@@ -183,17 +222,18 @@ def describe(config: EngineConfig, machine: Machine | None = None) -> Model:
 
 
 def measure(config: EngineConfig, machine: Machine, plan: Plan) -> Needs:
-    with _outline(config, machine, plan) as model:
-        params = context_params(config, plan)
-        if plan.cached:
-            params.moe_cache_size, params.moe_cache_cpu_share = 1 << 50, config.moe_cache_cpu_share != 0
-        context = _new_context(config, model, params)
-        try:
-            found = [_use(machine, context), *_draft_use(config, machine, plan, model, context)]
-            layout = find_layout(context)
-        finally:
-            llama.llama_free(context)
-        cacheable = {layer["layer"]: layer["device"] for layer in _cacheable(model)}
+    # Most trials differ from the last only in their context, so they share its outline.
+    model = _outline(replace(config, ubatch_size=None), machine, replace(plan, n_ctx=0, cached=False)).model
+    params = context_params(config, plan)
+    if plan.cached:
+        params.moe_cache_size, params.moe_cache_cpu_share = 1 << 50, config.moe_cache_cpu_share != 0
+    context = _new_context(config, model, params)
+    try:
+        found = [_use(machine, context), *_draft_use(config, machine, plan, model, context)]
+        layout = find_layout(context)
+    finally:
+        llama.llama_free(context)
+    cacheable = {layer["layer"]: layer["device"] for layer in _cacheable(model)}
     *devices, host = together(uses for uses, _ in found)
     return Needs(
         devices=tuple(use.demand for use in devices),
@@ -244,7 +284,9 @@ def _load_draft(
     return Draft(source, context, params)
 
 
-def _settle(config: EngineConfig, machine: Machine, placement: Placement, model: Any) -> Placement:
+def _settle(
+    config: EngineConfig, machine: Machine, placement: Placement, model: Any, methods: Sequence[PinMethod]
+) -> Placement:
     """Adds what only the loaded model can tell: whether its experts are pinned, and how fast they run."""
     layers = _cacheable(model)
     if not layers:
@@ -255,12 +297,12 @@ def _settle(config: EngineConfig, machine: Machine, placement: Placement, model:
         return placement
     sizes = [layer["each"] * layer["count"] for layer in layers]
     pinned = sum(size for size, layer in zip(sizes, layers, strict=True) if layer["pinned"])
-    placement = with_pinning(placement, pinned / sum(sizes))
+    placement = with_pinning(placement, pinned / sum(sizes), methods)
     placement = with_link_work(placement, config, machine.devices[layers[0]["device"]])
     finds_share = placement.cache.size_mib and config.moe_cache_cpu_share is None
     if not (finds_share or placement.speeds):
         return placement
-    speeds = _speeds(machine, placement, layers[0]["type"])
+    speeds = _speeds(config, machine, placement, layers[0]["type"])
     return (
         with_share(placement, speeds, config.moe_cache_policy)
         if finds_share
@@ -281,16 +323,17 @@ def _cacheable(model: Any) -> list[dict[str, Any]]:
     return [layer for layer in layers if layer["on_host"] and layer["device"] is not None]
 
 
-@contextmanager
-def _outline(config: EngineConfig, machine: Machine, plan: Plan) -> Iterator[Any]:
+class _Outline:
     """A model with all of its tensors placed and none of their data."""
-    params = model_params(config, machine, plan, "none")
-    params.no_alloc = True
-    model = _load_model(config, params)
-    try:
-        yield model
-    finally:
-        llama.llama_model_free(model)
+
+    def __init__(self, config: EngineConfig, machine: Machine, plan: Plan) -> None:
+        self._params = model_params(config, machine, plan, "none")
+        self._params.no_alloc = True
+        self.model = _load_model(config, self._params)
+        weakref.finalize(self, llama.llama_model_free, self.model).atexit = False
+
+
+_outline = lru_cache(1)(_Outline)  # each one builds the vocabulary, which is most of a trial's time
 
 
 def _load_model(config: EngineConfig, params: Any) -> Any:

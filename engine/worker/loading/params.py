@@ -27,14 +27,12 @@ class _Override(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
-def model_params(
-    config: EngineConfig, machine: Machine, plan: Plan, load_mode: str, pinned_layers: tuple[int, ...] = ()
-) -> Any:
+def model_params(config: EngineConfig, machine: Machine, plan: Plan, load_mode: str) -> Any:
     """The result owns the arrays that it points at, so it must outlive the model."""
     bridge.call("configure", disable=config.disable, cpus=host.cpus())  # the structs have no field for them
     by_name = devices.handles("device")
     chosen = [by_name[device.name] for device in machine.devices]
-    overrides = [*_pinning(machine, pinned_layers), *_overrides(config, machine, plan)]
+    overrides = _overrides(config, machine, plan)
     params = llama.llama_model_default_params()
     # Both lists end with a null entry.
     params.devices = ctypes.cast((ctypes.c_void_p * (len(chosen) + 1))(*chosen), ctypes.c_void_p)
@@ -94,16 +92,8 @@ def allow_drafts(params: Any, drafts: DraftConfig, model: Any) -> None:
     params.n_rs_seq = longest if is_recurrent(model) else 0
 
 
-def _pinning(machine: Machine, layers: tuple[int, ...]) -> list[_Override]:
-    """For experts that another rule leaves in RAM. llama.cpp too takes the first device's pinned memory."""
-    if not layers:
-        return []
-    first = next(device.name for device in machine.devices if device.can_pin)
-    (pinned,) = devices.buffer_types([first], pinned=True).values()
-    return [_Override(rf"{_experts_of(layers)}\.weight".encode(), pinned)]
-
-
-def _experts_of(layers: Iterable[int]) -> str:
+def experts_of(layers: Iterable[int]) -> str:
+    """A pattern for the names of their experts' tensors."""
     return rf"^blk\.({'|'.join(map(str, sorted(layers)))})\.ffn_(gate|up|gate_up|down)_(ch)?exps"
 
 
@@ -112,7 +102,7 @@ def _overrides(config: EngineConfig, machine: Machine, plan: Plan) -> list[_Over
     buffer_types = devices.buffer_types(["CPU", *(device.name for device in machine.devices)])
     rules = [rule for value in config.override_tensor for rule in tensor_rules(value)]
     if plan.host_layers:
-        rules.append(f"{_experts_of(plan.host_layers)}=CPU")
+        rules.append(f"{experts_of(plan.host_layers)}=CPU")
     overrides = []
     for rule in rules:
         pattern, _, buffer_type = rule.rpartition("=")

@@ -1,7 +1,9 @@
 """Tries a device, and times how fast experts reach it and are computed. For child processes alone."""
 
 import logging
-from functools import cache
+from collections.abc import Callable, Hashable
+from functools import cache, partial
+from pathlib import Path
 from statistics import median
 
 from expertd.engine.llama import bridge
@@ -10,6 +12,7 @@ from expertd.engine.protocol.config import GIB, MIB
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import MOST, Device, Speeds, mixed_gibs
 from expertd.engine.system import host
+from expertd.engine.system.speed_store import remembered
 from expertd.engine.worker.loading.failures import CHECK_THE_DRIVER, explain, take_errors
 
 _log = logging.getLogger(__name__)
@@ -36,19 +39,31 @@ def pins(device: Device) -> bool:
 
 
 @cache  # placement asks for each of its trials, and the loader again for what turned out to be pinned
-def speeds(device: Device, *, pinned: float, threads: int, weight_type: str) -> Speeds:
-    """The quick form, for start-up. `pinned` is the part of the experts that is."""
-    direct = cache(lambda is_pinned: upload_gibs(device, pinned=is_pinned))
+def speeds(
+    device: Device, *, pinned: float, threads: int, weight_type: str, file: Path | None, settings: Hashable
+) -> Speeds:
+    """The quick form, for start-up. `pinned` is the part of the experts that is.
+
+    `file` remembers the results. `settings` are any others that they depend on.
+    """
+
+    def recall(measure: Callable[[], float], *test: object) -> float:
+        return remembered(file, (str(device), device.total, settings, *test), measure)
+
+    @cache
+    def direct(is_pinned: bool) -> float:
+        return recall(partial(upload_gibs, device, pinned=is_pinned), "upload", is_pinned)
 
     def in_prompts(is_pinned: bool) -> float:
-        staged = not is_pinned and _gibs("time_staging", device=device.name, seconds=QUICK)
-        return staged or direct(is_pinned)
+        time_staging = partial(_gibs, "time_staging", device=device.name, seconds=QUICK)
+        return (not is_pinned and recall(time_staging, "staging")) or direct(is_pinned)
 
+    time_cpu = partial(cpu_gibs, threads=threads, weight_type=weight_type)
     return Speeds(
         upload_gibs=mixed_gibs(pinned, direct),
-        cpu_gibs=cpu_gibs(threads=threads, weight_type=weight_type),
+        cpu_gibs=recall(time_cpu, "cpu", threads, weight_type),
         pinned=pinned > MOST,
-        device_gibs=_device_gibs(device, weight_type),
+        device_gibs=recall(partial(_device_gibs, device, weight_type), "device", weight_type) or None,
         prompt_upload_gibs=mixed_gibs(pinned, in_prompts),
     )
 
@@ -63,15 +78,15 @@ def cpu_gibs(*, threads: int, weight_type: str = "q4_K", seconds: float = QUICK)
     return _gibs("time_job", threads=threads, type=weight_type, size=size, seconds=seconds)
 
 
-def _device_gibs(device: Device, weight_type: str) -> float | None:
-    """None where it cannot be measured: the policy then does without."""
+def _device_gibs(device: Device, weight_type: str) -> float:
+    """0 where it cannot be measured: the policy then does without."""
     size = min(DEVICE_BYTES, bridge.call("free_bytes", devices=[device.name])[0] // 4)
     request = {"device": device.name, "type": weight_type, "size": size, "seconds": QUICK}
     try:
         return _gibs("time_experts", on_cpu=False, **request)
     except UserError as error:
         _log.debug("%s", error)
-        return None
+        return 0
 
 
 @quiet(logging.ERROR)

@@ -25,6 +25,7 @@ let moved = {}; // how far the engine had come, and when it was first seen there
 function show(status) {
   const { model, placement, load, restarts } = status;
   showState(hasStalled(status) ? STALLED : status);
+  showProgress(status.progress);
   const restarted = restarts ? `, restarts: ${restarts}` : "";
   setText($("load"), load ? `${load.running} running, ${load.waiting} waiting${restarted}` : "");
   $("main").classList.toggle("stale", !model);
@@ -95,6 +96,12 @@ function showState({ state, reason }) {
   $("banner").classList.toggle("shown", Boolean(reason));
   setText($("trouble"), reason ?? "");
   $("give-key").hidden = state !== "key needed";
+}
+
+function showProgress(progress) {
+  $("loading").hidden = !progress;
+  setText($("loading-text"), progress?.text ?? "");
+  $("loading-bar").value = progress?.fraction ?? 0;
 }
 
 const showModels = onChange((shown, models) => {

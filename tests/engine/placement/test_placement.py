@@ -299,7 +299,8 @@ def test_the_share_follows_the_speeds(upload_gibs, cpu_gibs, pinned, share):
 
 @pytest.mark.parametrize("pinned", [False, 0.75])
 def test_pinning_that_failed_is_reported(pinned):
-    placement = with_pinning(placed(QWEN, machine(8)), pinned=pinned)
+    placement = with_pinning(placed(QWEN, machine(8)), pinned, ["file", "copy"])
+    assert says(placement, "with no copy, and in part as a copy") == bool(pinned)
     assert placement.pinned_part == pinned
     assert not placement.pinned
     assert says(placement, "the driver refused")
@@ -310,7 +311,8 @@ def test_pinning_that_failed_is_reported(pinned):
     [(0, False, (True, False)), (1, False, (True, True)), (0, True, (False, False))],
 )
 def test_a_local_device_prefetches_and_divides_pinned_experts(pinned, remote, expected):
-    placement, (device,) = with_pinning(placed(QWEN, machine(8)), pinned), machine(8, remote=remote).devices
+    placement = with_pinning(placed(QWEN, machine(8)), pinned, ["file"])
+    (device,) = machine(8, remote=remote).devices
     terms = with_link_work(placement, EngineConfig(()), device).cache.terms
     assert (terms.admission_cost > 0, terms.divides) == expected
 

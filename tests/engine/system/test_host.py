@@ -1,3 +1,5 @@
+import mmap
+
 import pytest
 
 from expertd.engine.protocol.config import GIB, MIB
@@ -43,6 +45,22 @@ def test_a_v2_limit_on_an_ancestor_holds_and_cached_files_count_as_free(system, 
     )
     assert host.available_ram(root) == 14 * GIB
     assert host.cores(root, set(range(8))) == 2
+
+
+@pytest.mark.parametrize(("mapped_gib", "taken_gib"), [(9, 8), (1, 1)])
+def test_a_file_that_a_driver_has_pinned_is_not_free(system, mapped_gib, taken_gib):
+    files = {
+        "proc/meminfo": f"MemAvailable: {60 << 20} kB\nMapped: {mapped_gib << 20} kB",
+        "proc/vmstat": f"nr_foll_pin_acquired {8 * GIB // mmap.PAGESIZE + 5}\nnr_foll_pin_released 5",
+    }
+    assert host.available_ram(system(files)) == (60 - taken_gib) * GIB
+    files = {
+        "proc/self/cgroup": "0::/",
+        "sys/fs/cgroup/memory.max": 16 * GIB,
+        "sys/fs/cgroup/memory.current": 10 * GIB,
+        "sys/fs/cgroup/memory.stat": f"active_file {10 * GIB}\nfile_mapped {mapped_gib * GIB}",
+    } | files
+    assert host.available_ram(system(files)) == (16 - taken_gib) * GIB
 
 
 def test_a_v1_container_sees_its_own_group_at_the_top(system):

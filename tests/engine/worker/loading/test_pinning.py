@@ -1,8 +1,11 @@
 """What is pinned, mapped and opened, in the real engine on tiny models."""
 
 import multiprocessing
+import os
 import re
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -10,9 +13,12 @@ import psutil
 import pytest
 
 from bench.harness.servers import serve
+from bench.synthetic import SHAPES, write_model
 from expertd.engine.protocol.config import GIB, MIB, EngineConfig
-from expertd.engine.protocol.placement import Plan
+from expertd.engine.protocol.counters import Counters
+from expertd.engine.protocol.placement import Placement, Plan
 from tests.engine.engines import DEFAULTS, TOLERANCE, text
+from tests.tools import engines
 
 LAYER = 3 * MIB  # of the tiny model's experts
 CACHED = ("--device", "emulated", "--moe-cache-mib", 4, "-c", 256, "-ub", 64)
@@ -23,36 +29,110 @@ def in_a_child(function, *arguments, **keywords):
         return child.submit(function, *arguments, **keywords).result()
 
 
-def load_and_decode(path, pin_limit, **flags):
-    """The placement, the pinned layers, some logits, and the bytes in RAM of each mapping of the file."""
+class Load(NamedTuple):
+    placement: Placement
+    pinned: list  # layers
+    logits: list
+    mapped: list  # the bytes in RAM of each mapping of a file of the model
+    staged_bytes: int
+
+
+def load_and_decode(paths, pin_limit=None, env=(), **flags):
+    os.environ.update(env)
     from expertd.engine.llama import bridge
     from expertd.engine.llama.library import llama
     from expertd.engine.system import host
+    from expertd.engine.worker.cache.live import ExpertCache
     from expertd.engine.worker.loading import loader
 
     host.pin_limit = lambda vulkan: pin_limit
     flags = DEFAULTS | {"device": "emulated", "moe_cache_mib": 4, "ctx_size": 256, "ubatch_size": 64} | flags
-    loaded = loader.load(EngineConfig((path,), **flags))
-    mapped = [part.rss for part in psutil.Process().memory_maps(grouped=False) if part.path == str(path)]
+    loaded = loader.load(EngineConfig(tuple(paths), **flags))
+    _cache = ExpertCache(loaded.context, loaded.placement, counters := Counters())
+    parts = [part for part in psutil.Process().memory_maps(grouped=False) if part.path in map(str, paths)]
     for tokens in (text(1, 40), [7]):
         array = (llama.llama_token * len(tokens))(*tokens)
         assert llama.llama_decode(loaded.context, llama.llama_batch_get_one(array, len(tokens))) == 0
     layers = bridge.call("describe_model", loaded.model)["experts"]
-    pinned = [layer["layer"] for layer in layers if layer["pinned"]]
-    return loaded.placement, pinned, llama.llama_get_logits_ith(loaded.context, -1)[:256], mapped
+    return Load(
+        loaded.placement,
+        [layer["layer"] for layer in layers if layer["pinned"]],
+        llama.llama_get_logits_ith(loaded.context, -1)[:256],
+        [part.rss for part in parts],
+        counters.totals().staged_bytes,
+    )
 
 
-@pytest.mark.parametrize("flags", [{}, {"override_tensor": ("exps=CPU",)}])
-def test_the_layers_that_fit_are_pinned_and_the_rest_stay_mapped(synthetic, flags):
-    placement, pinned, logits, mapped = in_a_child(load_and_decode, synthetic("tiny"), 8 * MIB, **flags)
-    assert (pinned, placement.pinned_part, placement.pinned) == ([0, 1], 0.5, False)
-    (resident,) = mapped  # llama.cpp unmaps across a hole, with whatever has moved into it
-    assert 2 * LAYER <= resident < 3 * LAYER
+@pytest.fixture(scope="module")
+def expected(synthetic):
+    """With llama.cpp's own way of pinning."""
+    load = in_a_child(load_and_decode, [synthetic("tiny")], load_mode="none")
+    assert (load.pinned, load.mapped) == ([0, 1, 2, 3], [])
+    assert np.ptp(load.logits) > 100 * TOLERANCE
+    return pytest.approx(load.logits, abs=TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("registers", "flags", "how"),
+    [
+        ("all", {}, "in the mapped file, with no copy"),
+        ("all", {"disable": ("file-pinning",)}, "as a copy that is registered with the driver"),
+        ("anonymous", {}, "as a copy that is registered with the driver"),
+        ("none", {}, "as a copy in the driver's own memory, which is slow to allocate"),
+    ],
+)
+def test_the_quickest_way_that_the_driver_allows_is_taken(synthetic, expected, registers, flags, how):
+    env = {"EXPERTD_EMULATED_REGISTERS": registers}
+    load = in_a_child(load_and_decode, [synthetic("tiny")], env=env, **flags)
+    assert (load.pinned, load.placement.pinned, load.staged_bytes) == ([0, 1, 2, 3], True, 0)
+    assert f"They are pinned {how}." in load.placement.reasons
+    assert (sum(load.mapped) >= 4 * LAYER) == ("no copy" in how)
+    assert load.logits == expected
+
+
+def test_split_files_are_pinned_in_place_and_so_are_the_cpus_layers(tmp_path, expected):
+    write_model(tmp_path / "m.gguf", "tiny", split=3)
+    load = in_a_child(load_and_decode, sorted(tmp_path.glob("m-*")), n_gpu_layers=3)
+    assert (load.pinned, load.logits) == ([0, 1, 2, 3], expected)
+    assert sum(load.mapped) >= 4 * LAYER
+    assert "They are pinned in the mapped file, with no copy." in load.placement.reasons
+
+
+@pytest.mark.parametrize(
+    ("registers", "flags"), [("all", {}), ("all", {"override_tensor": ("exps=CPU",)}), ("none", {})]
+)
+def test_the_layers_that_fit_are_pinned_and_the_rest_stay_mapped(synthetic, expected, registers, flags):
+    env = {"EXPERTD_EMULATED_REGISTERS": registers}
+    load = in_a_child(load_and_decode, [synthetic("tiny")], 8 * MIB, env, **flags)
+    placement, (resident,) = load.placement, load.mapped  # llama.cpp unmaps across a hole, with its contents
+    assert (load.pinned, placement.pinned_part, placement.pinned) == ([0, 1], 0.5, False)
+    assert resident >= 2 * LAYER
+    assert (resident >= 4 * LAYER) == (registers == "all")
     assert placement.cache.terms.overlap == pytest.approx(0.45)
     assert "The experts in RAM are 50% pinned." in placement.reasons
-    _, all_pinned, expected, _ = in_a_child(load_and_decode, synthetic("tiny"), None, **flags)
-    assert all_pinned == [0, 1, 2, 3]
-    assert logits == pytest.approx(expected, abs=TOLERANCE)
+    assert load.staged_bytes > 0
+    assert load.logits == expected
+
+
+@pytest.mark.parametrize("registers", ["all", "anonymous"])
+def test_a_driver_that_stops_half_way_gets_room_back_for_the_buffers(synthetic, expected, registers):
+    env = {"EXPERTD_EMULATED_REGISTERS": registers, "EXPERTD_EMULATED_PINNED_MIB": "8"}
+    load = in_a_child(load_and_decode, [synthetic("tiny")], env=env)
+    assert (load.pinned, load.logits) == ([], expected)
+    assert any("the driver refused" in reason for reason in load.placement.reasons)
+
+
+def test_pinned_experts_are_no_private_copy(tmp_path):
+    layers = 24
+    model = write_model(tmp_path / "deep.gguf", replace(SHAPES["tiny"], layers=layers))
+
+    def private_bytes(*flags):
+        with serve(model, *CACHED, *flags) as server:
+            complete(server)
+            assert server.metrics()["expertd_experts_pinned"] == 1
+            return sum(part.anonymous for part in engines(server)[0].memory_maps())
+
+    assert private_bytes("--disable", "file-pinning") - private_bytes() > 0.8 * layers * LAYER
 
 
 def complete(server):
@@ -60,9 +140,12 @@ def complete(server):
     assert server.http.post("/v1/completions", json=body).json()["usage"]["completion_tokens"] == 4
 
 
-@pytest.mark.parametrize("flags", [(), ("--load-mode", "none")])
-def test_a_pinned_load_that_fails_is_tried_again_unpinned(synthetic, flags):
-    env = {"EXPERTD_EMULATED_PINNED_MIB": "8", "EXPERTD_EMULATED_PINNED_FAILS": "1"}
+@pytest.mark.parametrize(
+    ("cap_mib", "flags"), [(13, ("-c", 1024, "-ub", 1024)), (8, ("--load-mode", "none"))]
+)
+def test_a_pinned_load_that_fails_is_tried_again_unpinned(synthetic, cap_mib, flags):
+    """By default it is the buffers that fail, once the experts have taken all that the driver gives."""
+    env = {"EXPERTD_EMULATED_PINNED_MIB": str(cap_mib), "EXPERTD_EMULATED_PINNED_FAILS": "1"}
     with serve(synthetic("tiny"), *CACHED, *flags, env=env) as server:
         complete(server)
         assert re.search("WARNING.*cannot be pinned.*once more with none pinned", server.log())
