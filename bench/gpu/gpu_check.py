@@ -8,6 +8,7 @@
   race       race llama-server at a capped VRAM size, on a model that replays a trace, into race.md
   busy       time both servers' decode beside busy processes, into busy.md
   live       check live changes, a tuning job, a crash and sleep, with their way back, into live_check.md
+  start      time a start and a wake with the mapped file pinned, and with each kind of copy, into start.md
   doctor     run a kernel, and time the link and the RAM, into doctor.txt
   lengths    check prompts of each size while memory moves, into lengths.md
   switches   turn each part of the speed work off in turn, for agreement and speed, into switches.md
@@ -39,7 +40,7 @@ from bench.harness.offline import BUILDS, CACHE, ROOT, run
 
 STAGES = (
     *("install", "model", "agree", "peer", "race", "busy", "live"),
-    *("doctor", "lengths", "switches", "calibrate", "rest"),
+    *("start", "doctor", "lengths", "switches", "calibrate", "rest"),
 )
 ONLY_IF_NAMED = ("pack", "sweep")
 NEEDED_BY_ALL = ("install", "model")
@@ -49,6 +50,7 @@ MODULES = {
     "race": "gpu.routed_race",
     "busy": "busy",
     "live": "gpu.live_check",
+    "start": "start",
     "lengths": "lengths",
     "switches": "switches",
     "calibrate": "calibrate",
@@ -120,6 +122,9 @@ class Stages:
 
     def live(self) -> None:
         self._check("live")
+
+    def start(self) -> None:
+        self._check("start")
 
     def doctor(self) -> None:
         self._record("doctor.txt", "expertd.server doctor", self._made_model(), "-cmoe")

@@ -49,10 +49,10 @@ class Rig:
         return math.ceil(part * min(self.expert_bytes, sum(device.free for device in self.devices)) / MIB)
 
     def common_flags(self) -> list[object]:
-        """The same for expertd and llama-server: experts in RAM are pinned, where the device can."""
+        """The same for expertd and llama-server."""
         return [
             *("--device", ",".join(device.name for device in self.devices), "-ngl", 999, "-c", 4096),
-            *("-np", 4, "--kv-unified", "-t", self.threads, "--load-mode", "none", *self.extra_flags),
+            *("-np", 4, "--kv-unified", "-t", self.threads, *self.extra_flags),
         ]
 
     def serve(self, *flags: object, **env: str) -> AbstractContextManager[Server]:
@@ -67,8 +67,11 @@ class Rig:
         return max(0, int(server.cache()["largest_size_mib"]) - self.cache_mib(0.375))
 
     def start_peer(self, peer: Path, *flags: object, **env: str) -> AbstractContextManager[Server]:
-        """llama-server, with our build of the backend. A GPU cannot take repacked experts."""
-        command = [peer, "-m", self.model, *self.common_flags(), "--no-repack", *flags]
+        """llama-server, with our build of the backend. A GPU cannot take repacked experts.
+
+        It pins them only without a mapping, whereas expertd does by default.
+        """
+        command = [peer, "-m", self.model, "--load-mode", "none", *self.common_flags(), "--no-repack", *flags]
         return start(*command, env={"GGML_BACKEND_PATH": str(self.backend_library), **env})
 
     def print_head(self, title: str, module: str) -> None:

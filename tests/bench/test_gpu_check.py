@@ -63,6 +63,17 @@ def test_it_runs_on_the_emulated_gpu(tmp_path):
     assert (tmp_path / "summary.md").read_text().count("| passed |") == len(stages)
 
 
+def test_the_start_is_timed_with_the_file_pinned_and_with_a_copy(tmp_path):
+    result = gpu_check(
+        *(tmp_path, "model", "start", "--installed", sys.executable, "--device", "emulated"),
+        "--start=--ways default llama.cpp --tokens 2 --flags='-t 1'",
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    report = (tmp_path / "start.md").read_text()
+    assert re.search(r"\| default \| in the mapped file, with no copy( \| [\d.]+){4} \|", report)
+    assert re.search(r"\| llama.cpp \| as a copy in the driver's own memory.*( \| [\d.]+){4} \|", report)
+
+
 def test_a_stage_run_too_early_names_the_one_before(tmp_path):
     result = gpu_check(tmp_path, "agree")
     assert result.returncode == 1
