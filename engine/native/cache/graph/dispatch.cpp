@@ -66,6 +66,7 @@ void dispatcher::fetch(const lookup_site & site, expert_runtime & runtime) {
     outputs_ = reinterpret_cast<float *>(routes_ + n_routes);
     ggml_backend_tensor_get_async(device, site.fetched, ids_, 0, ggml_nbytes(site.fetched));
     ggml_backend_synchronize(device);
+    runtime.uploads.end_pause();
     GGML_ASSERT(std::all_of(ids_, ids_ + site.n_rows(), [&](size_t id) { return id < policy_.slots(site.layer).size(); }));
 }
 
@@ -213,6 +214,7 @@ ggml_status dispatcher::compute_decode(const lookup_site & site, ggml_cgraph * s
 
     // The records wait until both sides are at work.
     start_job(site, runtime);
+    runtime.uploads.await_overrun();
     trace_.add(asked(site));
     runtime.meter.planned(asked(site), decided, policy_.settings());
     runtime.meter.add(site.layer, &cache_stats::decode_upload_bytes, link_bytes_ + decided.later.size() * banks.expert_bytes());
@@ -260,7 +262,7 @@ void dispatcher::merge(const lookup_site & site, expert_runtime & runtime) {
 // Now, since the next layer's attention wants none of the RAM's bandwidth. This lookup's own fills only join the queue:
 // the device may still be reading their slots as spare ones.
 void dispatcher::prefetch(const lookup_site & site, expert_runtime & runtime) {
-    runtime.uploads.advance_prefetches();
+    runtime.uploads.begin_pause(2 * site.layer + job_rows_.empty()); // with no job, the device has the experts yet to compute
     if (!site.is_split && !is_timed_) {
         banks_of(site.layer).prefetch(site.layer, decided_->later, runtime);
     }

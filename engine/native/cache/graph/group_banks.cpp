@@ -2,6 +2,7 @@
 
 #include "../../bridge/pinned.h"
 #include "../context/runtime.h"
+#include "../context/switches.h"
 
 #include <algorithm>
 #include <numeric>
@@ -53,9 +54,7 @@ void group_banks::upload(int32_t layer, const std::vector<placed> & fills, side_
         if (side && matrix + 1 == banks_.size()) {
             side->mark(side_stream::first_matrices);
         }
-        for_each_run(fills, banks_[matrix], experts_[layer][matrix], [&](const transfer & run) {
-            ggml_backend_tensor_set_async(stream, run.target, static_cast<const char *>(run.source->data) + run.source_offset, run.target_offset, run.size);
-        });
+        for_each_run(fills, banks_[matrix], experts_[layer][matrix], [&](const transfer & run) { run.queue_on(stream); });
     }
     if (side) {
         side->mark(side_stream::all_matrices);
@@ -82,7 +81,7 @@ void group_banks::synchronize(side_stream * side) const {
 
 side_stream * group_banks::side(int32_t layer, uploader & uploads) const {
     const auto pinned = [](const ggml_tensor * host) { return is_pinned(host->buffer); };
-    return std::all_of(experts_[layer].begin(), experts_[layer].end(), pinned) ? uploads.side_of(backend_) : nullptr;
+    return std::all_of(experts_[layer].begin(), experts_[layer].end(), pinned) && enabled("side-uploads") ? uploads.side_of(backend_) : nullptr;
 }
 
 bool group_banks::stage(int32_t layer, const std::vector<placed> & fills, expert_runtime & runtime) const {

@@ -55,8 +55,12 @@ bool copier::stages(const ggml_tensor * source) {
     return ring_ != nullptr;
 }
 
-copier::ticket copier::start(const transfer & whole) {
-    const size_t n_pieces = (whole.size + max_piece - 1) / max_piece;
+copier::ticket copier::start(const transfer & whole) { return submit(whole, max_piece); }
+
+copier::ticket copier::trickle(const transfer & whole) { return submit(whole, small_piece); }
+
+copier::ticket copier::submit(const transfer & whole, size_t largest_piece) {
+    const size_t n_pieces = (whole.size + largest_piece - 1) / largest_piece;
     ticket       last     = 0;
     for (size_t from = 0; from < whole.size;) {
         const size_t size = std::min(whole.size - from, GGML_PAD(whole.size / n_pieces, page));
@@ -64,15 +68,6 @@ copier::ticket copier::start(const transfer & whole) {
         from += size;
     }
     return last;
-}
-
-copier::ticket copier::trickle(const transfer & whole) {
-    const auto copy_all = [=, ring = ring_for(whole.source)](size_t worker) {
-        for (size_t from = 0; from < whole.size; from += small_piece) {
-            copy_piece(worker, ring, whole, from, std::min(whole.size - from, small_piece));
-        }
-    };
-    return workers_->submit(copy_all, true);
 }
 
 char * copier::ring_for(const ggml_tensor * source) {

@@ -1,25 +1,35 @@
 #include "prefetches.h"
 
+#include "../context/clock.h"
+
 #include <algorithm>
+#include <utility>
 
 namespace expertd {
 namespace {
 
-// An expert is needed again a token later at the soonest, which is more layers than this.
-constexpr uint64_t layers_to_drain = 12;
-constexpr uint64_t most_pieces     = 4; // of one tensor, since each has a fixed cost
+constexpr double filled = 0.9;  // of a pause
+constexpr double growth = 1.05; // of its estimate, which follows the shortest of late
+constexpr double longest_first_ns = 1e6; // a step's last pause may have lasted until the next request
 
 } // namespace
 
-prefetches::mark prefetches::add(copier & by, const transfer & wanted) {
+prefetches::mark prefetches::add(carrier & by, const transfer & wanted) {
     waiting_.push_back({ &by, wanted });
-    least_part_ = GGML_PAD(wanted.size / most_pieces + 1, page);
     return added_ += wanted.size;
 }
 
-void prefetches::advance() {
-    const uint64_t part = std::max<uint64_t>(GGML_PAD((added_ - reached_) / layers_to_drain, page), least_part_);
-    start_through(std::min(added_, reached_ + part));
+void prefetches::begin_pause(int32_t kind, double bytes_a_ns) {
+    pause_          = &pause_ns_[kind];
+    pause_began_ns_ = now_ns();
+    start_through(std::min(added_, reached_ + GGML_PAD(uint64_t(filled * *pause_ * bytes_a_ns), page)));
+}
+
+void prefetches::end_pause() {
+    if (double * estimate = std::exchange(pause_, nullptr)) {
+        const double took = now_ns() - pause_began_ns_;
+        *estimate         = std::min(took, *estimate > 0 ? *estimate * growth : longest_first_ns);
+    }
 }
 
 void prefetches::wait(mark wanted) {

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "ggml-cpp.h"
+#include "copier.h"
 
 #include <array>
 
 namespace expertd {
 
-// A second stream of a device, for pinned uploads that its kernels wait for only where they read them.
-class side_stream {
+// A second stream of a device, for pinned uploads that its kernels wait for only where they read them. It needs no thread.
+class side_stream final : public carrier {
   public:
     enum point { first_matrices, all_matrices };
 
@@ -23,9 +23,23 @@ class side_stream {
     // What is queued on `compute` from now on waits for that point. The host does not.
     void hold(ggml_backend_t compute, point wanted) { ggml_backend_event_wait(compute, events_[wanted].get()); }
 
+    ticket trickle(const transfer & piece) override {
+        piece.queue_on(backend());
+        mark(all_matrices); // Vulkan submits nothing before
+        return ++queued_;
+    }
+
+    void wait(ticket wanted) override {
+        if (wanted > landed_) {
+            ggml_backend_synchronize(backend());
+            landed_ = queued_;
+        }
+    }
+
   private:
     ggml_backend_ptr                      stream_;
     std::array<ggml_backend_event_ptr, 2> events_;
+    ticket                                queued_ = 0, landed_ = 0;
 };
 
 } // namespace expertd

@@ -1,5 +1,6 @@
 #include "uploader.h"
 
+#include "../../bridge/pinned.h"
 #include "../context/layers.h"
 #include "../context/meter.h"
 #include "../context/switches.h"
@@ -120,7 +121,7 @@ void uploader::upload(ggml_backend_t backend, const transfer & wanted) {
         ggml_backend_synchronize(backend); // the workers' streams do not queue behind its work on the target
         start(backend, wanted);
     } else {
-        upload_directly(backend, wanted);
+        wanted.queue_on(backend);
         direct_bytes_ += wanted.size;
     }
 }
@@ -135,7 +136,7 @@ void uploader::finish() {
 
 side_stream * uploader::side_of(ggml_backend_t backend) {
     link & to = link_to(backend);
-    if (!to.side && to.workers && enabled("side-uploads")) {
+    if (!to.side && to.workers) {
         to.side.emplace(ggml_backend_get_device(backend));
     }
     return to.side && to.side->works() ? &*to.side : nullptr;
@@ -144,12 +145,27 @@ side_stream * uploader::side_of(ggml_backend_t backend) {
 prefetches::mark uploader::prefetch(ggml_backend_t backend, const transfer & wanted) {
     link & to = link_to(backend);
     if (!to.workers) {
-        upload_directly(backend, wanted);
+        wanted.queue_on(backend);
         return 0;
     }
     prefetching_ = true;
+    if (side_stream * side = is_pinned(wanted.source->buffer) ? side_of(backend) : nullptr) {
+        return prefetches_.add(*side, wanted);
+    }
     meter_.counts().staged_bytes += to.workers->stages(wanted.source) ? wanted.size : 0;
     return prefetches_.add(*to.workers, wanted);
+}
+
+void uploader::begin_pause(int32_t kind) {
+    const cache_stats & so_far = meter_.counts().total;
+    prefetches_.begin_pause(kind, so_far.timed_ns ? double(so_far.timed_bytes) / so_far.timed_ns : 0);
+}
+
+// A thread of ours may be late, but the side stream is only if the link is: the layer's routes then wait as long.
+void uploader::await_overrun() {
+    if (prefetching_ && !is_prefetching()) {
+        await_prefetch(prefetches_.begun());
+    }
 }
 
 void uploader::await_prefetch(prefetches::mark wanted) {
@@ -179,11 +195,6 @@ bool uploader::upload_whole(ggml_backend_t backend, const ggml_tensor * weights,
     upload(backend, { copy, 0, weights, 0, ggml_nbytes(weights) });
     finish();
     return true;
-}
-
-void uploader::upload_directly(ggml_backend_t backend, const transfer & wanted) {
-    const char * bytes = static_cast<const char *>(wanted.source->data) + wanted.source_offset;
-    ggml_backend_tensor_set_async(backend, wanted.target, bytes, wanted.target_offset, wanted.size);
 }
 
 int64_t uploader::take_busy_ns() {

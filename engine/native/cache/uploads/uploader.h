@@ -54,10 +54,12 @@ class uploader {
 
     // Uploads an expert for the cache's later use, in the background. Returns what to wait for before its slot is read.
     prefetches::mark prefetch(ggml_backend_t, const transfer &);
-    void             advance_prefetches() { prefetches_.advance(); } // after each layer
+    void             begin_pause(int32_t kind);
+    void             end_pause() { prefetches_.end_pause(); }
+    void             await_overrun(); // of the last pause's part
     void             await_prefetch(prefetches::mark);
     void             finish_prefetches();
-    bool             is_prefetching(); // no result may depend on it
+    bool             is_prefetching(); // on the workers; no result may depend on it
 
     // Uploads all of a host weight, and waits for the workers. False if the scheduler's own copy does as well.
     bool upload_whole(ggml_backend_t, const ggml_tensor * weights, ggml_tensor * copy);
@@ -72,7 +74,6 @@ class uploader {
     };
 
     lookahead_size size_lookahead(const llama_model &, int64_t n_tokens) const;
-    void           upload_directly(ggml_backend_t, const transfer &);
     int64_t        take_busy_ns();
     link &         link_to(ggml_backend_t);
     bool           stages(ggml_backend_t, const ggml_tensor * source, size_t size);

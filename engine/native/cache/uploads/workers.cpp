@@ -34,9 +34,9 @@ class threaded_workers final : public workers {
         }
     }
 
-    ticket submit(task work, bool in_turn) override {
+    ticket submit(task work) override {
         const std::lock_guard lock(mutex_);
-        queue_.push_back({ std::move(work), in_turn });
+        queue_.push_back(std::move(work));
         submitted_.notify_one();
         return last_started_ + queue_.size();
     }
@@ -58,25 +58,17 @@ class threaded_workers final : public workers {
     }
 
   private:
-    struct queued {
-        task work;
-        bool in_turn;
-    };
-
     void serve(size_t worker) {
         std::unique_lock lock(mutex_);
         for (;;) {
-            submitted_.wait(lock, [this] { return closing_ || can_start(); });
+            submitted_.wait(lock, [this] { return closing_ || !queue_.empty(); });
             if (closing_) {
                 return;
             }
-            const task work = std::move(queue_.front().work);
+            const task work = std::move(queue_.front());
             queue_.pop_front();
             busy_since_      = is_idle() ? now_ns() : busy_since_;
             running_[worker] = ++last_started_;
-            if (can_start()) {
-                submitted_.notify_one(); // it was behind a task that had to wait its turn
-            }
             lock.unlock();
             work(worker);
             lock.lock();
@@ -86,12 +78,11 @@ class threaded_workers final : public workers {
         }
     }
 
-    bool can_start() const { return !queue_.empty() && (!queue_.front().in_turn || is_idle()); }
     bool is_idle() const { return std::all_of(running_.begin(), running_.end(), std::logical_not{}); }
 
     std::mutex               mutex_;
     std::condition_variable  submitted_, finished_;
-    std::deque<queued>       queue_;
+    std::deque<task>         queue_;
     std::vector<ticket>      running_; // by worker
     ticket                   last_started_ = 0;
     int64_t                  busy_since_ = 0, busy_ns_ = 0;
@@ -104,9 +95,9 @@ class simulated_workers final : public workers {
   public:
     explicit simulated_workers(size_t count) : free_at_(count) {}
 
-    ticket submit(task work, bool in_turn) override {
+    ticket submit(task work) override {
         const auto            first_free = std::min_element(free_at_.begin(), free_at_.end());
-        const int64_t         start      = std::max(now_ns(), in_turn ? last_end_ : *first_free);
+        const int64_t         start      = std::max(now_ns(), *first_free);
         std::function<void()> bound      = [&] { work(first_free - free_at_.begin()); };
         *first_free = ggml_emulator.run_beside(start, [](void * run) { (*static_cast<std::function<void()> *>(run))(); }, &bound);
         busy_ns_ += std::max<int64_t>(0, *first_free - std::max(start, last_end_));

@@ -16,9 +16,8 @@ class workers {
 
     virtual ~workers() = default; // finishes every task first
 
-    // With `in_turn`, the task starts only when all before it have ended.
-    virtual ticket submit(task, bool in_turn = false) = 0;
-    virtual void   wait(ticket)                       = 0;
+    virtual ticket submit(task) = 0;
+    virtual void   wait(ticket) = 0;
 
     // For timers alone: no decision may depend on it.
     virtual bool is_busy() = 0;
