@@ -13,7 +13,7 @@ from bench.turns.workloads import decode_speed, long_prompt
 from expertd.engine.protocol.switches import Feature
 
 FEATURES = get_args(Feature)
-FOR_PAGEABLE = ("staging", "background-admission")
+FOR_PAGEABLE = ("staging",)
 PAGEABLE = "--load-mode mmap"
 ALL_OFF = f"--disable {','.join(FEATURES)} --kv-step 0 -ub 2048 --spec-type none"
 ROWS = (

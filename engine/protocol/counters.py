@@ -79,6 +79,7 @@ class Totals(NamedTuple):
     contended_bytes: int = 0  # of share_bytes, those computed while one was under way
     contended_ns: int = 0
     divided_bytes: int = 0  # of decode_upload_bytes, the device's parts of misses that the CPU had too
+    divided_wait_ns: int = 0  # for which the CPU's rows then waited for the device; estimated from a sample
     overlapped_bytes: int = 0  # of share_bytes, others that were computed beside their own layer's uploads
     overlapped_ns: int = 0
     overlapping_bytes: int = 0  # those uploads

@@ -127,6 +127,7 @@ class EngineCollector(Collector):
         )
         yield counter("upload_pipelined_bytes", "Experts sent ahead of their layer.", totals.pipelined_bytes)
         yield counter("cache_restored_bytes", "Experts put back into borrowed slots.", decode.restored_bytes)
+        yield counter("cache_divided_bytes", "The link's parts of the CPU's misses.", totals.divided_bytes)
         yield counter("cache_admitted_bytes", "Misses uploaded in the background.", totals.prefetched_bytes)
         meaning = "Time for which steps awaited those uploads."
         yield counter("cache_admission_wait_seconds", meaning, totals.prefetch_wait_ns / 1e9)

@@ -129,7 +129,7 @@ class ContentionTimer:
 
     @property
     def divides(self) -> bool:
-        """Not where the link only takes the RAM's bandwidth from the CPU."""
+        """Not where the link only takes the RAM's bandwidth from the CPU, or keeps it waiting."""
         return self._overlap_cost < WORTH_DIVIDING
 
     def read(self, stats: CacheStats, totals: Totals) -> None:
@@ -154,7 +154,8 @@ class ContentionTimer:
             self.prefetch_cost = follow(self.prefetch_cost, lost_ns, window.prefetched_bytes)
         if self._overlap_cost < math.inf:
             slowed_ns = max(0, window.overlapped_ns - window.overlapped_bytes * ns_a_byte)
-            self._overlap_cost = follow(self._overlap_cost, slowed_ns, window.overlapping_bytes)
+            lost_ns = window.divided_wait_ns + slowed_ns
+            self._overlap_cost = follow(self._overlap_cost, lost_ns, window.overlapping_bytes)
 
 
 def _gibs(size: int, ns: int) -> float:

@@ -201,11 +201,11 @@ ggml_status dispatcher::compute(const lookup_site & site, ggml_cgraph * split, e
 }
 
 ggml_status dispatcher::compute_decode(const lookup_site & site, ggml_cgraph * split, expert_runtime & runtime) {
-    group_banks &     banks  = banks_of(site.layer);
+    group_banks &     banks   = banks_of(site.layer);
     const decision &  decided = *decided_;
-    totals &          counts = runtime.meter.counts();
-    const int64_t     start  = is_timed_ ? now_ns() : 0;
-    const ggml_status status = launch(site, split);
+    totals &          counts  = runtime.meter.counts();
+    const int64_t     start   = is_timed_ ? now_ns() : 0;
+    const ggml_status status  = launch(site, split);
     if (is_timed_) {
         ggml_backend_synchronize(banks.backend());
         counts.timed_device_ns += now_ns() - start;
@@ -224,6 +224,12 @@ ggml_status dispatcher::compute_decode(const lookup_site & site, ggml_cgraph * s
     }
     if (is_started_) {
         runtime.meter.shared(site.layer, cpu_bytes_, finish_job(site, runtime), is_timed_ ? 0 : link_bytes_, is_contended_);
+    }
+    // A copy with gaps may be slow on some card. Only a sample waits for it, so that the others can queue their merge.
+    if (constexpr int sampled = 7; decided.device_parts && !is_timed_ && ++n_divided_ % sampled == 0) {
+        const int64_t job_done = now_ns();
+        ggml_backend_synchronize(banks.backend());
+        counts.divided_wait_ns += sampled * (now_ns() - job_done);
     }
     return status;
 }

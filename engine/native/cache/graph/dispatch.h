@@ -60,12 +60,13 @@ class dispatcher {
     std::vector<int32_t> slots_;             // by expert; n_slots for the CPU's
     std::vector<job_row> job_rows_;
     size_t               cpu_bytes_ = 0, link_bytes_ = 0;
-    side_stream *        beside_     = nullptr; // where its uploads are, unless on the compute stream
-    bool                 is_started_ = false;   // its job
-    bool                 is_contended_ = false; // its job, by a prefetch
+    side_stream *        beside_       = nullptr; // where its uploads are, unless on the compute stream
+    bool                 is_started_   = false;   // its job
+    bool                 is_contended_ = false;   // its job, by a prefetch
 
-    const decision * decided_  = nullptr; // of a decode step
-    bool             is_timed_ = false;
+    const decision * decided_   = nullptr; // of a decode step
+    bool             is_timed_  = false;
+    uint64_t         n_divided_ = 0;
 
     split_plan split_; // of a prompt's batch
     bool       is_staged_  = false; // the device must wait for the workers' uploads
