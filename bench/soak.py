@@ -163,7 +163,7 @@ async def run(server: Server, args: argparse.Namespace) -> Soak:
 
 def judge(soak: Soak) -> list[Row]:
     server, clients, outcomes = soak.server, soak.clients, soak.clients.outcomes
-    wait_until(server.healthy)
+    wait_until(lambda: server.admin.get("/health").is_success)  # on the connection that reads the metrics
     time.sleep(1)  # for the last disconnects to be noticed
     metrics = server.metrics()
     log = [json.loads(line) for line in server.log().splitlines()]
