@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
+from expertd.engine.placement.disk import plan_disk_tier
 from expertd.engine.placement.planner import DEFAULT_CACHE_RAM_MIB, Planner
 from expertd.engine.placement.reasons import explain
 from expertd.engine.protocol.config import (
@@ -70,6 +71,8 @@ def place(
         return place(replace(config, ctx_size=config.promised_ctx), machine, model, measure)
     # What the longer context adds may never be used, so it does not make RAM count as short.
     needs, ram_holds = planner.measure(plan), planner.measure(first).host <= planner.usable_ram
+    disk = plan_disk_tier(planner, plan, ram_holds)
+    ram_holds = ram_holds and not disk
     n_batch, n_ubatch = batch_sizes(config)
     kv_step, largest_chunk = planner.kv_step(plan), _largest_chunk(planner, plan)
     at_rest = replace(plan, n_ctx=first_cells(plan.n_ctx, kv_step, n_ubatch))
@@ -108,6 +111,7 @@ def place(
         largest_chunk=largest_chunk,
         projector_bytes=model.projector.device,
         cacheable_bytes=planner.cacheable_bytes(plan),
+        disk=disk,
     )
     return replace(placement, reasons=tuple(explain(planner, placement)))
 

@@ -27,7 +27,14 @@ def explain(planner: Planner, placement: Placement) -> Iterator[str]:
             placement.cache.size_mib and config.moe_cache_mib is None
         )
         yield f"The KV cache grows and shrinks in steps of {placement.kv_step} tokens{source}."
-    if needs.host > planner.usable_ram:
+    if disk := placement.disk:
+        short_mib = (needs.host - planner.usable_ram) // MIB
+        why = "RAM is limited by --expert-ram" if short_mib <= 0 else f"RAM is {short_mib} MiB short"
+        yield (
+            f"{why}: it holds {disk.room // MIB} of {disk.experts // MIB} MiB of experts, and the others are "
+            "read from disk as they are needed. `expertd doctor` says how long that takes."
+        )
+    elif needs.host > planner.usable_ram:
         yield (
             f"RAM is {(needs.host - planner.usable_ram) // MIB} MiB short, so some weights will be read from "
             "disk again and again, which is slow. A smaller quantization or more RAM would help."

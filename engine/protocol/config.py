@@ -181,6 +181,7 @@ class EngineConfig:
     fit_target: int | None = None  # MiB left free on each device
     load_mode: str | None = None
     no_host: bool = False
+    expert_ram: int | None = None  # the most MiB of experts in RAM; 0 leaves them to the page cache
 
     ctx_size: int | None = None  # tokens in the KV pool that all sequences share; 0 is the trained context
     parallel: int = 4

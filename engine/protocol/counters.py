@@ -85,6 +85,12 @@ class Totals(NamedTuple):
     overlapping_bytes: int = 0  # those uploads
     timed_device_bytes: int = 0  # experts that the device computed in the lookups that were timed
     timed_device_ns: int = 0
+    disk_decode_bytes: int = 0  # experts that the disk tier read, for batches of up to 32 tokens
+    disk_decode_wait_ns: int = 0  # for which those batches stood still
+    disk_prefill_bytes: int = 0  # the same for larger ones, and for filling the cache again
+    disk_prefill_wait_ns: int = 0
+    ram_held_bytes: int = 0  # of experts, by the disk tier
+    ram_room_bytes: int = 0  # the most that it may hold just now
 
 
 class Decoding(NamedTuple):

@@ -128,6 +128,16 @@ class Needs:
 
 
 @dataclass(frozen=True)
+class DiskTier:
+    """For a model whose experts are read from disk as they are needed."""
+
+    experts: int  # those that are on no device for good
+    per_token: int  # of those, what one token uses
+    room: int  # the most of them that RAM holds
+    keep_free: int  # of the available RAM: the room gives way to leave this
+
+
+@dataclass(frozen=True)
 class Placement:
     plan: Plan
     cacheable: tuple[int, ...]  # the layers that run on a GPU with their experts in RAM
@@ -152,6 +162,7 @@ class Placement:
     projector_bytes: int  # on the first device
     cacheable_bytes: int  # of the experts of the `cacheable` layers
     automatic_cache_mib: int | None  # the size without --moe-cache-mib, where that was given
+    disk: DiskTier | None = None
     drafts: DraftConfig | None = None  # those that it has room for
     speeds: Speeds | None = None  # at start; measured only where a choice depends on them
 

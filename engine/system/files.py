@@ -3,6 +3,7 @@
 import fcntl
 import os
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
 
@@ -47,3 +48,11 @@ def write_whole(
         publish(partial, path, overwrite=overwrite)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def open_direct(path: Path) -> int:
+    """For reads of whole pages that pass the page cache by, where the file system can do that."""
+    file = os.open(path, os.O_RDONLY)
+    with suppress(OSError):
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+    return file

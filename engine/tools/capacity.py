@@ -20,7 +20,8 @@ class Capacity:
 
     def verdict(self, size: int) -> str:
         if short := self.shortfall(size):
-            return f"no, {max(short / GIB, 0.1):.1f} GiB short"
+            gib, part = max(short / GIB, 0.1), max(short / size, 0.01)
+            return f"no, {gib:.1f} GiB short: {part:.0%} is read from disk"
         if size <= self._for_weights(*self.cards):
             return "yes, on the GPU"
         return "yes, on the GPU and in RAM" if self.cards else "yes, in RAM"

@@ -11,6 +11,7 @@ from expertd.engine.protocol.cache.target import CacheTarget
 from expertd.engine.protocol.config import GIB, MIB, Emulation, EngineConfig
 from expertd.engine.protocol.placement import Device, Machine, Placement, Speeds, mixed_gibs
 from expertd.engine.system.paths import library_dir
+from expertd.engine.tools import disk_speed
 
 # The modules that load llama.cpp are imported where they are used: `verdict` needs none of them.
 
@@ -53,7 +54,7 @@ def verdict(speeds: Speeds) -> str:
 
 
 def _report(config: EngineConfig, find_saved: FindSaved) -> Iterator[str]:
-    from expertd.engine.worker.loading import devices, probe
+    from expertd.engine.worker.loading import devices, loader, probe
 
     build = devices.build()
     yield "Build"
@@ -95,17 +96,24 @@ def _report(config: EngineConfig, find_saved: FindSaved) -> Iterator[str]:
 
     if config.paths:
         yield f"Placement of {config.paths[0].name}"
-        yield from (f"  {line}" for line in _placement(config, machine, links, find_saved))
+        placement = loader.propose(config, machine)
+        yield from (f"  {line}" for line in _placement(config, machine, placement, links, find_saved))
+        if placement.disk:
+            yield "Disk"
+            gibs = disk_speed.read_gibs(max(config.paths, key=lambda path: path.stat().st_size))
+            lines = disk_speed.expectations(placement.disk, placement.cache.size_mib * MIB, gibs)
+            yield from (f"  {line}" for line in lines)
     elif links:
         yield "  Name a model to see the cache size, the policy and the share that `serve` would use."
 
 
 def _placement(
-    config: EngineConfig, machine: Machine, links: dict[tuple[Device, bool], Speeds], find_saved: FindSaved
+    config: EngineConfig,
+    machine: Machine,
+    placement: Placement,
+    links: dict[tuple[Device, bool], Speeds],
+    find_saved: FindSaved,
 ) -> Iterator[str]:
-    from expertd.engine.worker.loading.loader import propose
-
-    placement = propose(config, machine)
     if placement.cache.size_mib and config.moe_cache_cpu_share is None:
         first = machine.devices[0]
         pageable = links[first, False]

@@ -113,7 +113,7 @@ class Worker:
         self._hot_set.save()
         if self._archive:
             self._archive.close()
-        llama.llama_free(self._loaded.context)
+        self._loaded.free_context()
 
     def _handle(self, message: Submit | Cancel | Peek | ChangeCache) -> None:
         match message:

@@ -47,6 +47,7 @@ class EngineCollector(Collector):
         yield from self._prefilling()
         yield from self._phases()
         yield from self._memory()
+        yield from self._disk()
         yield from self._layers()
         yield from self._process()
         yield from self._drafts()
@@ -142,6 +143,16 @@ class EngineCollector(Collector):
         yield counter(
             "memory_move_seconds", "Time of those moves, refilling the cache included.", moving.ns / 1e9
         )
+
+    def _disk(self) -> Iterator[Metric]:
+        t, is_running = self._engine.counters.totals(), bool(self._engine.pid)
+        read = by("phase", decode=t.disk_decode_bytes, prefill=t.disk_prefill_bytes)
+        waited = by("phase", decode=t.disk_decode_wait_ns / 1e9, prefill=t.disk_prefill_wait_ns / 1e9)
+        yield counter("disk_read_bytes", "Experts read from disk, because RAM holds only some.", read)
+        yield counter("disk_wait_seconds", "Time for which steps awaited those.", waited)
+        held, room = (t.ram_held_bytes, t.ram_room_bytes) if is_running else (0, 0)
+        yield gauge("expert_ram_bytes", "What RAM holds of those experts.", held)
+        yield gauge("expert_ram_limit_bytes", "The most that it may hold just now.", room)
 
     def _layers(self) -> Iterator[Metric]:
         layers = self._engine.counters.layers()

@@ -198,6 +198,9 @@ class Settings(SettingsBase, Sampling):
     modes mmap and mmap+mlock do not pin them."""
     no_host: bool = False
     """Never put weights in pinned memory."""
+    expert_ram: Auto[Amount] = None
+    """The most MiB of experts to keep in RAM. The others are read from disk as they are needed. With auto,
+    that happens only if RAM is short. With 0, the system's page cache decides instead, which is slower."""
     no_kv_offload: bool = False
     """Keep the KV cache in RAM, and compute attention on the CPU."""
     no_op_offload: bool = False

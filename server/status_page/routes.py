@@ -76,6 +76,8 @@ def _figures(model: ServedModel) -> Json:
 
 def _serving(model: ServedModel) -> Json:
     engine, placement, health = model.engine, model.engine.placement, model.health
+    totals = engine.counters.totals()
+    from_disk = {"disk_bytes": totals.disk_decode_bytes, "disk_ns": totals.disk_decode_wait_ns}
     return {
         "state": health.state,
         "reason": health.reason,
@@ -87,7 +89,8 @@ def _serving(model: ServedModel) -> Json:
             "upload_gibs": placement.speeds and placement.speeds.upload_gibs,
             "reasons": [*placement.reasons, *model.tuner.explain_cache()],
         },
-        "totals": engine.counters.stats()._asdict() | engine.counters.decoding()._asdict(),
+        "totals": engine.counters.stats()._asdict() | engine.counters.decoding()._asdict() | from_disk,
+        "disk": placement.disk and {"experts": placement.disk.experts, "room": totals.ram_room_bytes},
         "prefill": _prefill(engine),
         "vram": {use: getattr(engine.vram, use) for use in ("weights", "kv", "buffers", "cache")},
     }

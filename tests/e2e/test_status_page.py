@@ -347,6 +347,22 @@ def test_a_contended_cpu_is_shown_with_what_the_server_does_about_it(page, serve
     expect(notice).to_be_hidden()
 
 
+def test_the_disks_part_shows_only_where_experts_are_read_from_it(page, server):
+    notice, status = page.locator("#disk"), server.http.get("/status").json()
+    expect(notice).to_be_hidden()
+    totals = dict.fromkeys(status["totals"], 0) | {
+        "tokens": 10,
+        "ns": 4e8,
+        "disk_ns": 1e8,
+        "disk_bytes": 2**29,
+    }
+    pretend(page, status | {"model": "another", "disk": {"experts": 100, "room": 60}, "totals": totals})
+    expect(notice).to_contain_text("room for 60% of them")
+    expect(notice).to_contain_text(
+        re.compile(r"waits 10(\.0)? ms for 51(\.2)? MiB, which is 25% of its time")
+    )
+
+
 def test_what_was_measured_on_a_contended_cpu_is_not_offered(page, server):
     report = made_up_report(CacheSettings(4, 0.0))
     for core_wait, step in ((0.1, "Apply"), (0.8, "Tune now")):

@@ -29,7 +29,7 @@ def untied(shape):
 
 @asynccontextmanager
 async def running(model, on_routing=None, **settings):
-    engine = Engine(EngineConfig(paths=(model,), **DEFAULTS | settings), on_routing)
+    engine = Engine(EngineConfig(**{"paths": (model,)} | DEFAULTS | settings), on_routing)
     await engine.start()
     try:
         yield engine

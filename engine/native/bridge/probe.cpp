@@ -225,7 +225,7 @@ EXPERTD_API const char * expertd_time_job(const char * request) {
         expertd::pool helpers;
         std::vector<double> rounds(ROUNDS);
         std::generate(rounds.begin(), rounds.end(), [&] {
-            return helpers.time(found->ffn, args.at("threads").get<int>(), args.at("seconds").get<double>() * 1e9 / ROUNDS);
+            return helpers.time(found->ffn, found->ffn.n_experts(), args.at("threads").get<int>(), args.at("seconds").get<double>() * 1e9 / ROUNDS);
         });
         return rounds;
     });

@@ -50,7 +50,7 @@ class EmbeddingWorker:
                 while self._parent.has_message():
                     self._handle(self._parent.receive())
                 self._step()
-        llama.llama_free(self._loaded.context)
+        self._loaded.free_context()
 
     def _handle(self, message: object) -> None:
         match message:

@@ -46,6 +46,7 @@ from expertd.engine.worker.cache.live import find_layout
 from expertd.engine.worker.loading import draft_model, probe, vision
 from expertd.engine.worker.loading.default_drafts import place_with_drafts
 from expertd.engine.worker.loading.devices import find_machine
+from expertd.engine.worker.loading.disk_tier import ExpertRam
 from expertd.engine.worker.loading.draft_model import Draft
 from expertd.engine.worker.loading.failures import aborts_reported, explain
 from expertd.engine.worker.loading.params import allow_drafts, context_params, experts_of, model_params
@@ -66,6 +67,12 @@ class Loaded:
     workspaces: tuple[Workspace, ...] = ()  # the model's, then its draft context's
     logit_rows: int = 0  # the most tokens of one batch that can have logits
     projector: Projector | None = None
+    expert_ram: ExpertRam | None = None
+
+    def free_context(self) -> None:
+        if self.expert_ram:
+            self.expert_ram.close()
+        llama.llama_free(self.context)
 
 
 @aborts_reported()
@@ -106,7 +113,7 @@ def _load_as_placed(config: EngineConfig, machine: Machine, placement: Placement
         on_failure.callback(weights.unpin)
         if pins_mapping:
             weights.pin(partial(_is_to_be_pinned, placement), report)
-        weights.map_pages(machine.ram)
+        weights.map_pages(0 if placement.disk else machine.ram)
         placement = _settle(config, machine, placement, model, weights.methods or ("allocation",))
         if projector := vision.load(config, machine, model, placement.threads_batch):
             on_failure.callback(projector.close)
@@ -133,8 +140,9 @@ def _load_as_placed(config: EngineConfig, machine: Machine, placement: Placement
         workspaces.append(
             open_workspace(draft.context, its, extra_cells=extra_cells, owns_model=draft.model != model)
         )
+    ram = ExpertRam(context, config.paths, placement.disk) if placement.disk else None
     return Loaded(
-        model, context, placement, params, draft, tuple(workspaces), serving.n_outputs_max, projector
+        model, context, placement, params, draft, tuple(workspaces), serving.n_outputs_max, projector, ram
     )
 
 
@@ -143,6 +151,8 @@ def _reader(
 ) -> ReadAhead:
     maps = load_mode in ("auto", "mmap")
     room = machine.ram if maps or load_mode == "mmap+mlock" else machine.ram // 2  # a copy needs the rest
+    if placement.disk:  # it reads the experts itself, and they do not fit this
+        room = placement.disk.room
     if load_mode == "dio" or not bridge.call("reads_weights"):
         room = 0
     experts = re.compile(experts_of({*placement.plan.host_layers, *placement.cacheable}))

@@ -74,6 +74,8 @@ export class Figures {
       upload,
       cpu,
       rest: Math.max(0, total - (upload || 0) - cpu), // uploads and the CPU can overlap
+      disk: perToken(counts.disk_ns),
+      diskMib: counts.disk_bytes / 2 ** 20 / counts.tokens,
       hitRate: counts.hits / needed,
       uploadRate: counts.upload_misses / needed,
       cpuRate: counts.cpu_misses / needed,

@@ -55,6 +55,7 @@ function showFigures(status) {
   const recent = tracks.decode.recent;
   const suggestion = suggestChange(status, recent);
   showContention(status);
+  showDisk(status, recent);
   showSplit(recent);
   for (const id of ["token-caveat", "charts-caveat"]) setText($(id), caveatOn(recent, status));
   showVerdict("share", judgeShare(status, recent));
@@ -72,6 +73,14 @@ function showContention({ cpu, cache, share_given }) {
   $("contention").hidden = !cpu.contended;
   setText($("contention-effect"), effectOfContention(cache, share_given));
   setText($("core-wait"), `In the last few seconds, the engine waited for a core for ${percent(cpu.core_wait)} of its time.`);
+}
+
+function showDisk({ disk }, recent) {
+  $("disk").hidden = !disk;
+  if (!disk) return;
+  setText($("disk-room"), `RAM has room for ${percent(disk.room / disk.experts)} of them. More RAM or a faster disk would help.`);
+  const wait = recent && `${number(recent.disk)} ms for ${number(recent.diskMib)} MiB, which is ${percent(recent.disk / recent.total)}`;
+  setText($("disk-wait"), wait ? `A token waits ${wait} of its time. That counts as “the rest” below.` : "");
 }
 
 const STALLED = {

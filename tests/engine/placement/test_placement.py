@@ -328,3 +328,24 @@ def test_a_flexible_size_takes_what_there_is():
     assert 0 < placement.cache.size_mib == placement.cache_room_mib < 12 * 1024
     with pytest.raises(UserError, match="too large"):
         placed(GPT, machine(12), **flags)
+
+
+@pytest.mark.parametrize("cards_gb", [(), (12,)])
+def test_the_experts_get_the_ram_that_is_left_only_where_it_is_short(cards_gb):
+    assert placed(GPT, machine(*cards_gb, ram_gb=96)).disk is None
+    placement = placed(GPT, where := machine(*cards_gb, ram_gb=32))
+    disk, needs = placement.disk, GPT.measure(placement.plan)
+    assert disk.experts == GPT.model.experts_bytes(placement.cacheable or GPT.model.experts)
+    assert disk.room + needs.host_buffers + disk.keep_free == where.ram
+    assert disk.per_token == disk.experts // 32
+    assert placed(GPT, where, shares_memory=True).disk.room < 0.75 * disk.room
+    assert placed(GPT, where, expert_ram=0).disk is None
+
+
+def test_a_limit_on_the_experts_ram_keeps_them_mapped():
+    placement = placed(QWEN, machine(8), expert_ram=4096)
+    assert (placement.disk.room, placement.load_mode, placement.pinned_layers) == (4 * GIB, "mmap", ())
+    assert not placed(QWEN, machine(), expert_ram=4096).repack
+    assert placed(QWEN, machine(8), expert_ram=40_000) == placed(QWEN, machine(8))
+    with pytest.raises(UserError, match="leave out one of them"):
+        placed(QWEN, machine(8), expert_ram=4096, load_mode="none")

@@ -196,6 +196,6 @@ def test_a_model_fits_where_the_ram_and_the_cards_hold_it_together():
     assert [Capacity(64 * GIB, (12 * GIB,)).verdict(size * GIB) for size in (10, 72, 75)] == [
         "yes, on the GPU",
         "yes, on the GPU and in RAM",
-        "no, 3.0 GiB short",
+        "no, 3.0 GiB short: 4% is read from disk",
     ]
     assert Capacity(16 * GIB, ()).verdict(GIB) == "yes, in RAM"

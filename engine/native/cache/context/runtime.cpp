@@ -13,12 +13,10 @@ extern "C" void ggml_backend_sched_set_compute_callback(
 namespace expertd {
 
 void expert_runtime::install(ggml_backend_sched_t sched) {
-    if (has_device_) {
-        const auto callback = [](ggml_backend_t backend, ggml_cgraph * split, void * self) {
-            return static_cast<expert_runtime *>(self)->compute(backend, split);
-        };
-        ggml_backend_sched_set_compute_callback(sched, callback, this);
-    }
+    const auto callback = [](ggml_backend_t backend, ggml_cgraph * split, void * self) {
+        return static_cast<expert_runtime *>(self)->compute(backend, split);
+    };
+    ggml_backend_sched_set_compute_callback(sched, callback, this);
 }
 
 void expert_runtime::begin(ggml_backend_sched_t sched, ggml_cgraph * graph, llama_moe_cache * cache, int n_threads, bool has_several_tokens) {
@@ -51,10 +49,13 @@ bool expert_runtime::copy(const ggml_tensor * source, ggml_tensor * target) {
 
 double expert_runtime::time_cpu(int n_threads) {
     constexpr int64_t long_enough_ns = 2'000'000; // for the helpers' waking to count little
-    return sample_ ? pool_.time(*sample_, n_threads, long_enough_ns) : 0;
+    return sample_ ? pool_.time(*sample_, disk.read_sample(*sample_), n_threads, long_enough_ns) : 0;
 }
 
 ggml_status expert_runtime::compute(ggml_backend_t backend, ggml_cgraph * split) {
+    if (!has_device_) {
+        return disk.compute(split, [&](ggml_cgraph * part) { return ggml_backend_graph_compute_async(backend, part); });
+    }
     if (const lookup_site * site = std::exchange(looked_up_, nullptr)) {
         return site->owner->compute(*site, split, *this);
     }
@@ -66,13 +67,15 @@ ggml_status expert_runtime::compute(ggml_backend_t backend, ggml_cgraph * split)
     if (!is_cpu(ggml_backend_get_device(backend))) {
         return ggml_backend_graph_compute_async(backend, split);
     }
-    const int32_t     layer  = meter.inspect(split);
-    const int64_t     start  = now_ns();
-    const ggml_status status = compute_on_cpu(backend, split, pool_, n_threads_);
-    if (layer >= 0) {
-        meter.add(layer, &cache_stats::uncached_ns, now_ns() - start);
-    }
-    return status;
+    const int32_t layer = meter.inspect(split);
+    return disk.compute(split, [&](ggml_cgraph * part) {
+        const int64_t     start  = now_ns();
+        const ggml_status status = compute_on_cpu(backend, part, pool_, n_threads_);
+        if (layer >= 0) {
+            meter.add(layer, &cache_stats::uncached_ns, now_ns() - start);
+        }
+        return status;
+    });
 }
 
 } // namespace expertd

@@ -2,6 +2,7 @@
 
 #include "../../memory/scratch.h"
 #include "../cpu/pool.h"
+#include "../disk/tier.h"
 #include "../graph/host_rows.h"
 #include "../uploads/uploader.h"
 #include "meter.h"
@@ -15,7 +16,7 @@ struct lookup_site;
 // it from the three places where they are read: a cache lookup, a CPU split, and the copy for a large batch.
 class expert_runtime {
   public:
-    explicit expert_runtime(const std::vector<ggml_backend_t> & backends) : uploads(backends, meter), has_device_(backends.size() > 1) {}
+    explicit expert_runtime(const std::vector<ggml_backend_t> & backends) : disk(meter), uploads(backends, meter, disk), has_device_(backends.size() > 1) {}
 
     void install(ggml_backend_sched_t);
 
@@ -39,6 +40,7 @@ class expert_runtime {
     void   offer(const expert_ffn & ffn) { sample_ = ffn; }
 
     expertd::meter meter;
+    disk_tier      disk;
     uploader       uploads;
     split_timers   splits;
     host_rows      host_memory;

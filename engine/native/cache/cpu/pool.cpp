@@ -69,7 +69,7 @@ int64_t pool::finish() {
     return ggml_emulator.end_job ? std::max(took_ns, ggml_emulator.end_job(started_ns_, work_.data(), work_.size())) : took_ns;
 }
 
-double pool::time(const expert_ffn & ffn, int n_threads, int64_t duration_ns) {
+double pool::time(const expert_ffn & ffn, int64_t n_experts, int n_threads, int64_t duration_ns) {
     constexpr int64_t        n_misses = 2;
     const std::vector<float> input(ffn.n_inputs(), 0.01f);
     std::vector<float>       output(n_misses * ffn.n_outputs());
@@ -78,7 +78,7 @@ double pool::time(const expert_ffn & ffn, int n_threads, int64_t duration_ns) {
     size_t                   bytes = 0;
     do {
         for (int64_t i = 0; i < n_misses; ++i) {
-            rows[i] = { input.data(), int32_t(++last_timed_ % ffn.n_experts()), &output[i * ffn.n_outputs()] };
+            rows[i] = { input.data(), int32_t(++last_timed_ % n_experts), &output[i * ffn.n_outputs()] };
         }
         run(ffn, rows, n_threads);
         bytes += n_misses * ffn.bytes();

@@ -29,8 +29,8 @@ class pool {
     void run(const expert_ffn & ffn, const std::vector<job_row> & rows, int n_threads) { start(ffn, rows, n_threads), finish(); }
     void rest() { n_awake_.store(0); }
 
-    // The bytes a second of jobs like a decode step's, each on other experts than the last, for at least this long.
-    double time(const expert_ffn &, int n_threads, int64_t duration_ns);
+    // The bytes a second of jobs like a decode step's, each on others of the first `n_experts`, for at least this long.
+    double time(const expert_ffn &, int64_t n_experts, int n_threads, int64_t duration_ns);
 
   private:
     struct helper {

@@ -52,6 +52,7 @@ lookup dispatcher::asked(const lookup_site & site) const {
 
 void dispatcher::look_up(const lookup_site & site, ggml_tensor * routes, expert_runtime & runtime) {
     fetch(site, runtime);
+    runtime.disk.look_up(site.layer, ids_, site.n_tokens, site.n_used);
     beside_     = site.n_tokens > max_divided_batch ? banks_of(site.layer).side(site.layer, runtime.uploads) : nullptr;
     is_started_ = false;
     site.is_split ? plan_prompt(site, routes, runtime) : plan_decode(site, routes, runtime);

@@ -4,6 +4,7 @@
 #include "../context/layers.h"
 #include "../context/meter.h"
 #include "../context/switches.h"
+#include "../disk/tier.h"
 #include "llama-model.h"
 #include "llama-moe-cache.h"
 
@@ -35,7 +36,10 @@ struct uploader::lookahead_size {
     size_t         slot_bytes = 0;
 };
 
-uploader::uploader(std::vector<ggml_backend_t> backends, meter & counted_by) : backends_(std::move(backends)), meter_(counted_by) {}
+uploader::uploader(std::vector<ggml_backend_t> backends, meter & counted_by, disk_tier & disk) :
+    backends_(std::move(backends)),
+    meter_(counted_by),
+    disk_(disk) {}
 
 // A layer's last product runs on into the next layer's attention. That is the longest split, so all of the next layer's
 // tensors should have a slot during it.
@@ -117,6 +121,7 @@ void uploader::await(ggml_backend_t backend) {
 }
 
 void uploader::upload(ggml_backend_t backend, const transfer & wanted) {
+    disk_.read(wanted.source, wanted.source_offset, wanted.size);
     if (stages(backend, wanted.source, wanted.size)) {
         ggml_backend_synchronize(backend); // the workers' streams do not queue behind its work on the target
         start(backend, wanted);
@@ -237,6 +242,7 @@ copier::ticket uploader::fill(const ggml_tensor * weights, ggml_tensor * copy) {
             ++end;
         }
         if (const size_t size = (end - first) * each; size > 0) {
+            disk_.read(weights, first * each, size);
             last = start(backend, { copy, first * each, weights, first * each, size });
             meter_.copied(weights, size);
             meter_.counts().pipelined_bytes += size;

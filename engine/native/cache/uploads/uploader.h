@@ -13,13 +13,14 @@ class llama_moe_cache;
 
 namespace expertd {
 
+class disk_tier;
 class meter;
 
 // How one context's host experts reach its devices, other than on the compute stream as llama.cpp has it.
 // Between two graphs only prefetches can be in flight.
 class uploader {
   public:
-    uploader(std::vector<ggml_backend_t> backends, meter &);
+    uploader(std::vector<ggml_backend_t> backends, meter &, disk_tier &);
 
     // The device memory that pipelining a batch of this size takes. Empty where it would not be pipelined.
     std::map<ggml_backend_buffer_type_t, size_t> lookahead_bytes(const llama_model &, int64_t n_tokens) const;
@@ -84,6 +85,7 @@ class uploader {
 
     std::vector<ggml_backend_t> backends_;
     meter &                     meter_;
+    disk_tier &                 disk_;
 
     bool                      lent_          = false;
     int64_t                   pipeline_from_ = 0; // tokens
