@@ -17,8 +17,10 @@ from typing import NamedTuple
 import psutil
 from gguf import GGMLQuantizationType as Type
 
+from bench.cold_start import evict
 from bench.harness.ram_limit import limited, own_group
-from bench.harness.rig import add_peer, find_peer, print_columns, print_row
+from bench.harness.report import print_columns, print_row
+from bench.harness.rig import add_peer, find_peer
 from bench.harness.servers import Server, expertd, start
 from bench.models.routed import FIRST_TOKEN
 from bench.models.shapes import SHAPES
@@ -85,23 +87,17 @@ def commands(args: argparse.Namespace) -> dict[str, list[object]]:
     return found
 
 
-def evict(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def race(args: argparse.Namespace, limit: int) -> dict[str, dict[str, list[Cost]]]:
     """By part of the conversation, and by server."""
     costs: dict[str, dict[str, list[Cost]]] = defaultdict(lambda: defaultdict(list))
     servers = commands(args)
     for name in [*servers] * args.rounds:
-        evict(args.model)
+        evict((args.model,))
         with limited(args.cgroup, limit) as prefix, start(*prefix, *servers[name]) as server:
             for part, cost in converse(server, args.prompt_tokens):
                 costs[part][name].append(cost)
                 print(f"{name}, {part}: {cost.seconds:.2f} s, load {os.getloadavg()[0]:.1f}", file=sys.stderr)
-    evict(args.model)
+    evict((args.model,))
     return costs
 
 
