@@ -24,7 +24,10 @@ def smallest_mib(layout: Layout, settings: CacheSettings) -> int:
 
 
 @cache
-def cache_shape(layout: Layout) -> CacheShape:
+def cache_shape(layout: Layout | None) -> CacheShape:
+    if not layout:
+        return CacheShape()
+
     def mib_for(wanted: Callable[[Group], int]) -> int:
         def is_enough(slots: list[int]) -> bool:
             return all(n >= wanted(each) for n, each in zip(slots, layout.groups, strict=True) if each.split)

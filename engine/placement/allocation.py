@@ -20,9 +20,13 @@ class Use(NamedTuple):
     scratch: int = 0  # that the backend takes by itself, and keeps
 
     @property
+    def grown_buffers(self) -> int:
+        return self.buffers + int(self.buffers * BUFFER_GROWTH)
+
+    @property
     def demand(self) -> int:
-        """What must be kept for it: all but the cache, with room for the buffers to grow."""
-        return sum(self) - self.cache + int(self.buffers * BUFFER_GROWTH)
+        """What must be kept for it beside the cache."""
+        return self.weights + self.kv + self.grown_buffers + self.lookahead + self.scratch
 
 
 class Target(NamedTuple):

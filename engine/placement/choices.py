@@ -109,6 +109,7 @@ def place(
         pinned_layers=pinned_layers,
         kv_step=kv_step,
         largest_chunk=largest_chunk,
+        spare_ram_mib=spare_ram_mib,
         projector_bytes=model.projector.device,
         cacheable_bytes=planner.cacheable_bytes(plan),
         disk=disk,

@@ -3,15 +3,15 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, sqrt
 from typing import NamedTuple
 
 from expertd.engine.placement.allocation import Allocation
 from expertd.engine.placement.costs import Costs
 from expertd.engine.protocol.placement import round_up
 
-USUAL_CHUNK = 1024  # tokens: three of four of a coding agent's turns add no more
 REPLY_TOKENS = 250  # about the median of a coding agent's replies
+TURN_TOKENS = 2000  # about the mean of what each of its turns adds
 LASTING_TOKENS = 4 * REPLY_TOKENS  # until the next long prompt gains by memory that was lost for good
 
 
@@ -42,7 +42,7 @@ class Lending:
 
         Each stage is tokens that may share a batch. No batch has more than `largest`.
         """
-        rest = self._rest(held, cells)
+        rest = self._with_cells(held.cells) if cells <= held.cells else self._grown(held, cells)
         longest = min(max(stages), largest, self.most.chunk)
         if not self.costs or not self.may_borrow(longest):
             return held if cells <= held.cells else rest
@@ -52,11 +52,11 @@ class Lending:
 
         def seconds(sizes: Sizes) -> float:
             then, left = self._cache(sizes), self.divide(rest, sizes).cache  # the scratch memory stays
-            there = costs.move(now, then) * (sizes != held)
-            kept = costs.decode(REPLY_TOKENS, then) - costs.decode(REPLY_TOKENS, at_rest)
+            moves = costs.move_seconds * ((sizes != held) + (sizes != rest)) + costs.refill(
+                min(now, costs.filled) - then
+            )
             lasting = costs.decode(LASTING_TOKENS, left) - costs.decode(LASTING_TOKENS, at_rest)
-            back = min(costs.move(then, at_rest), kept) + lasting
-            return there + costs.prompts(stages, min(sizes.chunk, largest), then, sizes.lookahead) + back
+            return costs.prompts(stages, min(sizes.chunk, largest), then, sizes.lookahead) + moves + lasting
 
         options = [held] * (cells <= held.cells) + [rest]
         for lookahead in {False, self._pipelines(longest)}:
@@ -65,43 +65,59 @@ class Lending:
         return min(options, key=seconds)
 
     def for_replies(self, held: Sizes, cells: int, steps: int) -> Sizes:
-        """With no prompt to serve. What is not needed goes back once keeping it costs more than two moves.
+        """With no prompt to serve. A loan goes back at once, and spare cells once that pays for two moves.
 
-        A prompt last used it `steps` decode steps ago, and a reply's worth are taken to follow.
+        The last prompt was `steps` decode steps ago, and a reply's worth are taken to follow.
         """
-        rest = self._rest(held, cells)
-        if rest == held or cells > held.cells or not self.costs:
+        if cells > held.cells:
+            return self._grown(held, cells)
+        kept, rest = self._with_cells(held.cells), self._with_spare(cells)
+        if held.cells <= rest.cells + self.step:  # it shrinks only by two steps or more
+            return kept
+        if not self.costs:
             return rest
-        usual = rest._replace(chunk=max(rest.chunk, min(held.chunk, USUAL_CHUNK)))
-        wanted = rest if self._should_return(usual, rest, steps) else usual
-        return wanted if self._should_return(held, wanted, steps) else held
-
-    def _should_return(self, held: Sizes, rest: Sizes, steps: int) -> bool:
-        assert self.costs
-        now, then, tokens = self._cache(held), self._cache(rest), steps + REPLY_TOKENS
+        now, then, tokens = self._cache(kept), self._cache(rest), steps + REPLY_TOKENS
         gain = self.costs.decode(tokens, now) - self.costs.decode(tokens, then)
-        return now == then or gain > self.costs.move(now, then) + self.costs.move(then, now)
+        return rest if now == then or gain > 2 * self.costs.resize(now) else kept
 
     def _cache(self, sizes: Sizes) -> float:
         return self.divide(sizes, None).cache
 
-    def _rest(self, held: Sizes, cells: int) -> Sizes:
-        """The KV cache gets half a step to spare, and shrinks only by two steps or more."""
-        if not self.step:
-            return self.least
-        wanted = min(max(round_up(cells + self.step // 2, self.step), self.least.cells), self.most.cells)
-        stays = cells <= held.cells <= wanted + self.step
-        return Sizes(held.cells if stays else wanted, self.least.chunk)
+    def _with_cells(self, cells: int) -> Sizes:
+        return Sizes(min(max(cells, self.least.cells), self.most.cells), self.least.chunk)
+
+    def _with_spare(self, cells: int) -> Sizes:
+        return self._with_cells(round_up(cells + self.step // 2, self.step)) if self.step else self.least
+
+    def _grown(self, held: Sizes, cells: int) -> Sizes:
+        """By more steps at once where a growth costs much, and the cache misses its memory little."""
+        grown, costs = self._with_spare(cells), self.costs
+        if not costs or (now := self._cache(self._with_cells(held.cells))) <= (then := self._cache(grown)):
+            return grown
+        cell_seconds = (costs.decode(REPLY_TOKENS, then) - costs.decode(REPLY_TOKENS, now)) / (
+            grown.cells - held.cells
+        )
+        if cell_seconds <= 0 or then <= 0:
+            return grown
+        # A turn pays for its part of a growth, and for half of the spare cells. This many make the sum least.
+        best = sqrt(2 * costs.resize(then) * min(TURN_TOKENS, self.step / 2) / cell_seconds)
+        larger = self._with_cells(grown.cells + max(0, int(best / self.step) - 1) * self.step)
+        return larger if self._cache(larger) > then / 2 else grown
+
+    def _splits(self, tokens: int) -> bool:
+        return bool(self.costs and tokens < self.costs.pipeline_from)
 
     def _pipelines(self, tokens: int) -> bool:
-        return bool(self.costs and self.most.lookahead and tokens >= self.costs.pipeline_from)
+        return self.most.lookahead and not self._splits(tokens)
 
     def _even_chunks(self, largest: Sizes, tokens: int, cache_keeps: float) -> list[Sizes]:
         """Those that cut the tokens evenly into the fewest batches that fit, or into one or two more."""
 
         def even(batches: int) -> Sizes:
-            chunk = min(max(round_up(ceil(tokens / batches)), self.least.chunk), self.most.chunk)
-            return largest._replace(chunk=chunk)
+            exact = ceil(tokens / batches)
+            # Rounding must not take it to a size that has the experts copied into its buffers.
+            chunk = round_up(exact) if self._splits(round_up(exact)) == self._splits(exact) else exact
+            return largest._replace(chunk=min(max(chunk, self.least.chunk), self.most.chunk))
 
         def fits(batches: int) -> bool:
             return self.divide(even(batches), None).room >= cache_keeps

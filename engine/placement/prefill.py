@@ -22,7 +22,7 @@ def enlarge_chunk(
     """Doubles the chunk for as long as that pays, and costs nothing but cache."""
     layers = [model.experts[layer] for layer in placement.cacheable]
     token_bytes = model.n_used * sum(experts.each for experts in layers)
-    costs = Costs(model.n_layer, placement.cacheable_bytes, token_bytes, speeds, placement.cache.cpu_share)
+    costs = Costs(placement.cacheable_bytes, token_bytes, speeds, placement.cache.cpu_share)
     prompts = [length for length in lengths.prompts if length >= MAX_CACHED_BATCH]
 
     def seconds(chunk: int, cache_mib: int) -> float:

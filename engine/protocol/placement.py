@@ -159,6 +159,7 @@ class Placement:
     pinned_layers: tuple[int, ...]  # whose experts are to be pinned, also where the rest is mapped
     kv_step: int  # tokens by which the KV cache grows towards `n_ctx`; 0 where all of it is allocated
     largest_chunk: int | None  # that a prompt may get; None where every one gets `n_ubatch`
+    spare_ram_mib: int  # that neither the model nor its context takes
     projector_bytes: int  # on the first device
     cacheable_bytes: int  # of the experts of the `cacheable` layers
     automatic_cache_mib: int | None  # the size without --moe-cache-mib, where that was given

@@ -8,7 +8,6 @@ from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.counters import Counters
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import (
-    CacheStatus,
     Cancel,
     ChangeCache,
     Failed,
@@ -34,6 +33,7 @@ from expertd.engine.worker.embedding.worker import EmbeddingWorker
 from expertd.engine.worker.loading import loader
 from expertd.engine.worker.loading.failures import aborts_reported
 from expertd.engine.worker.loading.loader import Loaded
+from expertd.engine.worker.memory.changes import CacheChanges
 from expertd.engine.worker.memory.manager import MemoryManager
 from expertd.engine.worker.outbox import Outbox
 from expertd.engine.worker.reporter import Reporter, StepCost
@@ -59,6 +59,7 @@ class Worker:
         memory = drafter.memory if drafter else Sequences(model, context)
         config = setup.config
         self._memory = MemoryManager(loaded.workspaces, placement, self._cache, config, self._counters)
+        self._changes = CacheChanges(self._memory.applier, placement, self._cache)
         pool = _make_pool(loaded, memory, self._memory)
         self._archive = open_archive(config, placement, pool)
         self._pause = None if config.ubatch_size else PauseLimit(config.max_pause_seconds)
@@ -87,7 +88,7 @@ class Worker:
             on_ended=runner.forget,
         )
         self._hot_set = HotSetSaver(self._cache, setup.config.hot_set)
-        status = self._change(ChangeCache(setup.cache, False, setup.limit_mib))
+        status = self._changes.answer(ChangeCache(setup.cache, False, setup.limit_mib))
         self._hot_set.restore()
         parent.send(
             Ready(placement, self._cache.layout, status._replace(checkpoint=self._reporter.checkpoint()))
@@ -126,7 +127,9 @@ class Worker:
             case ChangeCache():
                 self._reporter.flush()  # its checkpoint must follow the steps before it
                 # After a refusal too: going back may have rebuilt the cache.
-                self._parent.send(self._change(message)._replace(checkpoint=self._reporter.checkpoint()))
+                self._parent.send(
+                    self._changes.answer(message)._replace(checkpoint=self._reporter.checkpoint())
+                )
 
     def _step(self) -> None:
         began = clock()
@@ -137,7 +140,7 @@ class Worker:
             try:
                 results, cost = self._run(batch)
             except BuffersRefused:
-                self._memory.release()
+                self._memory.applier.release()
                 self._scheduler.abandon(batch)
                 self._reporter.scheduled(None)
                 return
@@ -160,7 +163,7 @@ class Worker:
         return True
 
     def _report_moves(self) -> None:
-        if move := self._memory.take_move():
+        if move := self._memory.applier.take_move():
             self._reporter.moved(move.vram, resized=move.resized)
 
     def _run(self, batch: Batch) -> tuple[list[list[Token | Failed]], StepCost]:
@@ -183,16 +186,6 @@ class Worker:
         lookups, retimed = self._cache.take_lookups(), self._cache.follow_timers()
         pipelined = self._counters.totals().pipelined_bytes > piped
         return results, StepCost(seconds, stats, lookups, retimed, rejected, pipelined=pipelined)
-
-    def _change(self, asked: ChangeCache) -> CacheStatus:
-        memory, refusal, shortfall = self._memory, None, None
-        memory.limit(asked.limit_mib)
-        try:
-            shortfall = memory.change(asked.overrides.over(self._loaded.placement.cache), exact=asked.exact)
-            self._cache.finds_share = asked.overrides.cpu_share is None
-        except UserError as error:
-            refusal = str(error)
-        return CacheStatus(self._cache.settings, memory.largest_mib, None, refusal, shortfall, memory.use())
 
 
 def _make_pool(loaded: Loaded, memory: Memory, manager: MemoryManager) -> Pool:

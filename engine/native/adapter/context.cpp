@@ -3,6 +3,7 @@
 #include "../cache/context/runtime.h"
 #include "llama-model.h"
 
+#include <stdexcept>
 #include <utility>
 
 namespace expertd {
@@ -40,9 +41,15 @@ ggml_backend_t backend_of(const llama_context & ctx, ggml_backend_dev_t device) 
 
 llama_moe_cache * cache_of(const llama_context & ctx) { return ctx.moe_cache.get(); }
 
-void set_cache(llama_context & ctx, llama_moe_cache_ptr cache, size_t size) {
-    ctx.moe_cache              = std::move(cache);
-    ctx.cparams.moe_cache_size = size;
+llama_moe_cache_ptr exchange_cache(llama_context & ctx, llama_moe_cache_ptr cache) {
+    ctx.synchronize();
+    ctx.runtime->uploads.finish_prefetches();
+    for (auto & graph : ctx.gf_res_prev) {
+        graph->reset();
+    }
+    ctx.gf_res_prev_active     = nullptr;
+    ctx.cparams.moe_cache_size = cache ? cache->policy()->settings().size : 0;
+    return std::exchange(ctx.moe_cache, std::move(cache));
 }
 
 // Some models choose their RoPE factors by the context's length, so it must not follow the KV cache's size.
@@ -59,11 +66,35 @@ void release_buffers(llama_context & ctx) {
     ctx.sched_need_reserve = true;
 }
 
-void reserve_buffers(llama_context & ctx, uint32_t n_chunk) {
-    ctx.cparams.n_ubatch   = n_chunk;
-    ctx.sched_need_reserve = true;
-    ctx.sched_reserve();
+// As `sched_reserve`, with one graph where that lays out three. The scheduler keeps the types that it is made with.
+void reserve_buffers(llama_context & ctx, uint32_t n_chunk, const stand_ins & types) {
+    release_buffers(ctx);
+    llama_cparams & cparams = ctx.cparams;
+    cparams.n_ubatch        = n_chunk;
+    const size_t max_nodes  = ctx.graph_max_nodes();
+    ctx.gf_res_reserve->set_max_nodes(max_nodes);
+    for (auto & graph : ctx.gf_res_prev) {
+        graph->set_max_nodes(max_nodes);
+    }
+    const auto own = ctx.backend_buft;
+    for (ggml_backend_buffer_type_t & type : ctx.backend_buft) {
+        type = types.count(type) ? types.at(type) : type;
+    }
+    ctx.sched_new({ max_nodes, cparams.pipeline_parallel, cparams.op_offload });
+    ctx.backend_buft = own;
+
+    if (!ctx.graph_reserve(n_chunk, cparams.n_seq_max, std::min(n_chunk, cparams.n_outputs_max), ctx.memory->init_full().get())) {
+        throw std::runtime_error("failed to allocate the compute buffers");
+    }
+    for (size_t i = 0; i < own.size(); ++i) {
+        ctx.backend_buf_exp_size[i] = ggml_backend_sched_get_buffer_size(ctx.sched.get(), ctx.backend_ptrs[i]);
+    }
+    ctx.graph_has_logits   = ctx.gf_res_reserve->get_logits() != nullptr;
+    ctx.sched_need_reserve = false;
+    ctx.runtime->uploads.reserve(ctx.model, n_chunk);
 }
+
+ggml_backend_buffer_type_t host_type_of(const llama_context & ctx) { return ctx.backend_buft.back(); }
 
 compute_memory held_compute(const llama_context & ctx) {
     const bool     is_outline = ctx.model.no_alloc();

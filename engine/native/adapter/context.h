@@ -6,6 +6,7 @@
 namespace expertd {
 
 using bytes_by_type = std::map<ggml_backend_buffer_type_t, size_t>;
+using stand_ins     = std::map<ggml_backend_buffer_type_t, ggml_backend_buffer_type_t>; // to allocate from, in place of each key
 
 expert_runtime & runtime_of(const llama_context &);
 
@@ -15,15 +16,18 @@ ggml_backend_t                      backend_of(const llama_context &, ggml_backe
 // Null while there is none.
 llama_moe_cache * cache_of(const llama_context &);
 
-// The compute buffers must have been released: their graphs point into the old cache.
-void set_cache(llama_context &, llama_moe_cache_ptr, size_t size);
+// Returns the old one, and forgets the graphs that point into it. The compute buffers stay.
+llama_moe_cache_ptr exchange_cache(llama_context &, llama_moe_cache_ptr);
 
 // Lets a context take more than it was made for. Its KV cache stays as it is.
 void set_limits(llama_context &, uint32_t n_ctx, uint32_t n_batch);
 
-// Frees the compute buffers. No batch may run until they are reserved again, by `sched_reserve` or for a new chunk.
+// Frees the compute buffers. No batch may run until they are reserved again, which throws where a device refuses.
 void release_buffers(llama_context &);
-void reserve_buffers(llama_context &, uint32_t n_chunk);
+void reserve_buffers(llama_context &, uint32_t n_chunk, const stand_ins &);
+
+// Of the compute buffer for a graph's inputs. It is pinned where there is a device.
+ggml_backend_buffer_type_t host_type_of(const llama_context &);
 
 struct compute_memory {
     bytes_by_type buffers;

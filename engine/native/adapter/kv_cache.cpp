@@ -10,6 +10,7 @@
 #include <set>
 #include <stdexcept>
 #include <typeinfo>
+#include <utility>
 
 namespace expertd {
 namespace {
@@ -141,6 +142,14 @@ void copy_rows(ggml_tensor * from, ggml_tensor * to, int64_t n_rows) {
     }
 }
 
+void copy_layer(const llama_kv_cache & kv, const llama_kv_cache::kv_layer & from, const llama_kv_cache::kv_layer & to) {
+    const llama_kv_cells & cells = kv.v_cells[0];
+    copy_rows(from.k, to.k, cells.used_max_p1());
+    if (from.v) {
+        copy_rows(from.v, to.v, kv.v_trans ? cells.size() : cells.used_max_p1());
+    }
+}
+
 void free_unused_buffers(llama_kv_cache & kv) {
     const auto is_unused = [&](const auto & owner) {
         return std::none_of(kv.layers.begin(), kv.layers.end(),
@@ -152,8 +161,7 @@ void free_unused_buffers(llama_kv_cache & kv) {
 
 // Gives each layer tensors of this size, in a buffer of its own. A tensor may be larger than the cache says, so
 // all is well wherever this stops. False if the device refused.
-bool reallocate(llama_kv_cache & kv, uint32_t n_cells) {
-    const llama_kv_cells & cells = kv.v_cells[0];
+bool reallocate(llama_kv_cache & kv, uint32_t n_cells, const stand_ins & types = {}) {
     for (auto & layer : kv.layers) {
         if (layer.k->ne[1] == n_cells) {
             continue;
@@ -169,14 +177,12 @@ bool reallocate(llama_kv_cache & kv, uint32_t n_cells) {
         next.k_stream = { stream_of(next.k = like(layer.k)) };
         next.v_stream = { stream_of(next.v = like(layer.v)) };
         try {
-            kv.ctxs_bufs.emplace(std::move(owner), ggml_backend_buffer_get_type(layer.k->buffer), "kv cache");
+            ggml_backend_buffer_type_t type = ggml_backend_buffer_get_type(layer.k->buffer);
+            kv.ctxs_bufs.emplace(std::move(owner), types.count(type) ? types.at(type) : type, "kv cache");
         } catch (const std::runtime_error &) {
             return false;
         }
-        copy_rows(layer.k, next.k, cells.used_max_p1());
-        if (layer.v) {
-            copy_rows(layer.v, next.v, kv.v_trans ? cells.size() : cells.used_max_p1());
-        }
+        copy_layer(kv, layer, next);
         layer = std::move(next);
         free_unused_buffers(kv);
     }
@@ -214,6 +220,18 @@ cell_moves plan_moves(const llama_kv_cells & cells, const sequence_set & sequenc
     return moves;
 }
 
+// Only the cells: the tensors stay as large as they are.
+void shrink(llama_kv_cache & kv, uint32_t n_cells) {
+    const llama_kv_cells & cells = kv.v_cells[0];
+    if (kv.n_swa > 0 && cells.get_used() > n_cells) {
+        trim_windows(kv, n_cells);
+    }
+    if (cells.get_used() > n_cells) {
+        throw std::runtime_error("the KV cache holds more than would fit");
+    }
+    rearrange(kv, plan_moves(cells, sequence_set().set(), n_cells, n_cells), n_cells);
+}
+
 } // namespace
 
 std::vector<llama_kv_cache *> movable_caches(llama_memory_i * memory) {
@@ -243,15 +261,42 @@ void resize(llama_kv_cache & kv, uint32_t n_cells) {
         }
         rearrange(kv, {}, n_cells);
     } else if (n_cells < cells.size()) {
-        if (kv.n_swa > 0 && cells.get_used() > n_cells) {
-            trim_windows(kv, n_cells);
-        }
-        if (cells.get_used() > n_cells) {
-            throw std::runtime_error("the KV cache holds more than would fit");
-        }
-        rearrange(kv, plan_moves(cells, sequence_set().set(), n_cells, n_cells), n_cells);
+        shrink(kv, n_cells);
         reallocate(kv, n_cells);
     }
+}
+
+struct borrowed_cells::own_memory {
+    uint32_t                              n_cells;
+    std::vector<llama_kv_cache::kv_layer> layers;
+    decltype(llama_memory_bufs::bufs)     buffers;
+};
+
+borrowed_cells::borrowed_cells(llama_kv_cache & kv, uint32_t n_cells, const stand_ins & types) :
+    kv_(kv),
+    own_(new own_memory{ kv.get_size(), kv.layers, std::exchange(kv.ctxs_bufs.bufs, {}) }) {
+    if (!reallocate(kv, n_cells, types)) {
+        swap_back();
+        throw std::runtime_error("failed to allocate buffer for kv cache");
+    }
+    rearrange(kv, {}, n_cells);
+}
+
+borrowed_cells::~borrowed_cells() = default;
+
+void borrowed_cells::give_back() {
+    shrink(kv_, own_->n_cells);
+    for (size_t i = 0; i < kv_.layers.size(); ++i) {
+        if (kv_.layers[i].k != own_->layers[i].k) {
+            copy_layer(kv_, kv_.layers[i], own_->layers[i]);
+        }
+    }
+    swap_back();
+}
+
+void borrowed_cells::swap_back() {
+    kv_.layers         = std::move(own_->layers);
+    kv_.ctxs_bufs.bufs = std::move(own_->buffers);
 }
 
 rewound_cells::rewound_cells(llama_kv_cache & kv, int32_t sequence, int32_t length) : cells_(kv.v_cells[0]) {

@@ -1,12 +1,10 @@
 #pragma once
 
-#include "llama-kv-cells.h"
+#include "context.h"
+#include "llama-kv-cache.h"
 
 #include <cstdint>
 #include <vector>
-
-class llama_kv_cache;
-struct llama_memory_i;
 
 // Resizes and rearranges a KV cache where it is. Every sequence keeps its state. The device must be idle.
 namespace expertd {
@@ -20,6 +18,23 @@ bool has_transposed_values(const llama_kv_cache &);
 // Takes the device's memory for one layer more than the larger size. Throws if a growth is refused, or if the cells
 // in use do not fit, and then the size stays. A window that shrinks keeps each sequence's newest cells.
 void resize(llama_kv_cache &, uint32_t n_cells);
+
+// More cells for a while, in other memory. The cache's own stays allocated, so that going back cannot be refused.
+class borrowed_cells {
+  public:
+    borrowed_cells(llama_kv_cache &, uint32_t n_cells, const stand_ins &); // throws as `resize` does
+    ~borrowed_cells();
+
+    void give_back();
+
+  private:
+    struct own_memory;
+
+    void swap_back();
+
+    llama_kv_cache &                  kv_;
+    const std::unique_ptr<own_memory> own_;
+};
 
 // While it lives, the cache looks as it did when the sequence had `length` tokens. No other may share the later ones.
 class rewound_cells {

@@ -120,7 +120,7 @@ EXPERTD_API const char * expertd_cache_change(live_cache * cache, const char * r
     return reply(request, [&](const common_json & args) {
         common_json refusal = nullptr;
         try {
-            cache->change(read_settings(args), read_snapshot(args));
+            cache->change(read_settings(args), read_snapshot(args), args.at("refills").get<bool>());
         } catch (const std::exception & error) {
             refusal = std::string(error.what());
         }

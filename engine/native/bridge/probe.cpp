@@ -168,30 +168,27 @@ EXPERTD_API const char * expertd_time_experts(const char * request) {
         const ggml_type type = type_named(args.at("type"));
         const size_t each = ggml_row_size(type, WIDTH) * ROWS;
         const int64_t count = std::max<int64_t>(USED, args.at("size").get<size_t>() / each);
+        const int64_t n_tokens = args.at("tokens").get<int>();
 
         const auto context = new_context();
         ggml_tensor * experts = ggml_new_tensor_3d(context.get(), type, WIDTH, ROWS, count);
-        ggml_tensor * token = ggml_new_tensor_3d(context.get(), GGML_TYPE_F32, WIDTH, 1, 1);
-        ggml_tensor * ids = ggml_new_tensor_2d(context.get(), GGML_TYPE_I32, USED, 1);
+        ggml_tensor * tokens = ggml_new_tensor_3d(context.get(), GGML_TYPE_F32, WIDTH, 1, n_tokens);
+        ggml_tensor * ids = ggml_new_tensor_2d(context.get(), GGML_TYPE_I32, USED, n_tokens);
         ggml_cgraph * graph = ggml_new_graph(context.get());
-        ggml_build_forward_expand(graph, ggml_mul_mat_id(context.get(), experts, token, ids));
+        ggml_build_forward_expand(graph, ggml_mul_mat_id(context.get(), experts, tokens, ids));
 
-        const bool on_cpu = args.at("on_cpu").get<bool>();
-        ggml_backend_dev_t worker = on_cpu ? ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU) : named_device(args);
-        const ggml_backend_ptr backend(need(ggml_backend_dev_init(need(worker, "CPU"), nullptr), "backend"));
-        if (on_cpu) {
-            find<void(ggml_backend_t, int)>(worker, "ggml_backend_set_n_threads")(backend.get(), args.at("threads").get<int>());
-        } else if (!ggml_backend_supports_op(backend.get(), ggml_graph_node(graph, -1))) {
+        const ggml_backend_ptr backend(need(ggml_backend_dev_init(named_device(args), nullptr), "backend"));
+        if (!ggml_backend_supports_op(backend.get(), ggml_graph_node(graph, -1))) {
             throw std::runtime_error("no kernel for these experts");
         }
         const auto buffer = filled(ggml_backend_alloc_ctx_tensors(context.get(), backend.get()));
 
-        return rates(args, USED * each, [&](size_t round) {
-            int32_t chosen[USED];
-            for (int64_t i = 0; i < USED; i++) {
+        std::vector<int32_t> chosen(USED * n_tokens);
+        return rates(args, chosen.size() * each, [&](size_t round) {
+            for (size_t i = 0; i < chosen.size(); i++) {
                 chosen[i] = static_cast<int32_t>((round * USED + i) % count);
             }
-            ggml_backend_tensor_set(ids, chosen, 0, sizeof(chosen));
+            ggml_backend_tensor_set(ids, chosen.data(), 0, ggml_nbytes(ids));
             if (ggml_backend_graph_compute(backend.get(), graph) != GGML_STATUS_SUCCESS) {
                 throw std::runtime_error("the backend failed");
             }

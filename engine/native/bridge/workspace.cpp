@@ -3,6 +3,7 @@
 #include "memory/workspace.h"
 
 #include "bridge/reply.h"
+#include "cache/context/live.h"
 
 #include <algorithm>
 
@@ -63,13 +64,6 @@ EXPERTD_API const char * expertd_workspace_measure(workspace * space, const char
     });
 }
 
-EXPERTD_API const char * expertd_workspace_release(workspace * space, const char * request) {
-    return reply(request, [&](const common_json &) {
-        release_buffers(space->context());
-        return nullptr;
-    });
-}
-
 EXPERTD_API const char * expertd_workspace_resize_kv(workspace * space, const char * request) {
     return reply(request, [&](const common_json & args) {
         space->resize_kv(read_sizes(args));
@@ -80,6 +74,33 @@ EXPERTD_API const char * expertd_workspace_resize_kv(workspace * space, const ch
 EXPERTD_API const char * expertd_workspace_reserve(workspace * space, const char * request) {
     return reply(request, [&](const common_json & args) {
         space->reserve(read_sizes(args));
+        return nullptr;
+    });
+}
+
+EXPERTD_API const char * expertd_workspace_keep_host_buffer(workspace * space, const char * request) {
+    return reply(request, [&](const common_json & args) {
+        space->keep_host_buffer(args.at("size").get<uint64_t>());
+        return nullptr;
+    });
+}
+
+// Returns the MiB that the cache is left with.
+EXPERTD_API const char * expertd_workspace_borrow(workspace * space, live_cache * cache, const char * request) {
+    return reply(request, [&](const common_json & args) {
+        arenas &      lenders = cache->banks().lend(args.at("kept_part").get<double>());
+        bytes_by_type buffer_sizes;
+        for (const auto & [type, lender] : lenders) {
+            buffer_sizes[type] = args.at("buffer_sizes").at(ggml_backend_dev_name(ggml_backend_buft_get_device(type))).get<uint64_t>();
+        }
+        space->borrow(read_sizes(args), lenders, buffer_sizes);
+        return cache->banks().room() >> 20;
+    });
+}
+
+EXPERTD_API const char * expertd_workspace_release(workspace * space, const char * request) {
+    return reply(request, [&](const common_json &) {
+        space->release();
         return nullptr;
     });
 }

@@ -1,53 +1,46 @@
 #pragma once
 
-#include "ggml-backend.h"
-#include "ggml-cpp.h"
-
-#include <map>
-#include <memory>
-#include <vector>
+#include "../cache/policy/policy.h"
+#include "group_memory.h"
 
 struct llama_context;
+class llama_moe_cache;
 
 namespace expertd {
 
-// Owns the memory of the expert cache's banks, a buffer for each, so that it outlives a llama_moe_cache. A cache of
-// another size then takes its experts from the old banks, on the device, and uploads only what they lack.
+// Owns the memory of the expert cache's banks, so that it outlives a llama_moe_cache.
+//
+// A prompt borrows the ends of the banks' buffers. The cache then has fewer slots in the same place, and only the experts
+// that were in the way move. For any other size the buffers are made anew, and the experts are copied within the device.
 class bank_store {
   public:
-    // No old bank is kept beside a new one that would leave a device less than `margin` bytes free.
-    bank_store(llama_context & ctx, size_t margin) : ctx_(ctx), margin_(margin) {}
+    bank_store(llama_context &, const cache_layout &, size_t margin);
 
-    // Notes where the context's cache has each expert. Call it before that cache goes.
-    void remember();
+    // Makes `next`, whose policy has been loaded, the context's cache. The experts that do not stay from the last one are
+    // absent. Throws if a device refuses, and then there is no cache.
+    void install(std::unique_ptr<llama_moe_cache> next);
 
-    // Gives the context's new cache its banks, with the experts that its policy holds, and frees the old ones.
-    // Returns the bytes uploaded. If it throws, that cache must go, and what is left still serves the next.
-    size_t fill();
+    // Uploads the absent experts now, and returns their bytes.
+    size_t refill();
+
+    // Offers all but a part of each buffer. No batch may run until a cache has been installed again.
+    arenas & lend(double kept_part);
+
+    // The largest size at which the cache's banks end below what is lent.
+    size_t room() const;
+
+    // Whether a loan has come back, or has overwritten experts, since the cache was installed.
+    bool is_stale() const;
 
   private:
-    // Layers that share their experts may each have a tensor for them, so an expert goes by its address on the host.
-    struct place {
-        const ggml_tensor * weights;
-        int32_t             expert, slot;
-    };
+    bool is_lending() const;
+    void install(size_t group, const llama_moe_cache * last, const llama_moe_cache * next, bool in_place);
 
-    using slot_map = std::multimap<const char *, place>;
-
-    struct contents;
-    struct bank {
-        ggml_tensor             tensor;  // a copy, since the original goes with its cache
-        ggml_backend_buffer_ptr buffer;
-        slot_map                slots;
-    };
-
-    std::vector<contents>   read_cache() const;
-    ggml_backend_buffer_ptr allocate(const std::vector<contents> &, size_t index);
-    void                    move(const contents &, ggml_backend_buffer_ptr);
-
-    llama_context &                     ctx_;
-    const size_t                        margin_;
-    std::map<const ggml_tensor *, bank> banks_; // by the host weights of their first layer
+    llama_context &           ctx_;
+    const cache_layout &      layout_;
+    const size_t              margin_;
+    std::vector<group_memory> groups_;
+    arenas                    arenas_;
 };
 
 } // namespace expertd

@@ -92,9 +92,56 @@ void workspace::resize_kv(sizes wanted) {
     }
 }
 
-void workspace::reserve(sizes wanted) {
-    runtime_of(ctx_).uploads.lend(wanted.lookahead);
-    reserve_buffers(ctx_, wanted.n_chunk);
+void workspace::keep_host_buffer(size_t size) {
+    release_buffers(ctx_);
+    host_buffer_.reset(ggml_backend_buft_alloc_buffer(host_type_of(ctx_), size));
+    if (host_buffer_) {
+        host_arena_.emplace(host_type_of(ctx_)).add(host_buffer_.get(), 0);
+        host_arena_->overflow = ggml_backend_cpu_buffer_type();
+    }
+}
+
+void workspace::reserve(sizes wanted) { reserve(wanted, {}, {}); }
+
+void workspace::reserve(sizes wanted, stand_ins buffers, const stand_ins & lookahead) {
+    if (host_arena_) {
+        buffers[host_type_of(ctx_)] = host_arena_->at_least(host_buffer_->size);
+    }
+    runtime_of(ctx_).uploads.lend(wanted.lookahead, lookahead);
+    reserve_buffers(ctx_, wanted.n_chunk, buffers);
+}
+
+void workspace::borrow(sizes wanted, arenas & lenders, const bytes_by_type & buffer_sizes) {
+    stand_ins exact, roomy;
+    for (auto & [type, lender] : lenders) {
+        exact[type] = lender.exact();
+        roomy[type] = lender.at_least(buffer_sizes.at(type));
+    }
+    for (ggml_backend_t backend : backends_of(ctx_)) {
+        const auto found = exact.find(ggml_backend_get_default_buffer_type(backend));
+        if (found != exact.end() && !ggml_backend_supports_buft(backend, found->second)) {
+            throw std::runtime_error("the backend takes no memory but its own");
+        }
+    }
+    const llama_memory_ptr memory = outline(wanted);
+    if (const uint32_t n_cells = movable_caches(memory.get()).back()->get_size(); n_cells > caches_.back()->get_size()) {
+        window_.emplace(*caches_.back(), n_cells, exact);
+    }
+    reserve(wanted, roomy, exact);
+    if (wanted.lookahead && !runtime_of(ctx_).uploads.has_lookahead()) {
+        throw std::runtime_error("failed to allocate the lookahead");
+    }
+    for (auto & [type, lender] : lenders) {
+        lender.overflow = type; // for a graph that packs worse than the one just reserved for
+    }
+}
+
+void workspace::release() {
+    release_buffers(ctx_);
+    if (window_) {
+        window_->give_back();
+        window_.reset();
+    }
 }
 
 } // namespace expertd

@@ -2,6 +2,8 @@
 
 #include "../adapter/context.h"
 #include "../adapter/kv_cache.h"
+#include "arena.h"
+#include "ggml-cpp.h"
 
 #include <optional>
 
@@ -43,17 +45,29 @@ class workspace {
     void rewind(int32_t sequence, int32_t length) { rewound_.emplace(*caches_.back(), sequence, length); }
     void unwind() { rewound_.reset(); }
 
-    // Each throws where the device refuses. No batch may run between `release_buffers` and `reserve`.
+    // From now on the graphs' inputs go into one buffer of this size, so that no move pins or frees host memory.
+    // Any that outgrow it are pageable.
+    void keep_host_buffer(size_t size);
+
+    // Each throws where the device refuses. No batch may run between `release` and `reserve` or `borrow`.
     void resize_kv(sizes);
     void reserve(sizes);
 
+    // As `resize_kv` for a larger chunk and `reserve`, but from the arenas, until the next `release`.
+    void borrow(sizes, arenas &, const bytes_by_type & buffer_sizes);
+    void release();
+
   private:
     llama_memory_ptr outline(sizes) const;
+    void             reserve(sizes, stand_ins buffers, const stand_ins & lookahead);
 
     llama_context &                     ctx_;
     const llama_memory_params           params_;
     const std::vector<llama_kv_cache *> caches_;
     std::optional<rewound_cells>        rewound_;
+    std::optional<borrowed_cells>       window_;
+    ggml_backend_buffer_ptr             host_buffer_;
+    std::optional<arena>                host_arena_;
 };
 
 // What a context and its model hold. For a model that was loaded with no_alloc, it is what they would.

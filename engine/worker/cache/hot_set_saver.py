@@ -28,7 +28,7 @@ class HotSetSaver:
         if self._file:
             try:
                 if snapshot := self._file.read():
-                    self._cache.apply(self._cache.settings, snapshot)
+                    self._cache.apply(self._cache.settings, snapshot, refills=True)
             except (UserError, NativeError) as error:
                 self._file.reject(error)
 

@@ -29,7 +29,7 @@ def find_layout(context: Any) -> Layout | None:
 
 
 class ExpertCache:
-    """It takes the settings that it is given. `MemoryManager` knows which fit."""
+    """It takes the settings that it is given. Its size is for engine/worker/memory/ to change."""
 
     def __init__(self, context: Any, placement: Placement, counters: Counters) -> None:
         self.layout = find_layout(context)
@@ -41,7 +41,7 @@ class ExpertCache:
         self._counters = counters  # the engine writes to its memory from now on
         sizes = {"counters_size": Counters.size, "margin_mib": placement.margin_mib}
         opened = bridge.call("cache_open", context, counters.address, **sizes)
-        self._handle = opened["handle"]
+        self.handle: int = opened["handle"]
         self.max_batch: int = opened["max_batch"]  # the most tokens in a batch that it serves
         self.max_mib: int = opened["max_mib"]  # that the device's largest buffer allows
         self.pipeline_from: int = opened["pipeline_from"]  # tokens in the smallest batch that is pipelined
@@ -56,13 +56,15 @@ class ExpertCache:
     def speeds(self) -> Speeds | None:
         return self._timers.speeds
 
-    def apply(self, settings: CacheSettings, snapshot: bytes = b"") -> None:
+    def apply(self, settings: CacheSettings, snapshot: bytes = b"", *, refills: bool = False) -> None:
         """Keeps the KV cache, the counters, and the hot set unless it is given another.
 
-        Raises NativeError, and then the old settings are in force again, with no room if that was lost.
+        Raises NativeError, and then the old settings are in force, with no room if a device refused.
         """
         encoded = base64.b64encode(snapshot).decode()
-        reply = bridge.call("cache_change", self._handle, settings=asdict(settings), snapshot=encoded)
+        reply = bridge.call(
+            "cache_change", self.handle, settings=asdict(settings), snapshot=encoded, refills=refills
+        )
         self.max_batch = reply["max_batch"]
         if reply["refusal"]:
             if self.settings.held_mib and not reply["is_on"]:
@@ -93,13 +95,13 @@ class ExpertCache:
 
     def checkpoint(self) -> CacheCheckpoint:
         assert self.layout
-        snapshot = base64.b64decode(bridge.call("cache_save", self._handle))
+        snapshot = base64.b64decode(bridge.call("cache_save", self.handle))
         return CacheCheckpoint(self.layout, self.settings, snapshot)
 
     def take_lookups(self) -> bytes:
         """The lookups since the last call, as routing.py describes them."""
         size = ctypes.c_size_t()
-        return ctypes.string_at(self._take(self._handle, ctypes.byref(size)), size.value)
+        return ctypes.string_at(self._take(self.handle, ctypes.byref(size)), size.value)
 
     def _as_timed(self, drift: float, with_share: bool) -> CacheSettings:
         """The very settings in force, unless the timers have moved away from them."""
@@ -114,4 +116,4 @@ class ExpertCache:
         return settings
 
     def _test_cpu(self) -> float:
-        return float(bridge.call("cache_time_cpu", self._handle)) / GIB
+        return float(bridge.call("cache_time_cpu", self.handle)) / GIB

@@ -27,7 +27,6 @@ from expertd.engine.protocol.config import MIB, EngineConfig
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import (
     GRAIN,
-    CacheShape,
     Experts,
     Machine,
     Model,
@@ -252,7 +251,7 @@ def measure(config: EngineConfig, machine: Machine, plan: Plan) -> Needs:
         host_buffers=host.kv + host.buffers,
         cacheable=cacheable,
         movable=all(movable for _, movable in found),
-        cache=cache_shape(layout) if layout else CacheShape(),
+        cache=cache_shape(layout),
     )
 
 

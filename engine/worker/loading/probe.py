@@ -1,6 +1,7 @@
 """Tries a device, and times how fast experts reach it and are computed. For child processes alone."""
 
 import logging
+import math
 from collections.abc import Callable, Hashable
 from functools import cache, partial
 from pathlib import Path
@@ -20,6 +21,8 @@ _log = logging.getLogger(__name__)
 QUICK = 0.1  # seconds for each figure
 THOROUGH = 1.0
 DEVICE_BYTES = 128 * MIB  # more than a card's L2 cache holds
+PROMPT_TOKENS = 1024
+EXPERTS_PART = 0.4  # of a device's time for a prompt, until one has been timed
 
 
 @quiet(logging.ERROR)
@@ -58,13 +61,22 @@ def speeds(
         time_staging = partial(_gibs, "time_staging", device=device.name, seconds=QUICK)
         return (not is_pinned and recall(time_staging, "staging")) or direct(is_pinned)
 
+    def on_device(tokens: int, seconds: float) -> float:
+        return recall(
+            partial(_device_gibs, device, weight_type, tokens, seconds), "device", weight_type, tokens
+        )
+
+    device_gibs = on_device(1, QUICK)
+    # A card needs a large batch to be kept busy, over which a device that is no card would take long.
+    batch_gibs = device_gibs and on_device(min(math.ceil(4 * device_gibs), PROMPT_TOKENS), QUICK / 4)
     time_cpu = partial(cpu_gibs, threads=threads, weight_type=weight_type)
     return Speeds(
         upload_gibs=mixed_gibs(pinned, direct),
         cpu_gibs=recall(time_cpu, "cpu", threads, weight_type),
         pinned=pinned > MOST,
-        device_gibs=recall(partial(_device_gibs, device, weight_type), "device", weight_type) or None,
+        device_gibs=device_gibs or None,
         prompt_upload_gibs=mixed_gibs(pinned, in_prompts),
+        prompt_device_gibs=EXPERTS_PART * batch_gibs or None,
     )
 
 
@@ -78,12 +90,12 @@ def cpu_gibs(*, threads: int, weight_type: str = "q4_K", seconds: float = QUICK)
     return _gibs("time_job", threads=threads, type=weight_type, size=size, seconds=seconds)
 
 
-def _device_gibs(device: Device, weight_type: str) -> float:
-    """0 where it cannot be measured: the policy then does without."""
+def _device_gibs(device: Device, weight_type: str, tokens: int, seconds: float) -> float:
+    """Counted for each token. 0 where it cannot be measured: what needs it then does without."""
     size = min(DEVICE_BYTES, bridge.call("free_bytes", devices=[device.name])[0] // 4)
-    request = {"device": device.name, "type": weight_type, "size": size, "seconds": QUICK}
+    request = {"device": device.name, "type": weight_type, "size": size, "tokens": tokens, "seconds": seconds}
     try:
-        return _gibs("time_experts", on_cpu=False, **request)
+        return _gibs("time_experts", **request)
     except UserError as error:
         _log.debug("%s", error)
         return 0

@@ -1,21 +1,25 @@
 """What the devices have free and what some sizes demand of them, for `divide`."""
 
 import math
-from collections.abc import Iterator
 from functools import lru_cache
 
+from expertd.engine.llama.slots import cache_shape
 from expertd.engine.placement.allocation import Allocation, Target, Use, divide, together, whole_mib
 from expertd.engine.placement.lending import Sizes
 from expertd.engine.protocol.config import MIB
-from expertd.engine.protocol.placement import CacheShape, Placement
-from expertd.engine.worker.memory.workspace import Workspace
+from expertd.engine.protocol.placement import Placement
+from expertd.engine.protocol.routing import Layout
+from expertd.engine.worker.memory.workspace import Workspace, each
 
 
 class Budget:
-    """In bytes, by device. The first workspace is the model's. Any other is a draft's, whose chunk stays."""
+    """In bytes, by device."""
 
-    def __init__(self, workspaces: tuple[Workspace, ...], shape: CacheShape, placement: Placement) -> None:
-        self._workspaces, self._shape, self._margin = workspaces, shape, placement.margin_mib * MIB
+    def __init__(
+        self, workspaces: tuple[Workspace, ...], layout: Layout | None, placement: Placement
+    ) -> None:
+        self._workspaces, self._margin = workspaces, placement.margin_mib * MIB
+        self._shape = cache_shape(layout)
         self._counts_on_cache = bool(placement.largest_chunk)  # as placement did
         self._measured = lru_cache(maxsize=256)(self._measure)
         self._free = workspaces[0].free_bytes()  # with all that we hold, less the margin
@@ -23,21 +27,18 @@ class Budget:
         self._limits = [math.inf for _ in self._free]  # what is free beyond is another model's
         self.count()
 
-    def each(self, sizes: Sizes) -> Iterator[tuple[Workspace, Sizes]]:
-        model, *drafts = self._workspaces
-        yield model, sizes
-        yield from ((draft, Sizes(sizes.cells, draft.first_chunk)) for draft in drafts)
-
     def held(self) -> list[Use]:
         """On each device."""
         return together(workspace.held() for workspace in self._workspaces)
 
-    def count(self) -> None:
-        """Looks at the devices again.
+    def count(self, *, is_lent: bool = False) -> None:
+        """Looks at the devices again. During a loan only the scratch memory can be told.
 
         What was promised stays ours while it can be had: the margin is for what a driver spends after that.
         """
         self._held = self.held()
+        if is_lent:
+            return
         for device, free in enumerate(self._workspaces[0].free_bytes()):
             ours, limit = sum(self._held[device]) + free, self._limits[device]
             promised = min(self._promised[device], limit)
@@ -60,12 +61,16 @@ class Budget:
             self._limits = [math.inf for _ in self._limits]
             return math.inf
         whole, parts = self._whole(full, size_mib, with_cache=False), self._shape.parts
-        self._limits = [each if device in parts else math.inf for device, each in enumerate(whole)]
+        self._limits = [size if device in parts else math.inf for device, size in enumerate(whole)]
         return max(size_mib, whole_mib(self._divide(self._limits, least, math.inf, None).cache))
 
     def divide(self, sizes: Sizes, after: Sizes | None = None, *, size: float = math.inf) -> Allocation:
         """For a cache of `size` at most, once batches have run at the sizes `after` too."""
         return self._divide(self._free, sizes, size, after)
+
+    def buffers(self, sizes: Sizes) -> list[int]:
+        """What to set aside for the compute buffers, beside a cache."""
+        return [use.grown_buffers for use in self._uses(sizes, self._counts_on_cache)]
 
     def scratch_fits(self, sizes: Sizes, size: float, tokens: float = math.inf) -> bool:
         """Whether what the backends have yet to take for such a batch is free. They abort where it is not."""
@@ -88,7 +93,7 @@ class Budget:
 
     def _whole(self, sizes: Sizes, size_mib: int, with_cache: bool) -> list[float]:
         demand = self._demand(sizes, with_cache, None)
-        return [each + size_mib * MIB * self._shape.parts.get(at, 0) for at, each in enumerate(demand)]
+        return [size + size_mib * MIB * self._shape.parts.get(at, 0) for at, size in enumerate(demand)]
 
     def _demand(self, sizes: Sizes, with_cache: bool, after: Sizes | None) -> list[int]:
         """The scratch memory is at least what earlier batches have left."""
@@ -105,7 +110,7 @@ class Budget:
         return uses if sizes.lookahead else [use._replace(lookahead=0) for use in uses]
 
     def _measure(self, sizes: Sizes, with_cache: bool) -> list[Use]:
-        (model, _), *drafts = self.each(sizes)
+        (model, _), *drafts = each(self._workspaces, sizes)
         return together(
-            [model.measure(sizes, with_cache), *(each.measure(its, False) for each, its in drafts)]
+            [model.measure(sizes, with_cache), *(draft.measure(its, False) for draft, its in drafts)]
         )

@@ -47,7 +47,7 @@ class Workspace:
 
     @property
     def has_buffers(self) -> bool:
-        """False after `release`, and after a change of the cache that could not put them back."""
+        """False after `release`."""
         return bool(self._has_buffers(self._handle))
 
     @property
@@ -68,16 +68,30 @@ class Workspace:
         return [Use(*use) for use in uses[:-1]]
 
     def release(self) -> None:
-        """Frees the compute buffers. No batch may run until `reserve` has succeeded."""
+        """Frees the compute buffers and what was borrowed. No batch may run until it has them again."""
         bridge.call("workspace_release", self._handle)
 
     def resize_kv(self, sizes: Sizes) -> None:
         """Raises NativeError if the device refuses. Every sequence keeps its state, even then."""
-        self._call("resize_kv", sizes)
+        if self.movable:
+            self._call("resize_kv", sizes)
 
     def reserve(self, sizes: Sizes) -> None:
         """Raises NativeError if the device refuses."""
         self._call("reserve", sizes)
+
+    def borrow(self, cache: int, sizes: Sizes, buffers: list[int], kept_part: float) -> int:
+        """Reserves in the cache's memory. Returns the MiB left to that, or raises NativeError."""
+        by_name = dict(zip(self._devices, buffers, strict=True))
+        return int(self._call("borrow", sizes, cache, buffer_sizes=by_name, kept_part=kept_part))
+
+    def keep_host_buffer(self, least: Sizes, most: Sizes, spare: int) -> None:
+        """Pins one buffer for the graphs' inputs: for `least`, and for `most` if `spare` bytes allow."""
+        low, high = (
+            Use(*self._call("measure", sizes, devices=self._devices, with_cache=False)[-1]).grown_buffers
+            for sizes in (least, most)
+        )
+        bridge.call("workspace_keep_host_buffer", self._handle, size=max(low, min(high, spare)))
 
     @contextmanager
     def rewound(self, sequence: int, length: int) -> Iterator[None]:
@@ -102,6 +116,13 @@ class Workspace:
         bridge.call("workspace_gather", self._handle, sequences=sequences, free=free)
 
     @quiet(logging.WARNING)  # llama.cpp would repeat the load's warnings, and the caller reports a refusal
-    def _call(self, name: str, sizes: Sizes, **request: Any) -> Any:
+    def _call(self, name: str, sizes: Sizes, *pointers: int, **request: Any) -> Any:
         sizes = sizes._replace(cells=sizes.cells + self._extra_cells)
-        return bridge.call(f"workspace_{name}", self._handle, **sizes._asdict(), **request)
+        return bridge.call(f"workspace_{name}", self._handle, *pointers, **sizes._asdict(), **request)
+
+
+def each(workspaces: tuple[Workspace, ...], sizes: Sizes) -> Iterator[tuple[Workspace, Sizes]]:
+    """The first is the model's. Any other is a draft's, whose chunk stays."""
+    model, *drafts = workspaces
+    yield model, sizes
+    yield from ((draft, Sizes(sizes.cells, draft.first_chunk)) for draft in drafts)

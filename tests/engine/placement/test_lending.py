@@ -1,5 +1,7 @@
 """What a prompt borrows and when it goes back, on the sizes of gpt-oss-120b behind a 12 GB card."""
 
+import math
+
 import pytest
 
 from expertd.engine.placement.allocation import Target, divide
@@ -13,20 +15,19 @@ LEAST, MOST = Sizes(4096, 512), Sizes(131_072, 12_288, lookahead=True)
 RESTING = Sizes(20_480, 512)
 
 
-def allocation(sizes, scratch=0):
+def allocation(sizes, scratch=0, vram_mib=9000):
     mask = 2 * sizes.cells * sizes.chunk
     demand = 36_864 * sizes.cells + 250_000 * sizes.chunk + mask + 2 * GIB * sizes.lookahead + scratch
-    return divide([9000 * MIB], Target(9000 * MIB, {0: 1}), [demand])
+    return divide([vram_mib * MIB], Target(vram_mib * MIB, {0: 1}), [demand])
 
 
-def lending(link_gibs=23, scratch=0):
+def lending(link_gibs=23, scratch=0, vram_mib=9000, filled=math.inf):
     def beside(sizes, after):
-        return allocation(sizes, scratch * ((after or LEAST).chunk - LEAST.chunk))
+        return allocation(sizes, scratch * ((after or LEAST).chunk - LEAST.chunk), vram_mib)
 
-    speeds = Speeds(link_gibs, cpu_gibs=link_gibs, device_gibs=1250)
-    return Lending(
-        LEAST, MOST, 4096, Costs(36, 36 * 128 * EXPERT, 36 * 4 * EXPERT, speeds, 0.5, 1536), beside
-    )
+    speeds = Speeds(link_gibs, cpu_gibs=link_gibs, device_gibs=1250, prompt_device_gibs=7500)
+    costs = Costs(36 * 128 * EXPERT, 36 * 4 * EXPERT, speeds, 0.5, 1536, move_seconds=0.02, filled=filled)
+    return Lending(LEAST, MOST, 4096, costs, beside)
 
 
 def for_prompt(tokens, held=RESTING, largest=MOST.chunk, keeps=2 * GIB, link_gibs=23):
@@ -41,7 +42,7 @@ def test_a_prompt_goes_in_few_even_chunks(tokens, chunk, lookahead):
 
 
 def test_nothing_is_borrowed_that_would_not_pay_for_its_moves():
-    assert for_prompt(516) == RESTING
+    assert for_prompt(514) == RESTING
     assert for_prompt(1000, link_gibs=10_000) == RESTING
 
 
@@ -51,12 +52,20 @@ def test_a_chunk_keeps_within_the_pause_and_leaves_the_cache_its_part():
     assert for_prompt(17_400, keeps=9 * GIB) == RESTING
 
 
-def test_a_large_loan_goes_back_at_once_and_a_small_one_once_it_has_cost_enough():
-    usual = Sizes(20_480, 1024)
-    assert lending().for_replies(Sizes(20_480, 8704, True), 18_000, 0) == usual
-    assert [lending().for_replies(usual, 18_000, steps) for steps in (100, 10_000)] == [usual, RESTING]
-    # Going back only as far as the usual chunk gains too little for a move.
-    assert lending().for_replies(Sizes(20_480, 1792), 18_000, 400) == Sizes(20_480, 1792)
+def test_a_loan_goes_back_at_once():
+    for held in (Sizes(20_480, 8704, True), Sizes(20_480, 1024)):
+        assert lending().for_replies(held, 18_000, 0) == RESTING
+
+
+def test_a_cache_that_has_yet_to_fill_saves_a_prompt_nothing():
+    full, empty = (lending(filled=filled).costs.batch(4096, 8 * GIB, False) for filled in (math.inf, 0))
+    assert full < empty == lending().costs.batch(4096, 0, False)
+
+
+def test_the_kv_cache_grows_by_more_steps_beside_a_cache_that_hardly_misses_them():
+    small, large = (lending(vram_mib=mib).for_replies(RESTING, 20_481, 0).cells for mib in (9000, 45_000))
+    assert small == 24_576 < large
+    assert lending(vram_mib=45_000).for_replies(Sizes(large, 512), 20_481, 100).cells == large
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def placed(chunk, mib_per_token=0.7):
 
 
 def chunk(lengths=None, link=12, place_with=placed):
-    speeds = Speeds(link, cpu_gibs=link / 10, device_gibs=750)
+    speeds = Speeds(link, cpu_gibs=link / 10, prompt_device_gibs=4500)
     return enlarge_chunk(placed(512), MODEL, lengths or Lengths(), speeds, place_with).n_ubatch
 
 

@@ -14,9 +14,13 @@ live_cache::live_cache(llama_context & ctx, counters & counts, size_t margin) :
     ctx_(ctx),
     counts_(counts),
     layout_(find_layout(ctx.get_model(), backends_of(ctx))),
-    banks_(ctx, margin) {
+    banks_(ctx, layout_, margin) {
     runtime_of(ctx_).meter.attach(counts_, layout_);
-    count_slots();
+    if (policy()) { // a context is born with banks in one buffer of its own
+        const cache_settings settings = policy()->settings();
+        exchange_cache(ctx_, nullptr);
+        change(settings, {}, false);
+    }
 }
 
 cache_policy * live_cache::policy() const { return cache_of(ctx_) ? cache_of(ctx_)->policy() : nullptr; }
@@ -42,54 +46,28 @@ double live_cache::time_cpu() { return runtime_of(ctx_).time_cpu(ctx_.n_threads(
 
 snapshot live_cache::save() const { return policy() ? policy()->save() : parked_; }
 
-void live_cache::change(const cache_settings & wanted, snapshot hot) {
+void live_cache::change(const cache_settings & wanted, snapshot hot, bool refills) {
     ctx_.synchronize();
-    if (hot.empty() && (policy() ? policy()->adjust(wanted) : wanted.size == 0)) {
+    if (hot.empty() && !banks_.is_stale() && (policy() ? policy()->adjust(wanted) : wanted.size == 0)) {
         return;
     }
-    const cache_settings before  = policy() ? policy()->settings() : cache_settings{};
-    const bool           reserve = ctx_.get_sched() != nullptr;
-    parked_                      = save();
-    banks_.remember();
+    hot = hot.empty() ? save() : std::move(hot);
+    llama_moe_cache_ptr next;
+    if (wanted.size > 0) {
+        next = std::make_unique<llama_moe_cache>(ctx_.get_model(), backends_of(ctx_), wanted);
+        next->policy()->load(hot);
+    }
+    parked_ = std::move(hot);
     try {
-        rebuild(wanted, hot.empty() ? parked_ : hot, reserve);
+        banks_.install(std::move(next));
     } catch (const std::exception &) {
-        put_back(before, reserve);
+        count_slots();
         throw;
     }
-    if (!hot.empty()) {
-        parked_ = std::move(hot);
-    }
-}
-
-// Another program may have taken the memory while it was free.
-void live_cache::put_back(const cache_settings & before, bool reserve) {
-    for (const cache_settings & settings : { before, cache_settings{} }) {
-        try {
-            return rebuild(settings, parked_, reserve);
-        } catch (const std::exception &) {
-        }
-    }
-    release_buffers(ctx_);
-    count_slots();
-}
-
-// The compute buffers go first, which leaves more room for the old banks beside the new.
-void live_cache::rebuild(const cache_settings & settings, const snapshot & hot, bool reserve) {
-    release_buffers(ctx_);
-    set_cache(ctx_, nullptr, 0);
-    if (settings.size > 0) {
-        set_cache(ctx_, std::make_unique<llama_moe_cache>(ctx_.get_model(), backends_of(ctx_), settings), settings.size);
-        if (!policy()) {
-            throw std::runtime_error("no layer keeps its experts on the host");
-        }
-        policy()->load(hot);
-    }
-    const int64_t start = now_ns();
-    counts_.reload_bytes += banks_.fill();
-    counts_.reload_ns += now_ns() - start;
-    if (reserve) {
-        ctx_.sched_reserve();
+    if (refills) {
+        const int64_t start = now_ns();
+        counts_.reload_bytes += banks_.refill();
+        counts_.reload_ns += now_ns() - start;
     }
     count_slots();
 }

@@ -24,17 +24,17 @@ class live_cache {
     bool     is_on() const { return policy(); }
     snapshot save() const;
 
-    // Keeps the hot set unless it is given another. If it throws, the old settings are in force again,
-    // or failing that there is no cache, and perhaps no compute buffers. Those that were released stay so.
-    void change(const cache_settings &, snapshot hot);
+    // Keeps the hot set unless it is given another. The experts that must be uploaded for it are so at once if `refills`, and
+    // otherwise as they are needed. The compute buffers stay as they are. Where a device refuses it throws, and there is no cache.
+    void change(const cache_settings &, snapshot hot, bool refills);
+
+    bank_store & banks() { return banks_; }
 
     // Ends a step: brings the fill counts up to date and returns the step's lookups.
     const std::vector<uint16_t> & take_lookups();
 
   private:
     cache_policy * policy() const; // null while there is no cache
-    void           rebuild(const cache_settings &, const snapshot &, bool reserve);
-    void           put_back(const cache_settings &, bool reserve);
     void           count_slots();
 
     llama_context & ctx_;

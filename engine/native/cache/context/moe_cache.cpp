@@ -27,7 +27,8 @@ struct llama_moe_cache::impl {
     };
 
     impl(const llama_model & model, const std::vector<ggml_backend_t> & backends, const cache_layout & layout, const cache_settings & settings) :
-        policy(layout, settings) {
+        policy(layout, settings),
+        absent(policy) {
         const std::vector<ggml_backend_t> gpus = gpus_among(backends);
         for (ggml_backend_t gpu : gpus) {
             const size_t most = 2 * 4 * model.layers.size(); // a view for each matrix, and at most as many banks
@@ -44,7 +45,7 @@ struct llama_moe_cache::impl {
         if (bindings.empty()) {
             throw std::runtime_error("MoE cache is too small to hold the experts of one token");
         }
-        runner.emplace(policy, std::move(groups));
+        runner.emplace(policy, absent, std::move(groups));
     }
 
     std::vector<ggml_tensor *> add_banks(size_t index, ggml_backend_t gpu, const group_banks::layer_experts & experts) {
@@ -82,6 +83,7 @@ struct llama_moe_cache::impl {
     }
 
     cache_policy                                     policy;
+    absent_experts                                   absent;
     std::vector<device>                              devices;
     std::unordered_map<const ggml_tensor *, binding> bindings; // by the host's matrix
     std::optional<dispatcher>                        runner;
@@ -105,6 +107,8 @@ llama_moe_cache::llama_moe_cache(const llama_model & model, const std::vector<gg
 llama_moe_cache::~llama_moe_cache() = default;
 
 cache_policy * llama_moe_cache::policy() const { return pimpl ? &pimpl->policy : nullptr; }
+
+absent_experts & llama_moe_cache::absent() const { return pimpl->absent; }
 
 ggml_tensor * llama_moe_cache::get_experts(const ggml_tensor * weights) const {
     return pimpl && pimpl->bindings.count(weights) ? pimpl->bindings.at(weights).view : nullptr;
@@ -130,7 +134,7 @@ int64_t llama_moe_cache::copy_experts(ggml_backend_t backend, const ggml_tensor 
     const impl::binding &        bound = pimpl->bindings.at(weights);
     const std::vector<int32_t> & slots = pimpl->policy.slots(bound.layer);
     int64_t                      count = 0;
-    while (first + count <= last && pimpl->policy.holds(bound.layer, first + count) && slots[first + count] == slots[first] + count) {
+    while (first + count <= last && pimpl->absent.is_cached(bound.layer, first + count) && slots[first + count] == slots[first] + count) {
         ++count;
     }
     if (count > 0) {

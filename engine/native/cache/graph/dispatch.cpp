@@ -37,8 +37,9 @@ constexpr split_terms uploads_only{ 1.0f / 256, true };
 
 } // namespace
 
-dispatcher::dispatcher(cache_policy & policy, std::vector<group_banks> groups) :
+dispatcher::dispatcher(cache_policy & policy, absent_experts & absent, std::vector<group_banks> groups) :
     policy_(policy),
+    absent_(absent),
     groups_(std::move(groups)),
     trace_(policy.layout()),
     max_rows_(count_max_rows(policy.layout())),
@@ -71,10 +72,26 @@ void dispatcher::fetch(const lookup_site & site, expert_runtime & runtime) {
     GGML_ASSERT(std::all_of(ids_, ids_ + site.n_rows(), [&](size_t id) { return id < policy_.slots(site.layer).size(); }));
 }
 
+// Uploads the lookup's absent experts, if it has any. A prompt waits for them, since it may borrow their slots next.
+bool dispatcher::refill(const lookup_site & site, expert_runtime & runtime) {
+    const std::vector<placed> fills = absent_.take(site.layer, ids_, site.n_rows());
+    group_banks &             banks = banks_of(site.layer);
+    if (fills.empty()) {
+        return false;
+    }
+    if (banks.stage(site.layer, fills, runtime) || site.is_split) {
+        runtime.uploads.finish();
+        ggml_backend_synchronize(banks.backend());
+    }
+    runtime.meter.counts().reload_bytes += fills.size() * banks.expert_bytes();
+    return true;
+}
+
 void dispatcher::plan_decode(const lookup_site & site, ggml_tensor * routes, expert_runtime & runtime) {
     for (group_banks & group : groups_) {
         group.restore(runtime); // a prompt's last layer computes only the tokens that have logits
     }
+    const bool       refills = refill(site, runtime);
     group_banks &    banks   = banks_of(site.layer);
     const decision & decided = *(decided_ = &policy_.plan(asked(site)));
     const size_t     part    = banks.expert_bytes() / site.n_parts * decided.device_parts;
@@ -87,7 +104,7 @@ void dispatcher::plan_decode(const lookup_site & site, ggml_tensor * routes, exp
     route(site, decided.device_parts ? decided.cpu.back() : none, decided.device_parts, runtime);
 
     // A timed lookup does one thing at a time. So does one whose uploads would keep this thread from its job.
-    is_timed_  = runtime.meter.wants_timing(link_bytes_ > 0 || !decided.later.empty());
+    is_timed_  = runtime.meter.wants_timing(!refills && (link_bytes_ > 0 || !decided.later.empty()));
     is_staged_ = false;
     if (!is_timed_ && policy_.settings().terms.overlap > 0) {
         start_job(site, runtime);
@@ -112,6 +129,7 @@ void dispatcher::plan_decode(const lookup_site & site, ggml_tensor * routes, exp
 void dispatcher::plan_prompt(const lookup_site & site, ggml_tensor * routes, expert_runtime & runtime) {
     group_banks & banks = banks_of(site.layer);
     runtime.uploads.finish_prefetches();
+    refill(site, runtime);
     const uint16_t flags = (site.ffn ? runtime.splits.terms(site.n_tokens, policy_.settings().terms.upload_cost) : uploads_only).to_flags();
     split_               = plan_split(policy_, asked(site), split_terms::from_flags(flags));
     cpu_bytes_           = split_.cpu.size() * banks.expert_bytes();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "../../memory/absent.h"
 #include "../context/split_timers.h"
 #include "../context/trace.h"
 #include "../cpu/job.h"
@@ -13,7 +14,7 @@ namespace expertd {
 // Builds the lookups that site.h describes, and runs them.
 class dispatcher {
   public:
-    dispatcher(cache_policy &, std::vector<group_banks>);
+    dispatcher(cache_policy &, absent_experts &, std::vector<group_banks>);
 
     // As llama_moe_cache's two steps. `layer` owns the experts.
     llama_moe_cache_lookup build_lookup(const llm_graph_context &, const llama_moe_cache &, const llama_moe_cache_layer &,
@@ -37,6 +38,7 @@ class dispatcher {
 
     lookup      asked(const lookup_site &) const;
     void        fetch(const lookup_site &, expert_runtime &);
+    bool        refill(const lookup_site &, expert_runtime &);
     void        plan_decode(const lookup_site &, ggml_tensor * routes, expert_runtime &);
     void        plan_prompt(const lookup_site &, ggml_tensor * routes, expert_runtime &);
     void        route(const lookup_site &, int32_t divided, int32_t device_parts, expert_runtime &);
@@ -48,6 +50,7 @@ class dispatcher {
     ggml_status compute_prompt(const lookup_site &, ggml_cgraph * split, expert_runtime &);
 
     cache_policy &           policy_;
+    absent_experts &         absent_;
     std::vector<group_banks> groups_;
     trace                    trace_;
     int32_t                  max_rows_;

@@ -96,6 +96,9 @@ class cache_policy {
     const std::vector<int32_t> & slots(int32_t layer) const { return slots_[layer]; }
     bool holds(int32_t layer, int32_t expert) const { return slots_[layer][expert] < n_slots_[group_of_[layer]]; }
 
+    // For renumbering the slots in use, which no decision depends on.
+    void set_slot(int32_t layer, int32_t expert, int32_t slot) { slots_[layer][expert] = slot; }
+
     // Whether a batch of this size reads the layer through the cache.
     bool serves(int32_t layer, int64_t n_tokens, int64_t n_used) const;
 

@@ -32,15 +32,15 @@ void visit_host_weights(ggml_backend_sched_t sched, Visit visit) {
 
 } // namespace
 
-std::unique_ptr<pipeline> pipeline::reserve(ggml_backend_t backend, size_t n_slots, size_t slot_bytes) {
+std::unique_ptr<pipeline> pipeline::reserve(ggml_backend_t backend, ggml_backend_buffer_type_t memory, size_t n_slots, size_t slot_bytes) {
     size_t free, total;
     ggml_backend_dev_memory(ggml_backend_get_device(backend), &free, &total);
-    if (free < n_slots * slot_bytes) {
+    if (memory == ggml_backend_get_default_buffer_type(backend) && free < n_slots * slot_bytes) {
         return nullptr;
     }
     std::unique_ptr<pipeline> made(new pipeline(backend));
     while (made->slots_.size() < n_slots) {
-        if (!made->slots_.emplace_back(ggml_backend_alloc_buffer(backend, slot_bytes))) {
+        if (!made->slots_.emplace_back(ggml_backend_buft_alloc_buffer(memory, slot_bytes))) {
             return nullptr;
         }
         // So CUDA clears the padding behind a quantized tensor, as it does in the compute buffer.
@@ -72,8 +72,10 @@ bool pipeline::adopt(ggml_backend_sched_t sched, ggml_cgraph * graph, int64_t mi
     stages_.erase(std::remove_if(stages_.begin(), stages_.end(), is_read_again), stages_.end());
 
     for (size_t i = 0; i < stages_.size(); ++i) {
-        stages_[i].copy->buffer = slots_[i % slots_.size()].get();
-        stages_[i].copy->data   = ggml_backend_buffer_get_base(stages_[i].copy->buffer);
+        ggml_backend_buffer_t slot = slots_[i % slots_.size()].get();
+        stages_[i].copy->buffer    = nullptr;
+        stages_[i].copy->data      = nullptr;
+        ggml_backend_tensor_alloc(slot, stages_[i].copy, ggml_backend_buffer_get_base(slot));
     }
     return !stages_.empty();
 }

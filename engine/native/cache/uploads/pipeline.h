@@ -18,7 +18,7 @@ class pipeline {
     using fill_fn = std::function<copier::ticket(const ggml_tensor * weights, ggml_tensor * copy)>;
 
     // Null if the device has no room.
-    static std::unique_ptr<pipeline> reserve(ggml_backend_t, size_t n_slots, size_t slot_bytes);
+    static std::unique_ptr<pipeline> reserve(ggml_backend_t, ggml_backend_buffer_type_t, size_t n_slots, size_t slot_bytes);
 
     ggml_backend_t backend() const { return backend_; }
     size_t         bytes() const;

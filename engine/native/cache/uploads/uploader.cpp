@@ -77,7 +77,8 @@ void uploader::release() {
 void uploader::reserve(const llama_model & model, int64_t n_tokens) {
     const lookahead_size size = lent_ ? size_lookahead(model, n_tokens) : lookahead_size{};
     if (size.n_slots > 0 && link_to(size.backend).workers) {
-        pipeline_      = pipeline::reserve(size.backend, size.n_slots, size.slot_bytes);
+        ggml_backend_buffer_type_t own = ggml_backend_get_default_buffer_type(size.backend);
+        pipeline_      = pipeline::reserve(size.backend, stand_ins_.count(own) ? stand_ins_.at(own) : own, size.n_slots, size.slot_bytes);
         pipeline_from_ = pipeline_from(model);
     }
 }

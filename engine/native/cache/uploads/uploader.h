@@ -26,7 +26,8 @@ class uploader {
     std::map<ggml_backend_buffer_type_t, size_t> lookahead_bytes(const llama_model &, int64_t n_tokens) const;
 
     // Whether that memory has been lent. The context takes it, or gives it back, when it next reserves its buffers.
-    void lend(bool lent) { lent_ = lent; }
+    void lend(bool lent, std::map<ggml_backend_buffer_type_t, ggml_backend_buffer_type_t> stand_ins) { lent_ = lent, stand_ins_ = std::move(stand_ins); }
+    bool has_lookahead() const { return pipeline_ != nullptr; }
 
     // The hooks of a context's reserve: before it allocates its compute buffers, and after. Nothing is in flight
     // after a release.
@@ -92,6 +93,8 @@ class uploader {
     std::unique_ptr<pipeline> pipeline_;
     usage_gate                gate_;
     llama_moe_cache *         cache_ = nullptr; // of the graph being computed
+
+    std::map<ggml_backend_buffer_type_t, ggml_backend_buffer_type_t> stand_ins_; // to allocate the lookahead from
 
     int64_t waiting_since_ = 0; // when the device began to wait for the current split's experts
     size_t  direct_bytes_  = 0; // uploaded for that split on the compute stream

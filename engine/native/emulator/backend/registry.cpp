@@ -73,7 +73,7 @@ ggml_backend_device_i device_interface() {
     iface.get_host_buffer_type = pinned_buffer_type;
     iface.supports_op = supports_op;
     iface.supports_buft = [](ggml_backend_dev_t dev, ggml_backend_buffer_type_t type) {
-        return type == &Device::of(dev).buffer_type;
+        return type->device == dev && type->iface.get_name == Device::of(dev).buffer_type.iface.get_name;  // as CUDA
     };
     iface.offload_op = offload_op;
     iface.event_new = new_event;

@@ -55,5 +55,6 @@ async def test_the_hot_set_outlives_a_shrink_and_a_time_with_no_cache(synthetic)
             await set_cache(engine, CacheSettings(size_mib, share))
             after = engine.counters.totals()
             assert after.slots_filled == after.slots
-            assert (after.slots > 0) == (after.reload_bytes > before.reload_bytes) == (size_mib > 0)
+            assert (after.slots > 0) == (size_mib > 0)
+            assert (after.reload_bytes > before.reload_bytes) == (after.slots > before.slots)
         assert (await ask(engine, text(1, 8))).timings.cache.filling_lookups == 0

@@ -34,7 +34,7 @@ pytestmark = pytest.mark.anyio
 VRAM_MIB = 24  # of which the cache gets 10 to 15 at rest, for 48 of experts
 MOVING = {"device": "emulated", "cpu_moe": True, "fit_target": 1, "moe_cache_cpu_share": 0.5}
 MOVING |= {"ctx_size": 2048, "kv_step": 256, "min_ubatch_size": 64}
-MOVING |= {"emulation": Emulation(link_gibs=0.5, vram_mib=VRAM_MIB)}
+MOVING |= {"emulation": Emulation(link_gibs=0.5, cpu_gibs=0.5, vram_mib=VRAM_MIB)}
 
 
 class Served:
@@ -198,7 +198,7 @@ async def test_a_refused_growth_leaves_the_server_what_it_had(synthetic, tmp_pat
         assert engine.restarts == 0
 
 
-async def test_a_change_whose_way_back_is_refused_too_leaves_no_cache(synthetic, tmp_path):
+async def test_a_change_whose_way_back_is_refused_too_leaves_what_fits(synthetic, tmp_path):
     async with serving(synthetic("tiny"), tmp_path, kv_step=0, ubatch_size=32, moe_cache_mib=12) as served:
         engine = served.engine
         first = await ask(engine, text(1, 20))
@@ -206,7 +206,7 @@ async def test_a_change_whose_way_back_is_refused_too_leaves_no_cache(synthetic,
         with suppress(UserError):
             await set_cache(engine, CacheSettings(11, 0.5))
         assert_same(await ask(engine, text(1, 20)), first)
-        assert (engine.vram.cache, engine.restarts) == (0, 0)
+        assert (engine.vram.total <= 8 * MIB, engine.cache.size_mib, engine.restarts) == (True, 12, 0)
 
 
 async def test_a_resize_uploads_only_what_the_old_banks_lack(synthetic, tmp_path):
@@ -234,7 +234,7 @@ async def test_a_resize_uploads_only_what_the_old_banks_lack(synthetic, tmp_path
 
 async def test_a_stream_waits_only_for_a_chunk_that_keeps_its_pause(synthetic, tmp_path):
     """Every batch takes longer than this limit, so the chunk falls to the least."""
-    roomy = {"emulation": Emulation(link_gibs=0.5, vram_mib=64), "moe_cache_mib": 2}
+    roomy = {"emulation": Emulation(link_gibs=0.5, cpu_gibs=0.5, vram_mib=64), "moe_cache_mib": 2}
     async with serving(synthetic("tiny"), tmp_path, max_pause_seconds=1e-6, **roomy) as served:
         await until(stream := submit(served.engine, text(1, 200), 1500), Token)
         await ask(served.engine, text(2, 128), 1)
