@@ -55,7 +55,8 @@ def create_app(
     # FastAPI's documentation pages would fetch their scripts from outside.
     app = FastAPI(title="expertd", version=metadata.version("expertd"), docs_url=None, redoc_url=None)
     app.state.models, app.state.responses = models, responses
-    for router in (dialects.router, routes.router, admin.router, monitoring, status_page.router):
+    dialects.include_in(app)
+    for router in (routes.router, admin.router, monitoring, status_page.router):
         app.include_router(router)
     if not models.sole:
         app.include_router(admin.loading_router)

@@ -1,6 +1,6 @@
 """The dialects that are served. A new one is a router in this list."""
 
-from fastapi import APIRouter
+from fastapi import FastAPI
 
 from expertd.server.api.anthropic import messages
 from expertd.server.api.llama_server import completion, retrieval, slots, tokens
@@ -19,6 +19,8 @@ DIALECTS = (
     tokens.router,
 )
 
-router = APIRouter(tags=["inference"], responses=ERROR_RESPONSES)
-for _routes in (*DIALECTS, responses.stored_router, slots.router):
-    router.include_router(_routes)
+
+def include_in(app: FastAPI) -> None:
+    """Each directly: FastAPI matches a request again at every level of routers."""
+    for router in (*DIALECTS, responses.stored_router, slots.router):
+        app.include_router(router, tags=["inference"], responses=ERROR_RESPONSES)
