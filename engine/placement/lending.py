@@ -117,7 +117,8 @@ class Lending:
             exact = ceil(tokens / batches)
             # Rounding must not take it to a size that has the experts copied into its buffers.
             chunk = round_up(exact) if self._splits(round_up(exact)) == self._splits(exact) else exact
-            return largest._replace(chunk=min(max(chunk, self.least.chunk), self.most.chunk))
+            chunk = min(max(chunk, self.least.chunk), self.most.chunk)
+            return Sizes(largest.cells, chunk, largest.lookahead and not self._splits(chunk))
 
         def fits(batches: int) -> bool:
             return self.divide(even(batches), None).room >= cache_keeps
