@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from expertd.engine.protocol.config import GIB, CacheSettings
-from expertd.engine.protocol.counters import CacheStats
-from expertd.engine.protocol.routing import LOOKUP, MAX_CACHED_BATCH, CacheCheckpoint, Group, Layout, Step
+from expertd.engine.protocol.counters import MAX_CACHED_BATCH, CacheStats
+from expertd.engine.protocol.routing import LOOKUP, CacheCheckpoint, Group, Layout, Step
 from expertd.engine.tools.replay import Route, replay
 from expertd.tuning.routing_log.writer import RoutingLog
 

@@ -186,6 +186,7 @@ def counter_fields() -> str:
     names = runpy.run_path(str(HERE.parent / "protocol" / "counters.py"))
     lines = ["#pragma once", "#include <cstdint>", "namespace expertd {"]
     lines.append(f"constexpr int max_layers = {names['MAX_LAYERS']};")
+    lines.append(f"constexpr int32_t max_cached_batch = {names['MAX_CACHED_BATCH']};")
     for struct, record in ("cache_stats", "CacheStats"), ("totals", "Totals"):
         lines.append(f"struct {struct} {{ uint64_t {', '.join(names[record]._fields)}; }};")
     return "\n".join([*lines, "}", ""])

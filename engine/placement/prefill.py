@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from expertd.engine.placement.costs import Costs
 from expertd.engine.protocol.config import MIB, Lengths
+from expertd.engine.protocol.counters import MAX_CACHED_BATCH
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import Model, Placement, Speeds
-from expertd.engine.protocol.routing import MAX_CACHED_BATCH
 
 LARGEST_CHUNK = 4096  # other streams wait for a whole chunk
 WORTH = 0.25  # of the device's own time for the prompts: what doubling must save

@@ -8,6 +8,7 @@ import weakref
 from typing import NamedTuple
 
 MAX_LAYERS = 512
+MAX_CACHED_BATCH = 32  # tokens: the policy looks up no larger batch
 
 
 def ratio(part: float, whole: float) -> float | None:

@@ -11,7 +11,6 @@ from expertd.engine.protocol.counters import CacheStats
 # experts in turn, or only the distinct experts where the batch is too large for any cache and is not split.
 # native/cache/policy/layout.h has all the flags.
 LOOKUP = struct.Struct("<4H")
-MAX_CACHED_BATCH = 32  # tokens
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from expertd.engine.protocol.config import CacheSettings
-from expertd.engine.protocol.counters import MAX_LAYERS, CacheStats
+from expertd.engine.protocol.counters import MAX_CACHED_BATCH, MAX_LAYERS, CacheStats
 from expertd.engine.protocol.errors import UserError
-from expertd.engine.protocol.routing import LOOKUP, MAX_CACHED_BATCH, CacheCheckpoint, Group, Layout, Step
+from expertd.engine.protocol.routing import LOOKUP, CacheCheckpoint, Group, Layout, Step
 
 MAGIC = b"MCT1"
 SUFFIX = ".mct"

@@ -1,6 +1,6 @@
 """How large a prefill batch may be while streams wait for it."""
 
-from expertd.engine.protocol.routing import MAX_CACHED_BATCH
+from expertd.engine.protocol.counters import MAX_CACHED_BATCH
 
 DEFAULT_TOKENS = 4096  # with no limit in seconds: on a slow link even a small batch takes several
 

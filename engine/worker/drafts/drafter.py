@@ -4,9 +4,9 @@ import ctypes
 
 from expertd.engine.llama import bridge
 from expertd.engine.protocol.config import DraftConfig
+from expertd.engine.protocol.counters import MAX_CACHED_BATCH
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import Drafting, Failed, Token
-from expertd.engine.protocol.routing import MAX_CACHED_BATCH
 from expertd.engine.worker.batching.pool import Memory
 from expertd.engine.worker.batching.scheduler import Batch, Chunk
 from expertd.engine.worker.batching.sequences import Sequences

@@ -6,9 +6,9 @@ from typing import Any
 from expertd.engine.llama import bridge
 from expertd.engine.llama.library import llama
 from expertd.engine.protocol.config import LAYER_READERS, DraftConfig, EngineConfig, Rope
+from expertd.engine.protocol.counters import MAX_CACHED_BATCH
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import Machine, Plan
-from expertd.engine.protocol.routing import MAX_CACHED_BATCH
 from expertd.engine.worker.loading.params import MODEL_DRAFT_TOKENS, context_params, model_params
 
 

@@ -71,7 +71,8 @@ class Loaded:
     def free_context(self) -> None:
         if self.expert_ram:
             self.expert_ram.close()
-        llama.llama_free(self.context)
+        if self.workspaces[0].has_buffers:  # llama.cpp aborts on a context that has lost them
+            llama.llama_free(self.context)
 
 
 @aborts_reported()

@@ -8,10 +8,10 @@ from expertd.engine.llama import bridge
 from expertd.engine.llama.library import llama
 from expertd.engine.placement.choices import batch_sizes
 from expertd.engine.protocol.config import POOLINGS, DraftConfig, EngineConfig
+from expertd.engine.protocol.counters import MAX_CACHED_BATCH
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.overrides import tensor_rules
 from expertd.engine.protocol.placement import Machine, Plan
-from expertd.engine.protocol.routing import MAX_CACHED_BATCH
 from expertd.engine.system import host
 from expertd.engine.worker.batching.sequences import is_recurrent
 from expertd.engine.worker.loading import devices, options

@@ -4,10 +4,11 @@
 #include <cstdint>
 #include <vector>
 
+#include "../../counter_fields.h" // max_cached_batch
+
 // engine/protocol/routing.py has the same types, and says what each field means.
 namespace expertd {
 
-constexpr int32_t max_cached_batch = 32; // tokens
 constexpr int32_t max_divided_batch = 8; // a larger one has so many misses that whole ones balance the two sides
 
 struct group_layout {
