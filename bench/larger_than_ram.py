@@ -21,7 +21,7 @@ from bench.cold_start import evict
 from bench.harness.ram_limit import limited, own_group
 from bench.harness.report import print_columns, print_row
 from bench.harness.rig import add_peer, find_peer
-from bench.harness.servers import Server, expertd, start
+from bench.harness.servers import NO_DRAFTS, Server, expertd, start
 from bench.models.routed import FIRST_TOKEN
 from bench.models.shapes import SHAPES
 from bench.synthetic import write_model
@@ -77,7 +77,8 @@ def commands(args: argparse.Namespace) -> dict[str, list[object]]:
     """A prompt is one batch, so that it reads each expert once."""
     batch = args.prompt_tokens
     flags = ["--device", "none", "-t", args.threads, "-c", 2 * batch, "-np", 1, "-b", batch, "-ub", batch]
-    found: dict[str, list[object]] = {OURS: [*expertd("serve", args.model, "--autotune", "off", *flags)]}
+    ours = ["--autotune", "off", *NO_DRAFTS]  # as llama-server has none
+    found: dict[str, list[object]] = {OURS: [*expertd("serve", args.model, *ours, *flags)]}
     if args.page_cache:
         found[PAGED] = [*found[OURS], "--expert-ram", 0]
     if peer := find_peer(args):
