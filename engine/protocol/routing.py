@@ -1,7 +1,7 @@
 """The routing that the engine reports: checkpoints of the cache, and the steps between them."""
 
 import struct
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from expertd.engine.protocol.config import CacheSettings
@@ -26,7 +26,6 @@ class Group:
     device_host_bytes: int
     alignment: int
     tensor_bytes: tuple[int, ...]  # of one expert
-    n_parts: int = field(default=1, compare=False)  # equal ones, into which its neurons can be divided
 
     @property
     def expert_bytes(self) -> int:

@@ -13,7 +13,7 @@ Feature = Literal[
     "kv-gathering",  # attention that takes no list of cells still leaves out idle conversations
     "shared-slots",  # a looped model's passes share an expert's slot
     "split-batches",  # the CPU and the link share the misses of a prompt's batch
-    "divided-misses",  # the CPU and the link each take some of one miss's neurons
+    "divided-misses",  # the CPU and the link each take a part of one miss
     "early-shared-expert",  # the device computes a shared expert while the CPU has its misses
     "side-uploads",  # a batch's last matrices are uploaded while its first are multiplied
     "background-admission",  # the CPU computes a miss, and a thread uploads it for later

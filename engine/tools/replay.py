@@ -18,8 +18,9 @@ from expertd.engine.protocol.routing import LOOKUP, CacheCheckpoint, Layout, Ste
 
 CHUNK_STEPS = 4096  # replayed in one call, which bounds the memory that a long trace takes
 CHUNK_BYTES = 8 * MIB
+NEURON_PARTS = 8
 
-# These two mirror native/cache/policy/replay.h.
+# These, and the parts above, mirror native/cache/policy/replay.h.
 _COUNTS = ("layer", "n_tokens", "n_ids", "hits", "uploads", "cpu")
 OUTCOME = np.dtype(
     [
@@ -92,11 +93,15 @@ def expert_bytes(layout: Layout) -> NDArray[np.int64]:
 
 def divided_bytes(layout: Layout, outcomes: NDArray[Any]) -> NDArray[np.int64]:
     """By lookup: the part of one of the CPU's misses that goes over the link."""
-    parts = np.zeros(layout.n_layer, np.int64)
+    down = np.zeros(layout.n_layer, np.int64)
     for group in layout.groups:
-        parts[list(group.layers)] = group.expert_bytes // group.n_parts
-    divided: NDArray[np.int64] = parts[outcomes["layer"]] * outcomes["device_parts"]
-    return divided
+        down[list(group.layers)] = group.tensor_bytes[-1]
+    down, whole, parts = (
+        down[outcomes["layer"]],
+        expert_bytes(layout)[outcomes["layer"]],
+        outcomes["device_parts"],
+    )
+    return np.where(parts > 0, down + (whole - down) // NEURON_PARTS * (parts.astype(np.int64) - 1), 0)
 
 
 def total(

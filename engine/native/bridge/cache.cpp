@@ -29,7 +29,6 @@ cache_layout read_layout(const common_json & json) {
             group.at("device_host_bytes").get<uint64_t>(),
             group.at("alignment").get<uint64_t>(),
             group.at("tensor_bytes").get<std::vector<size_t>>(),
-            group.at("n_parts").get<int>(),
         });
     }
     return layout;
@@ -48,7 +47,6 @@ common_json write_layout(const cache_layout & layout) {
             { "device_host_bytes", group.device_host_bytes },
             { "alignment", group.alignment },
             { "tensor_bytes", group.tensor_bytes },
-            { "n_parts", group.n_parts },
         });
     }
     return {

@@ -41,7 +41,6 @@ EXPERTD_API const char * expertd_multiply(const char * weights, const float * in
         const auto set = SETS.at(args.at("instruction_set").get<std::string>());
         const auto width = args.at("width").get<int64_t>();
         const auto n_out = args.at("n_out").get<int64_t>();
-        const auto pitch = args.value("pitch", uint64_t{ ggml_row_size(type, width) });
         const auto cut = args.at("cut").get<int64_t>();
         if (!matmul::takes(type) || !expertd::runs(set)) {
             throw std::runtime_error("the CPU cannot multiply that");
@@ -55,7 +54,7 @@ EXPERTD_API const char * expertd_multiply(const char * weights, const float * in
             }
             times->set_input(rows.data(), rows.size());
             for (int64_t first = 0; first < n_out; first += cut) {
-                times->multiply(weights + first * pitch, pitch, std::min(cut, n_out - first), out + first, n_out);
+                times->multiply(weights + first * ggml_row_size(type, width), std::min(cut, n_out - first), out + first, n_out);
             }
             out += rows.size() * n_out;
         }

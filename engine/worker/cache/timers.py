@@ -18,6 +18,7 @@ DEVICE_WEIGHT = 0.7  # of one window: nothing disturbs a device, and the test at
 TEST_PART = 0.02  # of the time, at most, goes to testing a CPU that gets no misses
 UNTIMED_COST = 0.1  # of an upload beside other work: the small copies that queue behind it
 RETRY = 0.97  # the cost falls by this in a window with no such upload, so that one is timed again
+RETRY_DIVIDING = 0.995  # likewise, and slower, since a wrong try costs more
 FIRST_OVERLAP_COST = 0.5
 WORTH_DIVIDING = 0.9  # at 1, a byte on the link costs the CPU as much as it saves
 
@@ -152,7 +153,9 @@ class ContentionTimer:
             slowed_ns = max(0, window.contended_ns - window.contended_bytes * ns_a_byte)
             lost_ns = window.prefetch_wait_ns + slowed_ns
             self.prefetch_cost = follow(self.prefetch_cost, lost_ns, window.prefetched_bytes)
-        if self._overlap_cost < math.inf:
+        if not self.divides:
+            self._overlap_cost *= RETRY_DIVIDING
+        else:
             slowed_ns = max(0, window.overlapped_ns - window.overlapped_bytes * ns_a_byte)
             lost_ns = window.divided_wait_ns + slowed_ns
             self._overlap_cost = follow(self._overlap_cost, lost_ns, window.overlapping_bytes)

@@ -87,17 +87,14 @@ def between_unreadable_pages(data, at_the_end):
 
 
 def products(instruction_set, kind, weights, inputs, batches):
-    """ggml's, and ours on whole weights, cut ones, and the ends of longer rows. A stray access is fatal."""
+    """ggml's, and ours with the weights whole and then cut. A stray read or write ends the process."""
     expected, found = ggml_product(kind, weights, inputs), []
-    longer = np.hstack([np.full_like(weights, 0xFF), weights])
-    for rows, cut in (weights, len(weights)), (weights, 32), (longer, 32):
-        placed = between_unreadable_pages(rows, at_the_end=cut != 32)[rows.shape[1] - weights.shape[1] :]
+    for cut in (len(weights), 32):
+        placed = between_unreadable_pages(weights, at_the_end=cut != 32)
         out = between_unreadable_pages(np.full_like(expected, np.nan).view(np.uint8), at_the_end=True)
         sizes = {"width": inputs.shape[1], "n_out": len(weights), "cut": cut, "batches": batches}
         addresses = (each.ctypes.data for each in (placed, inputs, out))
-        bridge.call(
-            "multiply", *addresses, type=kind, instruction_set=instruction_set, pitch=rows.shape[1], **sizes
-        )
+        bridge.call("multiply", *addresses, type=kind, instruction_set=instruction_set, **sizes)
         found.append(out.view(np.float32).reshape(expected.shape).copy())
     return expected, *found
 
@@ -123,13 +120,10 @@ def instruction_set(request, child):
 @pytest.fixture
 def compare(child, instruction_set):
     def check(kind, weights, inputs, batches):
-        expected, whole, cut, ends = child(
-            products, instruction_set, kind, weights, inputs.astype("f4"), batches
-        )
+        expected, whole, cut = child(products, instruction_set, kind, weights, inputs.astype("f4"), batches)
         np.testing.assert_array_equal(whole, cut)
         typical = np.abs(expected).max(axis=0)  # of each row of weights
-        for ours in whole, ends:
-            np.testing.assert_allclose(ours / typical, expected / typical, rtol=0, atol=1e-5, equal_nan=False)
+        np.testing.assert_allclose(whole / typical, expected / typical, rtol=0, atol=1e-5, equal_nan=False)
 
     return check
 

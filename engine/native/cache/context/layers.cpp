@@ -1,6 +1,5 @@
 #include "layers.h"
 
-#include "ggml-backend-impl.h"
 #include "ggml-cpp.h"
 #include "llama-model.h"
 #include "switches.h"
@@ -25,16 +24,6 @@ bool fit_the_same_slots(const std::vector<ggml_tensor *> & some, const std::vect
     });
 }
 
-// Into how many equal parts an expert's neurons can be cut: between blocks, and where the device takes a copy with gaps.
-int32_t count_parts(ggml_backend_t gpu, const ggml_tensor * down) {
-    const int64_t grain   = std::max<int64_t>(32, ggml_blck_size(down->type));
-    int32_t       n_parts = gpu->iface.set_tensor_2d_async ? 24 : 1;
-    while (n_parts > 1 && down->ne[0] % (n_parts * grain) != 0) {
-        --n_parts;
-    }
-    return n_parts;
-}
-
 // One group for each device and shape of experts. A looped model's later passes are in none: they use the first's slots.
 std::vector<group_layout> group_layers(const llama_model & model, const std::vector<ggml_backend_t> & gpus) {
     std::vector<group_layout>        groups;
@@ -55,7 +44,7 @@ std::vector<group_layout> group_layers(const llama_model & model, const std::vec
         });
         if (group == groups.end()) {
             const size_t alignment = ggml_backend_get_alignment(*gpu);
-            group = groups.insert(group, { device, int32_t(experts[0]->ne[2]), {}, 0, 0, 0, 0, alignment, {}, count_parts(*gpu, experts.back()) });
+            group = groups.insert(group, { device, int32_t(experts[0]->ne[2]), {}, 0, 0, 0, 0, alignment, {} });
             for (const ggml_tensor * matrix : experts) {
                 group->tensor_bytes.push_back(matrix->nb[2]);
             }
@@ -66,9 +55,7 @@ std::vector<group_layout> group_layers(const llama_model & model, const std::vec
     return groups;
 }
 
-uint64_t layer_bytes(const group_layout & group) {
-    return group.n_expert * std::accumulate(group.tensor_bytes.begin(), group.tensor_bytes.end(), uint64_t{ 0 });
-}
+uint64_t layer_bytes(const group_layout & group) { return group.n_expert * group.expert_bytes(); }
 
 // The devices divide a cache as they do the layers: by --tensor-split, or else by their free memory.
 void divide_among_devices(const llama_model & model, const std::vector<ggml_backend_t> & gpus, std::vector<group_layout> & groups) {

@@ -54,7 +54,7 @@ void meter::planned(const lookup & asked, const decision & decided, const cache_
     add(asked.layer, &cache_stats::upload_misses, decided.uploads.size());
     add(asked.layer, &cache_stats::cpu_misses, decided.cpu.size());
     const uint16_t flags = (settings.has_cpu_part() && !asked.cpu_part ? lookup_header::no_cpu_part : 0) |
-                           (asked.more_passes ? lookup_header::more_passes : 0);
+                           (asked.more_passes ? lookup_header::more_passes : 0) | (asked.divisible ? lookup_header::divisible : 0);
     record(asked.layer, asked.n_tokens, asked.ids, asked.n_tokens * asked.n_used, flags);
 }
 

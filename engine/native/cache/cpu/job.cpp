@@ -48,21 +48,19 @@ void job::prepare(uint64_t serial, const expert_ffn & ffn, const std::vector<job
     std::sort(rows_.begin(), rows_.end(), [](const job_row & a, const job_row & b) { return std::pair(a.expert, a.input) < std::pair(b.expert, b.input); });
 
     experts_.clear();
-    double load = 0;
     for (auto first = rows_.begin(), end = first; first != rows_.end(); first = end) {
         end = std::find_if(first, rows_.end(), [&](const job_row & row) { return row.expert != first->expert; });
         const int32_t n_rows     = end - first;
         const bool    same_input = !experts_.empty() && std::equal(first, end, first - experts_.back().n_rows, first,
                                                                    [](const job_row & a, const job_row & b) { return a.input == b.input; });
         const int32_t input_of   = same_input ? experts_.back().same_input_as : experts_.size();
-        experts_.push_back({ first->expert, first->first_neuron, int32_t(first - rows_.begin()), n_rows, 0, 0, input_of });
-        load += cpu_load_of(n_rows) * part_of(experts_.back());
+        experts_.push_back({ first->neurons_from, first->expert, int32_t(first - rows_.begin()), n_rows, 0, 0, input_of });
     }
 
     tasks_.clear();
-    cut(false, load, n_threads);
+    cut(false, n_threads);
     first_down_ = tasks_.size();
-    cut(true, load, n_threads);
+    cut(true, n_threads);
     size_t size = 0;
     for (size_t i = 0; i < tasks_.size(); ++i) {
         expert & of      = experts_[tasks_[i].expert];
@@ -85,15 +83,18 @@ void job::prepare(uint64_t serial, const expert_ffn & ffn, const std::vector<job
 }
 
 // Adds a stage's tasks: for each expert's neurons, or for its outputs.
-void job::cut(bool is_down, double load, size_t n_threads) {
-    const int64_t total = is_down ? ffn_.n_outputs() : ffn_.n_neurons();
-    const double  bytes = is_down ? ffn_.down.weights->nb[2] : ffn_.up_bytes();
-    double        left  = load * bytes;
+void job::cut(bool is_down, size_t n_threads) {
+    const int64_t total    = is_down ? ffn_.n_outputs() : ffn_.n_neurons();
+    const double  bytes    = is_down ? ffn_.down.weights->nb[2] : ffn_.up_bytes();
+    const auto    first_of = [&](const expert & of) { return !of.neurons_from ? 0 : is_down ? total : *of.neurons_from; };
+    double        left     = 0;
+    for (const expert & of : experts_) {
+        left += bytes * cpu_load_of(of.n_rows) * (total - first_of(of)) / total;
+    }
     for (int32_t index = 0; index < int32_t(experts_.size()); ++index) {
-        const expert & of   = experts_[index];
-        const double   each = bytes * cpu_load_of(of.n_rows) * (is_down ? part_of(of) : 1) / total;
-        const int64_t  step = of.n_rows < tiled_from ? grain : 2 * grain;
-        for (int64_t first = is_down ? 0 : of.first_neuron, count; first < total; first += count, left -= count * each) {
+        const double  each = bytes * cpu_load_of(experts_[index].n_rows) / total;
+        const int64_t step = experts_[index].n_rows < tiled_from ? grain : 2 * grain;
+        for (int64_t first = first_of(experts_[index]), count; first < total; first += count, left -= count * each) {
             const double wanted = std::max(least_cost, left / (n_threads * parts_a_thread));
             count               = std::min(std::clamp(std::lround(wanted / each / step) * step, step, most_rows), total - first);
             tasks_.push_back({ index, int32_t(first), int32_t(count), float(count * each), 0 });
@@ -107,7 +108,7 @@ void job::help(job_thread & thread) {
 }
 
 void job::lead(job_thread & thread) {
-    size_t delivered = first_down_;
+    size_t delivered = 0;
     for (bool more = enter(thread); more; more = take_task(thread)) {
         for (const float * result; delivered < tasks_.size() && (result = progress_[delivered].result.load(std::memory_order_acquire));) {
             deliver(delivered++, result);
@@ -120,7 +121,7 @@ void job::lead(job_thread & thread) {
 
 int64_t job::ended_ns() const {
     int64_t last = 0;
-    for (size_t i = first_down_; i < tasks_.size(); ++i) {
+    for (size_t i = 0; i < tasks_.size(); ++i) {
         last = std::max(last, progress_[i].ended_ns.load(std::memory_order_relaxed));
     }
     return last;
@@ -178,13 +179,12 @@ void job::run(job_thread & thread, size_t index, float * out) {
 
 // `what` names the input within this job. Only if the thread has quantized another does `fill_rows` list it.
 template <typename Fill>
-void job::project(job_thread & thread, const projection & by, const task & part, int64_t first_column, int64_t what, Fill && fill_rows, float * out) {
+void job::project(job_thread & thread, const projection & by, const task & part, int64_t what, Fill && fill_rows, float * out) {
     const ggml_tensor *      weights = by.weights;
     const expert &           of      = experts_[part.expert];
-    const int64_t            width   = weights->ne[0] - first_column;
-    job_thread::multiplier & times   = thread.multipliers_[{ weights->type, width }];
+    job_thread::multiplier & times   = thread.multipliers_[{ weights->type, weights->ne[0] }];
     if (!times.kernel) {
-        times.kernel = matmul::make(weights->type, width);
+        times.kernel = matmul::make(weights->type, weights->ne[0]);
     }
     if (times.job != serial_ || times.what != what) {
         fill_rows(at_least(thread.rows_, of.n_rows));
@@ -192,9 +192,8 @@ void job::project(job_thread & thread, const projection & by, const task & part,
         times.job  = serial_;
         times.what = what;
     }
-    const int64_t first  = by.first_row + part.first;
-    const size_t  offset = of.id * weights->nb[2] + first * weights->nb[1] + ggml_row_size(weights->type, first_column);
-    times.kernel->multiply(static_cast<const char *>(weights->data) + offset, weights->nb[1], part.count, out, part.count);
+    const int64_t first = by.first_row + part.first;
+    times.kernel->multiply(static_cast<const char *>(weights->data) + of.id * weights->nb[2] + first * weights->nb[1], part.count, out, part.count);
 
     if (by.scale) {
         const float scale = static_cast<const float *>(by.scale->data)[of.id];
@@ -213,7 +212,7 @@ void job::compute_neurons(job_thread & thread, const task & part, float * out) {
         std::transform(&rows_[of.first_row], &rows_[of.first_row] + of.n_rows, rows, [](const job_row & row) { return row.input; });
     };
     for (size_t i = 0; i < ffn_.ups.size() && ffn_.ups[i].weights; ++i) {
-        project(thread, ffn_.ups[i], part, 0, of.same_input_as, tokens, values + i * size);
+        project(thread, ffn_.ups[i], part, of.same_input_as, tokens, values + i * size);
     }
     ffn_.between.apply(values, of.n_rows, part.count, out);
 }
@@ -223,23 +222,23 @@ void job::compute_outputs(job_thread & thread, const task & part, float * out) {
     const auto     neurons = [&](const float ** rows) {
         gather_neurons(thread, of);
         for (int32_t row = 0; row < of.n_rows; ++row) {
-            rows[row] = &thread.neurons_[row * (ffn_.n_neurons() - of.first_neuron)];
+            rows[row] = &thread.neurons_[row * ffn_.n_neurons()];
         }
     };
-    project(thread, ffn_.down, part, of.first_neuron, -1 - part.expert, neurons, out);
+    project(thread, ffn_.down, part, -1 - part.expert, neurons, out);
     for (int32_t row = 0; ffn_.rescales && row < of.n_rows; ++row, out += part.count) {
         std::for_each(out, out + part.count, [factor = thread.factors_[row]](float & number) { number *= factor; });
     }
 }
 
 void job::gather_neurons(job_thread & thread, const expert & of) {
-    const int64_t width   = ffn_.n_neurons() - of.first_neuron;
+    const int64_t width   = ffn_.n_neurons();
     float *       neurons = at_least(thread.neurons_, of.n_rows * width);
     for (int32_t up = of.first_up; up < of.first_up + of.n_ups; ++up) {
         const task &  part   = tasks_[up];
         const float * result = progress_[up].result.load(std::memory_order_acquire);
         for (int32_t row = 0; row < of.n_rows; ++row) {
-            std::copy_n(result + row * part.count, part.count, neurons + row * width + part.first - of.first_neuron);
+            std::copy_n(result + row * part.count, part.count, neurons + row * width + part.first);
         }
     }
     for (int32_t row = 0; ffn_.rescales && row < of.n_rows; ++row, neurons += width) {
@@ -249,10 +248,11 @@ void job::gather_neurons(job_thread & thread, const expert & of) {
 }
 
 void job::deliver(size_t index, const float * result) const {
-    const task &   part = tasks_[index];
-    const expert & of   = experts_[part.expert];
-    for (int32_t row = 0; row < of.n_rows; ++row) {
-        std::copy_n(result + row * part.count, part.count, rows_[of.first_row + row].output + part.first);
+    const task &   part      = tasks_[index];
+    const expert & of        = experts_[part.expert];
+    const bool     is_output = index >= first_down_ || of.neurons_from;
+    for (int32_t row = 0; is_output && row < of.n_rows; ++row) {
+        std::copy_n(result + row * part.count, part.count, rows_[of.first_row + row].output + part.first - of.neurons_from.value_or(0));
     }
 }
 

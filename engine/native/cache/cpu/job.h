@@ -14,7 +14,9 @@ struct job_row {
     const float * input;
     int32_t       expert;
     float *       output;
-    int32_t       first_neuron = 0; // those before it are the device's, in all of this expert's rows; a whole number of blocks
+
+    // For a divided miss, alike in all of its rows: the output is then the neurons from this one on.
+    std::optional<int32_t> neurons_from = {};
 };
 
 // What one thread keeps from task to task.
@@ -66,8 +68,9 @@ class job {
 
   private:
     struct expert {
+        std::optional<int32_t> neurons_from;
+
         int32_t id;
-        int32_t first_neuron;
         int32_t first_row, n_rows;
         int32_t first_up, n_ups; // its tasks for the neurons
         int32_t same_input_as;   // the first of the experts that have its very tokens
@@ -86,8 +89,7 @@ class job {
         std::atomic<int64_t>       ended_ns;
     };
 
-    double part_of(const expert & of) const { return 1 - double(of.first_neuron) / ffn_.n_neurons(); }
-    void   cut(bool is_down, double load, size_t n_threads);
+    void cut(bool is_down, size_t n_threads);
 
     bool          enter(job_thread &);
     bool          take_task(job_thread &);
@@ -99,7 +101,7 @@ class job {
     void          deliver(size_t index, const float * result) const;
 
     template <typename Fill>
-    void project(job_thread &, const projection &, const task &, int64_t first_column, int64_t what, Fill && fill_rows, float * out);
+    void project(job_thread &, const projection &, const task &, int64_t what, Fill && fill_rows, float * out);
 
     uint64_t             serial_ = 0;
     expert_ffn           ffn_;

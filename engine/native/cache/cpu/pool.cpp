@@ -21,9 +21,9 @@ void futex(std::atomic<int32_t> & word, int operation, int32_t value) { syscall(
 std::vector<ggml_emulator_work> work_by_expert(const expert_ffn & ffn, const std::vector<job_row> & rows) {
     std::map<int32_t, ggml_emulator_work> by_expert;
     for (const job_row & row : rows) {
-        const double part           = 1 - double(row.first_neuron) / ffn.n_neurons();
-        by_expert[row.expert].bytes = part * ffn.bytes();
-        by_expert[row.expert].flops += part * ffn.flops_a_row();
+        const size_t bytes          = row.neurons_from ? ffn.up_bytes() / ffn.n_neurons() * (ffn.n_neurons() - *row.neurons_from) : ffn.bytes();
+        by_expert[row.expert].bytes = bytes;
+        by_expert[row.expert].flops += ffn.flops_a_row() * bytes / ffn.bytes();
     }
     std::vector<ggml_emulator_work> work;
     std::transform(by_expert.begin(), by_expert.end(), std::back_inserter(work), [](const auto & each) { return each.second; });

@@ -5,6 +5,7 @@
 #include "ggml-impl.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 namespace expertd {
@@ -30,7 +31,14 @@ std::vector<int32_t> find_spare_slots(const int32_t * slot_of, int32_t n_rows, i
     return spare;
 }
 
-constexpr int32_t none = -1;
+// Some nodes of a split, as a graph that no backend takes for the whole.
+ggml_cgraph part_of(const ggml_cgraph & split, ggml_tensor ** first, ggml_tensor ** last) {
+    ggml_cgraph part = split;
+    part.nodes       = first;
+    part.n_nodes     = last - first;
+    part.uid         = 0;
+    return part;
+}
 
 // With these, a split batch leaves the CPU nothing.
 constexpr split_terms uploads_only{ 1.0f / 256, true };
@@ -48,14 +56,17 @@ dispatcher::dispatcher(cache_policy & policy, absent_experts & absent, std::vect
 }
 
 lookup dispatcher::asked(const lookup_site & site) const {
-    return { site.layer, site.n_tokens, site.n_used, ids_, site.ffn.has_value(), site.more_passes };
+    return { site.layer, site.n_tokens, site.n_used, ids_, site.ffn.has_value(), site.more_passes, is_divisible_ };
 }
 
 void dispatcher::look_up(const lookup_site & site, ggml_tensor * routes, expert_runtime & runtime) {
     fetch(site, runtime);
     runtime.disk.look_up(site.layer, ids_, site.n_tokens, site.n_used);
-    beside_     = site.n_tokens > max_divided_batch ? banks_of(site.layer).side(site.layer, runtime.uploads) : nullptr;
-    is_started_ = false;
+    side_stream * side = banks_of(site.layer).side(site.layer, runtime.uploads);
+    is_divisible_      = side && site.ffn && !site.ffn->rescales && site.ffn->n_neurons() % neuron_parts == 0 && site.n_tokens <= max_divided_batch;
+    beside_            = site.n_tokens > max_divided_batch || (is_divisible_ && policy_.settings().terms.divides) ? side : nullptr;
+    is_started_        = false;
+    status_            = GGML_STATUS_SUCCESS;
     site.is_split ? plan_prompt(site, routes, runtime) : plan_decode(site, routes, runtime);
 }
 
@@ -63,7 +74,7 @@ void dispatcher::look_up(const lookup_site & site, ggml_tensor * routes, expert_
 void dispatcher::fetch(const lookup_site & site, expert_runtime & runtime) {
     ggml_backend_t device    = banks_of(site.layer).backend();
     const size_t   n_fetched = ggml_nelements(site.fetched), n_routes = ggml_nelements(site.routes);
-    ids_     = runtime.host_memory.reserve(device, n_fetched + n_routes + (site.ffn ? ggml_nelements(site.cpu_result) : 0));
+    ids_     = runtime.host_memory.reserve(device, n_fetched + n_routes + (site.ffn ? ggml_nelements(site.cpu_result) + max_divided_batch * site.ffn->n_neurons() : 0));
     routes_  = ids_ + n_fetched;
     outputs_ = reinterpret_cast<float *>(routes_ + n_routes);
     ggml_backend_tensor_get_async(device, site.fetched, ids_, 0, ggml_nbytes(site.fetched));
@@ -94,14 +105,14 @@ void dispatcher::plan_decode(const lookup_site & site, ggml_tensor * routes, exp
     const bool       refills = refill(site, runtime);
     group_banks &    banks   = banks_of(site.layer);
     const decision & decided = *(decided_ = &policy_.plan(asked(site)));
-    const size_t     part    = banks.expert_bytes() / site.n_parts * decided.device_parts;
+    const size_t     part    = banks.divided_bytes(decided.device_parts);
     cpu_bytes_               = decided.cpu.size() * banks.expert_bytes() - part;
     link_bytes_              = decided.uploads.size() * banks.expert_bytes() + part;
     slots_                   = policy_.slots(site.layer);
     for (const placed & fill : decided.later) {
         slots_[fill.expert] = banks.n_slots();
     }
-    route(site, decided.device_parts ? decided.cpu.back() : none, decided.device_parts, runtime);
+    route(site, decided.device_parts, runtime);
 
     // A timed lookup does one thing at a time. So does one whose uploads would keep this thread from its job.
     is_timed_  = runtime.meter.wants_timing(!refills && (link_bytes_ > 0 || !decided.later.empty()));
@@ -109,18 +120,21 @@ void dispatcher::plan_decode(const lookup_site & site, ggml_tensor * routes, exp
     if (!is_timed_ && policy_.settings().terms.overlap > 0) {
         start_job(site, runtime);
     }
+    runtime.uploads.await_overrun();
     const int64_t start = is_timed_ ? now_ns() : 0;
     send_routes(site, routes);
-    banks.upload(site.layer, decided.uploads, beside_);
-    if (decided.device_parts) {
-        banks.upload_part(site.layer, decided.cpu.back(), decided.device_parts);
+    if ((is_marked_ = beside_ && link_bytes_ > 0)) {
+        banks.upload(site.layer, decided.uploads, *beside_, decided.device_parts ? decided.cpu.back() : 0, decided.device_parts);
+    } else {
+        banks.upload(site.layer, decided.uploads);
     }
     if (is_timed_) {
         for (const placed & fill : decided.later) {
             banks.await(fill.slot, runtime.uploads);
         }
         banks.upload(site.layer, decided.later);
-        banks.synchronize(beside_);
+        ggml_backend_synchronize(banks.backend());
+        ggml_backend_synchronize(is_marked_ ? beside_->backend() : banks.backend());
         runtime.meter.add(site.layer, &cache_stats::timed_ns, now_ns() - start);
         runtime.meter.add(site.layer, &cache_stats::timed_bytes, link_bytes_ + decided.later.size() * banks.expert_bytes());
     }
@@ -136,44 +150,48 @@ void dispatcher::plan_prompt(const lookup_site & site, ggml_tensor * routes, exp
     runtime.meter.record(site.layer, site.n_tokens, ids_, site.n_rows(), flags);
     const group_banks::loan loan = banks.borrow(site.layer, split_.hits, split_.uploads, site.gathers, runtime.meter);
     slots_                       = loan.slots;
-    route(site, none, 0, runtime);
+    route(site, 0, runtime);
     send_routes(site, routes);
     started_ns_ = now_ns();
     is_staged_  = !beside_ && banks.stage(site.layer, loan.fills, runtime);
-    if (beside_) {
-        banks.upload(site.layer, loan.fills, beside_);
+    if ((is_marked_ = beside_ && !loan.fills.empty())) {
+        banks.upload(site.layer, loan.fills, *beside_);
     }
     banks.gather(site.layer, loan.moves);
     queue_ns_ = now_ns() - started_ns_;
 }
 
-// Writes the routes for `slots_`, and lists the CPU's rows. The device has the first parts of the `divided` expert.
-void dispatcher::route(const lookup_site & site, int32_t divided, int32_t device_parts, expert_runtime & runtime) {
+// Writes the routes for `slots_`, and lists the CPU's rows.
+void dispatcher::route(const lookup_site & site, int32_t device_parts, expert_runtime & runtime) {
     group_banks & banks = banks_of(site.layer);
     std::transform(ids_, ids_ + site.n_rows(), routes_, [&](int32_t expert) { return slots_[expert]; });
-    job_rows_.clear();
-    if (site.ffn) {
-        const int64_t width = site.ffn->n_inputs(), n_outputs = site.ffn->n_outputs();
-        const float * input = reinterpret_cast<const float *>(ids_ + site.n_rows());
-        int32_t *     picks = routes_ + site.picks_at();
-        float *       mask  = reinterpret_cast<float *>(routes_ + site.mask_at());
-        const std::vector<int32_t> spare = find_spare_slots(routes_, site.n_rows(), banks.n_slots(), cpu_bytes_ ? site.n_used : 0);
-        for (int32_t row = 0, taken = 0; row < site.n_rows(); ++row, mask += site.n_parts) {
-            taken               = row % site.n_used ? taken : 0; // a device's kernels let one token read a slot only once
-            const bool    is_cpus = routes_[row] >= banks.n_slots();
-            const int32_t parts   = !is_cpus ? site.n_parts : ids_[row] == divided ? device_parts : 0;
-            std::fill(std::fill_n(mask, parts, 1.0f), mask + site.n_parts, 0.0f);
-            picks[row] = is_cpus ? job_rows_.size() + 1 : 0;
-            if (is_cpus) {
-                routes_[row] = parts ? banks.slot_for_parts() : spare.at(taken++);
-                job_rows_.push_back({ input + row / site.n_used * width, ids_[row], outputs_ + picks[row] * n_outputs,
-                                      int32_t(site.ffn->n_neurons() / site.n_parts * parts) });
-            }
-        }
-        GGML_ASSERT(int32_t(job_rows_.size()) <= site.n_cpu_rows);
-    }
-    // The spare ones too: the mask does not make a number of what is half written.
     std::for_each(routes_, routes_ + site.n_rows(), [&](int32_t slot) { banks.await(slot, runtime.uploads); });
+    job_rows_.clear();
+    divided_rows_.clear();
+    n_results_ = 0;
+    if (!site.ffn) {
+        return;
+    }
+    const int64_t width = site.ffn->n_inputs(), n_neurons = site.ffn->n_neurons();
+    const float * inputs = reinterpret_cast<const float *>(ids_ + site.n_rows());
+    int32_t *     picks  = routes_ + site.picks_at();
+    std::iota(picks, picks + site.n_rows(), 0);
+    const std::vector<int32_t> spare = find_spare_slots(routes_, site.n_rows(), banks.n_slots(), cpu_bytes_ ? site.n_used : 0);
+    for (int32_t row = 0, taken = 0; row < site.n_rows(); ++row) {
+        taken               = row % site.n_used ? taken : 0; // a device's kernels let one token read a slot only once
+        const float * input = inputs + row / site.n_used * width;
+        if (device_parts && ids_[row] == decided_->cpu.back()) {
+            routes_[row] = banks.slot_for_parts();
+            float * neurons = outputs_ + ggml_nelements(site.cpu_result) + divided_rows_.size() * n_neurons;
+            job_rows_.push_back({ input, ids_[row], neurons, n_neurons / neuron_parts * (device_parts - 1) });
+            divided_rows_.push_back(row);
+        } else if (routes_[row] >= banks.n_slots()) {
+            routes_[row] = spare.at(taken++);
+            picks[row]   = site.n_rows() + n_results_;
+            job_rows_.push_back({ input, ids_[row], outputs_ + n_results_++ * site.ffn->n_outputs() });
+        }
+    }
+    GGML_ASSERT(n_results_ <= site.n_cpu_rows);
 }
 
 void dispatcher::send_routes(const lookup_site & site, ggml_tensor * routes) {
@@ -192,72 +210,102 @@ int64_t dispatcher::finish_job(const lookup_site & site, expert_runtime & runtim
     return is_started_ ? runtime.finish_job() : 0;
 }
 
-// Beside the compute stream, the last matrices are uploaded while the first are multiplied.
-ggml_status dispatcher::launch(const lookup_site & site, ggml_cgraph * split) {
+// Up to the last product, so that the last matrices are uploaded meanwhile. With no side stream, the whole split.
+void dispatcher::launch_first(const lookup_site & site, ggml_cgraph * split) {
     ggml_backend_t device = banks_of(site.layer).backend();
-    if (!beside_) {
-        return ggml_backend_graph_compute_async(device, split);
+    ggml_cgraph    first  = beside_ ? part_of(*split, split->nodes, std::find(split->nodes, split->nodes + split->n_nodes, site.down)) : *split;
+    if (is_marked_) {
+        beside_->hold(device, side_stream::first_matrices);
     }
-    ggml_cgraph head = *split, tail = *split;
-    head.uid = tail.uid = 0; // or a backend would take them for the whole
-    head.n_nodes        = std::find(split->nodes, split->nodes + split->n_nodes, site.down) - split->nodes;
-    tail.nodes += head.n_nodes;
-    tail.n_nodes -= head.n_nodes;
-    beside_->hold(device, side_stream::first_matrices);
-    const ggml_status status = ggml_backend_graph_compute_async(device, &head);
-    beside_->hold(device, side_stream::all_matrices);
-    return status != GGML_STATUS_SUCCESS || tail.n_nodes == 0 ? status : ggml_backend_graph_compute_async(device, &tail);
+    status_ = ggml_backend_graph_compute_async(device, &first);
+}
+
+void dispatcher::launch_last(const lookup_site & site, ggml_cgraph * split) {
+    ggml_backend_t device = banks_of(site.layer).backend();
+    ggml_tensor ** end    = split->nodes + split->n_nodes;
+    ggml_cgraph    last   = part_of(*split, beside_ ? std::find(split->nodes, end, site.down) : end, end);
+    if (is_marked_) {
+        beside_->hold(device, side_stream::all_matrices);
+    }
+    if (last.n_nodes > 0 && status_ == GGML_STATUS_SUCCESS) {
+        status_ = ggml_backend_graph_compute_async(device, &last);
+    }
+}
+
+// Not before the device has written its own: on AMD's Vulkan an upload would overtake that.
+void dispatcher::send_neurons(const lookup_site & site) {
+    ggml_backend_t device  = banks_of(site.layer).backend();
+    ggml_tensor *  neurons = site.down->src[1];
+    const size_t   skipped = neurons->nb[1] / neuron_parts * (decided_->device_parts - 1);
+    const float *  source  = outputs_ + ggml_nelements(site.cpu_result);
+    ggml_backend_synchronize(device);
+    for (const int32_t row : divided_rows_) {
+        ggml_backend_tensor_set_async(device, neurons, std::exchange(source, source + neurons->ne[0]), row * neurons->nb[1] + skipped, neurons->nb[1] - skipped);
+    }
 }
 
 ggml_status dispatcher::compute(const lookup_site & site, ggml_cgraph * split, expert_runtime & runtime) {
-    const ggml_status status = site.is_split ? compute_prompt(site, split, runtime) : compute_decode(site, split, runtime);
+    site.is_split ? compute_prompt(site, split, runtime) : compute_decode(site, split, runtime);
     if (!site.ffn && site.is_last) {
         for (group_banks & group : groups_) {
             group.restore(runtime);
         }
     }
-    return status;
+    return status_;
 }
 
-ggml_status dispatcher::compute_decode(const lookup_site & site, ggml_cgraph * split, expert_runtime & runtime) {
-    group_banks &     banks   = banks_of(site.layer);
-    const decision &  decided = *decided_;
-    totals &          counts  = runtime.meter.counts();
-    const int64_t     start   = is_timed_ ? now_ns() : 0;
-    const ggml_status status  = launch(site, split);
-    if (is_timed_) {
-        ggml_backend_synchronize(banks.backend());
-        counts.timed_device_ns += now_ns() - start;
-        counts.timed_device_bytes += (decided.hits + decided.uploads.size() + decided.cpu.size()) * banks.expert_bytes();
-    }
+void dispatcher::compute_decode(const lookup_site & site, ggml_cgraph * split, expert_runtime & runtime) {
+    group_banks &    banks   = banks_of(site.layer);
+    const decision & decided = *decided_;
+    totals &         counts  = runtime.meter.counts();
+    const auto       timed   = [&](auto launch) {
+        const int64_t start = is_timed_ ? now_ns() : 0;
+        launch();
+        if (is_timed_) {
+            ggml_backend_synchronize(banks.backend());
+            counts.timed_device_ns += now_ns() - start;
+        }
+    };
+    counts.timed_device_bytes += is_timed_ * (decided.hits + decided.uploads.size() + decided.cpu.size()) * banks.expert_bytes();
+    timed([&] {
+        launch_first(site, split);
+        if (!decided.device_parts) {
+            launch_last(site, split);
+        }
+    });
 
     // The records wait until both sides are at work.
     start_job(site, runtime);
-    runtime.uploads.await_overrun();
     trace_.add(asked(site));
     runtime.meter.planned(asked(site), decided, policy_.settings());
     runtime.meter.add(site.layer, &cache_stats::decode_upload_bytes, link_bytes_ + decided.later.size() * banks.expert_bytes());
-    counts.divided_bytes += link_bytes_ - decided.uploads.size() * banks.expert_bytes();
+    counts.divided_bytes += banks.divided_bytes(decided.device_parts);
     if (site.ffn && site.is_last) {
         runtime.offer(*site.ffn);
     }
     if (is_started_) {
         runtime.meter.shared(site.layer, cpu_bytes_, finish_job(site, runtime), is_timed_ ? 0 : link_bytes_, is_contended_);
     }
-    // A copy with gaps may be slow on some card. Only a sample waits for it, so that the others can queue their merge.
-    if (constexpr int sampled = 7; decided.device_parts && !is_timed_ && ++n_divided_ % sampled == 0) {
+    if (decided.device_parts) {
         const int64_t job_done = now_ns();
-        ggml_backend_synchronize(banks.backend());
-        counts.divided_wait_ns += sampled * (now_ns() - job_done);
+        send_neurons(site);
+        timed([&] { launch_last(site, split); });
+        // Only a sample waits to see what that cost, so that the others can queue their merge.
+        if (constexpr int sampled = 7; !is_timed_ && ++n_divided_ % sampled == 0) {
+            ggml_backend_synchronize(banks.backend());
+            counts.divided_wait_ns += sampled * (now_ns() - job_done);
+        }
     }
-    return status;
 }
 
 // The device works beside the CPU, unless it must wait for the workers' uploads, which then do.
-ggml_status dispatcher::compute_prompt(const lookup_site & site, ggml_cgraph * split, expert_runtime & runtime) {
-    const ggml_status status   = is_staged_ ? GGML_STATUS_SUCCESS : launch(site, split);
-    const int64_t     cpu_ns   = finish_job(site, runtime);
-    const int64_t     cpu_done = now_ns();
+void dispatcher::compute_prompt(const lookup_site & site, ggml_cgraph * split, expert_runtime & runtime) {
+    if (!is_staged_) {
+        launch_first(site, split);
+        launch_last(site, split);
+    }
+    const int64_t cpu_ns   = finish_job(site, runtime);
+    const int64_t cpu_done = now_ns();
     runtime.uploads.finish();
     ggml_backend_synchronize(banks_of(site.layer).backend());
     const int64_t all_done = now_ns();
@@ -265,17 +313,16 @@ ggml_status dispatcher::compute_prompt(const lookup_site & site, ggml_cgraph * s
                          { queue_ns_, cpu_ns, all_done - cpu_done, all_done - started_ns_ });
     runtime.meter.add(site.layer, &cache_stats::prefill_share_ns, cpu_ns);
     runtime.meter.add(site.layer, &cache_stats::prefill_share_bytes, cpu_bytes_);
-    return is_staged_ ? launch(site, split) : status;
+    if (is_staged_) {
+        launch_first(site, split);
+    }
 }
 
 // The device may still be at work, but not on the target. Nothing writes the source again before the next lookup on
 // this device has waited for it.
 void dispatcher::merge(const lookup_site & site, expert_runtime & runtime) {
-    const int64_t width = site.cpu_result->ne[0], first = !site.sends_zeros, n_rows = job_rows_.size() + 1 - first;
-    std::fill_n(outputs_, site.sends_zeros ? width : 0, 0.0f);
-    if (n_rows > 0) {
-        ggml_backend_tensor_set_async(banks_of(site.layer).backend(), site.cpu_result, outputs_ + first * width,
-                                      first * site.cpu_result->nb[1], n_rows * site.cpu_result->nb[1]);
+    if (n_results_ > 0) {
+        ggml_backend_tensor_set_async(banks_of(site.layer).backend(), site.cpu_result, outputs_, 0, n_results_ * site.cpu_result->nb[1]);
     }
     if (site.is_last) {
         for (group_banks & group : groups_) {
@@ -284,13 +331,12 @@ void dispatcher::merge(const lookup_site & site, expert_runtime & runtime) {
     }
 }
 
-// Now, since the next layer's attention wants none of the RAM's bandwidth. This lookup's own fills only join the queue:
-// the device may still be reading their slots as spare ones.
+// Now, since the next layer's attention wants none of the RAM's bandwidth.
 void dispatcher::prefetch(const lookup_site & site, expert_runtime & runtime) {
-    runtime.uploads.begin_pause(2 * site.layer + job_rows_.empty()); // with no job, the device has the experts yet to compute
     if (!site.is_split && !is_timed_) {
         banks_of(site.layer).prefetch(site.layer, decided_->later, runtime);
     }
+    runtime.uploads.begin_pause(2 * site.layer + job_rows_.empty()); // with no job, the device has the experts yet to compute
 }
 
 } // namespace expertd

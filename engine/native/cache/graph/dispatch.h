@@ -41,13 +41,15 @@ class dispatcher {
     bool        refill(const lookup_site &, expert_runtime &);
     void        plan_decode(const lookup_site &, ggml_tensor * routes, expert_runtime &);
     void        plan_prompt(const lookup_site &, ggml_tensor * routes, expert_runtime &);
-    void        route(const lookup_site &, int32_t divided, int32_t device_parts, expert_runtime &);
+    void        route(const lookup_site &, int32_t device_parts, expert_runtime &);
     void        send_routes(const lookup_site &, ggml_tensor * routes);
     void        start_job(const lookup_site &, expert_runtime &);
     int64_t     finish_job(const lookup_site &, expert_runtime &);
-    ggml_status launch(const lookup_site &, ggml_cgraph * split);
-    ggml_status compute_decode(const lookup_site &, ggml_cgraph * split, expert_runtime &);
-    ggml_status compute_prompt(const lookup_site &, ggml_cgraph * split, expert_runtime &);
+    void        launch_first(const lookup_site &, ggml_cgraph * split);
+    void        launch_last(const lookup_site &, ggml_cgraph * split);
+    void        send_neurons(const lookup_site &);
+    void        compute_decode(const lookup_site &, ggml_cgraph * split, expert_runtime &);
+    void        compute_prompt(const lookup_site &, ggml_cgraph * split, expert_runtime &);
 
     cache_policy &           policy_;
     absent_experts &         absent_;
@@ -59,11 +61,16 @@ class dispatcher {
     // Of the lookup that is running. The pointers are into its device's host_rows.
     int32_t *            ids_     = nullptr;
     int32_t *            routes_  = nullptr;
-    float *              outputs_ = nullptr; // as `cpu_result`
+    float *              outputs_ = nullptr; // as `cpu_result`, and then the neurons of a divided miss
     std::vector<int32_t> slots_;             // by expert; n_slots for the CPU's
     std::vector<job_row> job_rows_;
+    std::vector<int32_t> divided_rows_;
+    int32_t              n_results_ = 0; // of `job_rows_`, those that are not divided
+    ggml_status          status_    = GGML_STATUS_SUCCESS;
     size_t               cpu_bytes_ = 0, link_bytes_ = 0;
-    side_stream *        beside_       = nullptr; // where its uploads are, unless on the compute stream
+    side_stream *        beside_       = nullptr; // for its uploads, if it has that; its split is then launched in two
+    bool                 is_marked_    = false;   // it has uploads there
+    bool                 is_divisible_ = false;
     bool                 is_started_   = false;   // its job
     bool                 is_contended_ = false;   // its job, by a prefetch
 

@@ -44,39 +44,29 @@ group_banks::group_banks(const cache_policy & policy, size_t group, ggml_backend
     experts_(std::move(experts)),
     prefetches_(n_slots_) {}
 
-size_t group_banks::expert_bytes() const {
-    return std::accumulate(layout_.tensor_bytes.begin(), layout_.tensor_bytes.end(), size_t{ 0 });
-}
-
-void group_banks::upload(int32_t layer, const std::vector<placed> & fills, side_stream * side) const {
-    ggml_backend_t stream = side ? side->backend() : backend_;
+void group_banks::upload(int32_t layer, const std::vector<placed> & fills) const {
     for (size_t matrix = 0; matrix < banks_.size(); ++matrix) {
-        if (side && matrix + 1 == banks_.size()) {
-            side->mark(side_stream::first_matrices);
-        }
-        for_each_run(fills, banks_[matrix], experts_[layer][matrix], [&](const transfer & run) { run.queue_on(stream); });
-    }
-    if (side) {
-        side->mark(side_stream::all_matrices);
+        for_each_run(fills, banks_[matrix], experts_[layer][matrix], [&](const transfer & run) { run.queue_on(backend_); });
     }
 }
 
-// A neuron is a column of the last matrix, and a row of each other. Gate and up may be two halves of one.
-void group_banks::upload_part(int32_t layer, int32_t expert, int32_t n_parts) const {
+void group_banks::upload(int32_t layer, const std::vector<placed> & fills, side_stream & side, int32_t divided, int32_t parts) const {
     const ggml_tensor * down = experts_[layer].back();
     for (size_t matrix = 0; matrix < banks_.size(); ++matrix) {
-        const ggml_tensor * host   = experts_[layer][matrix];
-        const size_t        n_runs = host == down ? down->ne[1] : host->ne[1] / down->ne[0], pitch = host->nb[2] / n_runs;
-        ggml_backend_tensor_set_2d_async(backend_, banks_[matrix], static_cast<const char *>(host->data) + expert * host->nb[2],
-                                         slot_for_parts() * host->nb[2], pitch / layout_.n_parts * n_parts, n_runs, pitch, pitch);
-    }
-}
+        const ggml_tensor * host = experts_[layer][matrix];
+        if (host == down) {
+            side.mark(side_stream::first_matrices);
+        }
+        for_each_run(fills, banks_[matrix], host, [&](const transfer & run) { run.queue_on(side.backend()); });
 
-void group_banks::synchronize(side_stream * side) const {
-    ggml_backend_synchronize(backend_);
-    if (side) {
-        ggml_backend_synchronize(side->backend());
+        // Gate and up may be two halves of one matrix.
+        const size_t each = host->nb[2], half = host == down ? each : down->ne[0] * host->nb[1];
+        const size_t size = !parts ? 0 : host == down ? each : half / neuron_parts * (parts - 1);
+        for (size_t at = 0; size > 0 && at < each; at += half) {
+            transfer{ banks_[matrix], slot_for_parts() * each + at, host, divided * each + at, size }.queue_on(side.backend());
+        }
     }
+    side.mark(side_stream::all_matrices);
 }
 
 side_stream * group_banks::side(int32_t layer, uploader & uploads) const {

@@ -23,14 +23,16 @@ class group_banks {
     group_banks(const cache_policy &, size_t group, ggml_backend_t, std::vector<ggml_tensor *> banks, layer_experts);
 
     ggml_backend_t backend() const { return backend_; }
-    size_t         expert_bytes() const;
+    size_t         expert_bytes() const { return layout_.expert_bytes(); }
+    size_t         divided_bytes(int32_t parts) const { return layout_.divided_bytes(parts); }
     int32_t        n_slots() const { return n_slots_; }
     int32_t        slot_for_parts() const { return n_slots_; }
 
     // Queues the uploads. The device must not be reading those slots.
-    void upload(int32_t layer, const std::vector<placed> &, side_stream * = nullptr) const;
-    void upload_part(int32_t layer, int32_t expert, int32_t n_parts) const;
-    void synchronize(side_stream *) const;
+    void upload(int32_t layer, const std::vector<placed> &) const;
+
+    // The same beside the compute stream, with so many `parts` of a `divided` miss.
+    void upload(int32_t layer, const std::vector<placed> &, side_stream &, int32_t divided = 0, int32_t parts = 0) const;
 
     // Null unless the layer's uploads can run beside the compute stream with no thread of ours.
     side_stream * side(int32_t layer, uploader &) const;

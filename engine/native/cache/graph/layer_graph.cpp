@@ -35,7 +35,7 @@ bool computes_from_banks(const llm_graph_context & g, ggml_backend_t backend, co
 // Otherwise the scheduler would move these steps to the CPU.
 bool merges(const llm_graph_context & g, ggml_backend_t backend) {
     ggml_tensor * row = ggml_new_tensor_1d(g.ctx0, GGML_TYPE_F32, 1), * pick = ggml_new_tensor_1d(g.ctx0, GGML_TYPE_I32, 1);
-    return ggml_backend_supports_op(backend, ggml_concat(g.ctx0, pick, pick, 0)) && ggml_backend_supports_op(backend, ggml_add_id(g.ctx0, row, row, pick));
+    return ggml_backend_supports_op(backend, ggml_concat(g.ctx0, pick, pick, 0)) && ggml_backend_supports_op(backend, ggml_concat(g.ctx0, row, row, 1));
 }
 
 // The same bytes, so that numbers of two types cross the link in one copy.
@@ -69,7 +69,7 @@ void run_on(const llm_graph_context & g, ggml_tensor * node, ggml_backend_t back
 // An upload need not wait for the work before it: on AMD's Vulkan it has a queue of its own. So the CPU's rows go to a
 // leaf, whose memory no earlier node has, as it might a scheduler's copy. A device's layers share one, since each
 // lookup waits for the layer before.
-ggml_tensor * earlier_cpu_result(const llm_graph_context & g, ggml_backend_t device, int64_t width, int64_t n_rows) {
+ggml_tensor * target_for_cpu_rows(const llm_graph_context & g, ggml_backend_t device, int64_t width, int64_t n_rows) {
     for (int i = ggml_graph_n_nodes(g.gf); i-- > 0;) {
         const lookup_site * earlier = site_of(ggml_graph_node(g.gf, i));
         ggml_tensor *       target  = earlier ? earlier->cpu_result : nullptr;
@@ -77,13 +77,9 @@ ggml_tensor * earlier_cpu_result(const llm_graph_context & g, ggml_backend_t dev
             return target;
         }
     }
-    return nullptr;
-}
-
-ggml_tensor * masked(const llm_graph_context & g, const lookup_site & site, ggml_tensor * neurons) {
-    ggml_tensor * mask  = ggml_view_3d(g.ctx0, site.routes, 1, site.n_parts, site.n_rows(), sizeof(float), site.n_parts * sizeof(float), site.mask_at() * sizeof(float));
-    ggml_tensor * parts = ggml_reshape_3d(g.ctx0, neurons, neurons->ne[0] / site.n_parts, site.n_parts, site.n_rows());
-    return ggml_reshape(g.ctx0, ggml_mul(g.ctx0, parts, retyped(mask, GGML_TYPE_F32)), neurons);
+    ggml_tensor * target = ggml_set_name(ggml_new_tensor_2d(g.ctx0, GGML_TYPE_F32, width, n_rows), "moe_cache.cpu_result");
+    ggml_backend_sched_set_tensor_backend(g.sched, target, device);
+    return target;
 }
 
 } // namespace
@@ -134,12 +130,11 @@ llama_moe_cache_lookup dispatcher::build_lookup(const llm_graph_context & g, con
     site.n_tokens   = n_tokens;
     site.n_used     = n_used;
     site.n_cpu_rows = is_split ? max_cpu_rows(policy_.slots(layer).size(), n_rows) : shares ? n_rows : 0;
-    site.n_parts    = is_split || n_tokens > max_divided_batch ? 1 : policy_.layout().groups[policy_.group_of(layer)].n_parts;
     site.is_split   = is_split;
     site.gathers    = is_split && gathers(layer, n_rows);
     site.is_last    = true;
 
-    ggml_tensor * routes = ggml_new_tensor_1d(g.ctx0, GGML_TYPE_I32, site.n_cpu_rows ? site.mask_at() + n_rows * site.n_parts : n_rows);
+    ggml_tensor * routes = ggml_new_tensor_1d(g.ctx0, GGML_TYPE_I32, site.n_cpu_rows ? site.picks_at() + n_rows : n_rows);
     ggml_format_name(routes, "moe_cache.routes-%d", experts.il);
     site.routes = ggml_cont(g.ctx0, routes);
     if (!ggml_backend_supports_op(device, site.routes)) {
@@ -192,7 +187,6 @@ ggml_tensor * dispatcher::build_experts(const llm_graph_context & g, const llama
     if (!site.ffn) {
         return result;
     }
-    site.down->src[1] = masked(g, site, site.down->src[1]);
     ggml_build_forward_expand(g.gf, result);
     ggml_tensor * merged = build_merge(g, site, result);
     g.cb(merged, "ffn_moe_down_merged", lookup.il);
@@ -202,12 +196,8 @@ ggml_tensor * dispatcher::build_experts(const llm_graph_context & g, const llama
 ggml_tensor * dispatcher::build_merge(const llm_graph_context & g, lookup_site & site, ggml_tensor * result) {
     ggml_context * ctx    = g.ctx0;
     ggml_backend_t device = banks_of(site.layer).backend();
-    site.cpu_result       = earlier_cpu_result(g, device, result->ne[0], site.n_cpu_rows + 1);
-    if ((site.sends_zeros = !site.cpu_result)) {
-        site.cpu_result = ggml_set_name(ggml_new_tensor_2d(ctx, GGML_TYPE_F32, result->ne[0], site.n_cpu_rows + 1), "moe_cache.cpu_result");
-        ggml_backend_sched_set_tensor_backend(g.sched, site.cpu_result, device);
-    }
-    site.merge_mark = placeholder(ggml_new_tensor_1d(ctx, GGML_TYPE_F32, 1), &site);
+    site.cpu_result       = target_for_cpu_rows(g, device, result->ne[0], site.n_cpu_rows);
+    site.merge_mark       = placeholder(ggml_new_tensor_1d(ctx, GGML_TYPE_F32, 1), &site);
     ggml_format_name(site.merge_mark, "moe_cache.merge-%d", site.layer);
 
     // This empty node only starts the split that reads the CPU's rows.
@@ -215,11 +205,12 @@ ggml_tensor * dispatcher::build_merge(const llm_graph_context & g, lookup_site &
     run_on(g, start, device);
     ggml_build_forward_expand(g.gf, start);
 
-    ggml_tensor * picks = ggml_view_2d(ctx, site.routes, site.n_used, site.n_tokens, site.n_used * sizeof(int32_t), site.picks_at() * sizeof(int32_t));
-    ggml_tensor * sum   = ggml_add_id(ctx, result, site.cpu_result, picks);
-    run_on(g, sum, device);
-    ggml_build_forward_expand(g.gf, sum);
-    return sum;
+    ggml_tensor * joined = ggml_concat(ctx, ggml_reshape_2d(ctx, result, result->ne[0], site.n_rows()), site.cpu_result, 1);
+    ggml_tensor * picked = ggml_get_rows(ctx, joined, ggml_view_1d(ctx, site.routes, site.n_rows(), site.picks_at() * sizeof(int32_t)));
+    run_on(g, joined, device);
+    run_on(g, picked, device);
+    ggml_build_forward_expand(g.gf, picked);
+    return ggml_reshape(ctx, picked, result);
 }
 
 } // namespace expertd

@@ -7,9 +7,12 @@
 //
 //   device   ... -> router -> ids
 //   host     fetches the ids and the input, plans, and uploads each row's route and the missing experts
-//   device   every row, from the banks; a mask zeroes the neurons that are the CPU's, which so may read any slot
-//   CPU      meanwhile those neurons, as one job outside the graph; nothing at all, not even a copy, if it has none
-//   device   adds the CPU's rows to its own -> ...
+//   device   every row, from the banks; those of the CPU read any slot, and are dropped
+//   CPU      meanwhile its own rows, as one job outside the graph; nothing at all, not even a copy, if it has none
+//   device   picks each row from one result or the other -> ...
+//
+// Of a divided miss the CPU computes only some neurons, which are written over the device's before its last product.
+// That cuts no row of any matrix: the CPU would read the gaps too.
 //
 // layer_graph.cpp builds it, and dispatch.cpp runs it from the scheduler's callbacks.
 namespace expertd {
@@ -26,24 +29,21 @@ struct lookup_site {
     int32_t      n_tokens;
     int32_t      n_used;
     int32_t      n_cpu_rows;  // that the CPU's part has room for; 0 where it has none
-    int32_t      n_parts;     // of an expert's neurons, each with a number in the mask
     bool         is_split;    // a prompt's batch, which the policy does not see
     bool         gathers;     // it reads only the first slots, one for each expert of a layer
     bool         more_passes; // the graph reads these experts again
     bool         is_last;     // of the graph's lookups
-    bool         sends_zeros; // no earlier lookup has put them in `cpu_result`
 
     ggml_tensor * fetched;    // the ids, and then the experts' input if the CPU has a part
-    ggml_tensor * routes;     // each row's slot; its row of `cpu_result`, from `picks_at`; its mask, from `mask_at`
+    ggml_tensor * routes;     // each row's slot, and from `picks_at` on its row in the two results joined
     ggml_tensor * down;       // the device's last product
-    ggml_tensor * cpu_result; // on the device: a row of zeros, and then the CPU's rows
+    ggml_tensor * cpu_result; // on the device
     ggml_tensor * merge_mark; // a host weight, to the scheduler, which asks for it when `cpu_result` is due
 
     std::optional<expert_ffn> ffn; // empty where the CPU has no part, so that all misses are uploaded
 
     int32_t n_rows() const { return n_tokens * n_used; }
     int32_t picks_at() const { return GGML_PAD(n_rows(), 64); } // Vulkan reads row numbers only from aligned memory
-    int32_t mask_at() const { return 2 * picks_at(); }
 };
 
 } // namespace expertd

@@ -24,23 +24,17 @@ struct cold_rows {
 
     const char * data;
     size_t       row_bytes;
-    size_t       pitch; // from one row to the next; more than `row_bytes` where only some columns are read
     int64_t      count;
-    size_t       ahead = pitch == row_bytes ? LOOKAHEAD : (LOOKAHEAD / row_bytes + 1) * pitch; // never into a gap
 
-    const char * row(int64_t i) const { return data + i * pitch; }
+    const char * row(int64_t i) const { return data + i * row_bytes; }
 
     // A line of each page, to have all their addresses translated at once. It puts the processor's own prefetching off.
-    void prefetch_pages() const { prefetch(data, count * pitch, 4096); }
+    void prefetch_pages() const { prefetch(data, count * row_bytes, 4096); }
 
-    void prefetch_start() const {
-        for (int64_t i = 0; i < count && i * row_bytes < LOOKAHEAD; ++i) {
-            prefetch(row(i), std::min(row_bytes, LOOKAHEAD - i * row_bytes));
-        }
-    }
+    void prefetch_start() const { prefetch(data, std::min(LOOKAHEAD, count * row_bytes)); }
 
     // How far beyond what it reads of row `i` a loop should prefetch. The rows after these are another thread's.
-    size_t lookahead(int64_t i) const { return std::min(ahead, (count - 1 - i) * pitch); }
+    size_t lookahead(int64_t i) const { return std::min(LOOKAHEAD, (count - 1 - i) * row_bytes); }
 };
 
 // Scratch memory that starts on a cache line.

@@ -54,9 +54,9 @@ void general_matmul::set_input(const float * const * rows, int64_t n_rows) {
     }
 }
 
-void general_matmul::multiply(const void * weights, size_t pitch, int64_t n_out, float * out, int64_t out_stride) {
+void general_matmul::multiply(const void * weights, int64_t n_out, float * out, int64_t out_stride) {
     constexpr size_t NEAR = 24 << 10; // bytes that stay in the first cache
-    const cold_rows  rows = rows_at(weights, pitch, n_out);
+    const cold_rows  rows = rows_at(weights, n_out);
     if (multiply_tiles(rows, out, out_stride)) {
         return;
     }
@@ -75,7 +75,7 @@ void general_matmul::multiply(const void * weights, size_t pitch, int64_t n_out,
 bool general_matmul::multiply_tiles(const cold_rows & weights, float * out, int64_t out_stride) {
     static const auto scratch_bytes = EXPERTD_CPU_FUNCTION(ggml_tiled_wdata_size);
     static const auto compute       = EXPERTD_CPU_FUNCTION(ggml_compute_forward_mul_mat_id_tiled);
-    if (n_rows_ == 1 || weights.pitch != row_bytes_) {
+    if (n_rows_ == 1) {
         return false;
     }
     ggml_tensor expert = matrix(type_, width_, weights.count, row_bytes_, weights.data);

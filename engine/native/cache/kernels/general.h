@@ -14,13 +14,13 @@ class general_matmul : public matmul {
     general_matmul(ggml_type, int64_t width);
 
     void set_input(const float * const * rows, int64_t n_rows) override;
-    void multiply(const void * weights, size_t pitch, int64_t n_out, float * out, int64_t out_stride) override;
+    void multiply(const void * weights, int64_t n_out, float * out, int64_t out_stride) override;
 
   protected:
     // As ggml quantizes it for this type of weights.
     const char * input(int64_t row) const { return input_.data() + row * input_bytes_; }
 
-    cold_rows rows_at(const void * weights, size_t pitch, int64_t n_out) const { return { static_cast<const char *>(weights), row_bytes_, pitch, n_out }; }
+    cold_rows rows_at(const void * weights, int64_t n_out) const { return { static_cast<const char *>(weights), row_bytes_, n_out }; }
 
     const int64_t width_;
     int64_t       n_rows_ = 0;

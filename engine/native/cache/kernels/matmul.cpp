@@ -23,9 +23,9 @@ class kernel_matmul final : public general_matmul {
         }
     }
 
-    void multiply(const void * weights, size_t pitch, int64_t n_out, float * out, int64_t out_stride) override {
+    void multiply(const void * weights, int64_t n_out, float * out, int64_t out_stride) override {
         constexpr int64_t AT_ONCE = 64; // inputs, which stay in the second cache
-        const cold_rows   rows    = rows_at(weights, pitch, n_out);
+        const cold_rows   rows    = rows_at(weights, n_out);
         rows.prefetch_pages();
         rows.prefetch_start();
         for (int64_t row = 0; n_out > 0 && row < n_rows_; row += AT_ONCE) {

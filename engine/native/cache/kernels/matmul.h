@@ -25,11 +25,11 @@ class matmul {
     // Quantizes and keeps `n_rows` inputs of `width` numbers, for every `multiply` until the next call.
     virtual void set_input(const float * const * rows, int64_t n_rows) = 0;
 
-    // out[row * out_stride + i] = input[row] . weights[i], for `n_out` rows of weights, `pitch` bytes apart.
+    // out[row * out_stride + i] = input[row] . weights[i], for `n_out` consecutive rows of weights.
     // A result does not depend on how a matrix is cut into calls, as long as the cuts are multiples of 32 rows.
     // From eight inputs on, ggml's tiles are at their full speed only for multiples of 64.
     // It reads no byte outside those weights, but may prefetch.
-    virtual void multiply(const void * weights, size_t pitch, int64_t n_out, float * out, int64_t out_stride) = 0;
+    virtual void multiply(const void * weights, int64_t n_out, float * out, int64_t out_stride) = 0;
 };
 
 } // namespace expertd

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <numeric>
 #include <vector>
 
 #include "../../counter_fields.h" // max_cached_batch
@@ -10,6 +11,7 @@
 namespace expertd {
 
 constexpr int32_t max_divided_batch = 8; // a larger one has so many misses that whole ones balance the two sides
+constexpr int32_t neuron_parts      = 8;
 
 struct group_layout {
     int32_t               device;
@@ -21,7 +23,13 @@ struct group_layout {
     uint64_t              device_host_bytes;
     uint64_t              alignment;
     std::vector<uint64_t> tensor_bytes;
-    int32_t               n_parts = 1;
+
+    uint64_t expert_bytes() const { return std::accumulate(tensor_bytes.begin(), tensor_bytes.end(), uint64_t{ 0 }); }
+
+    // The link's first part of a divided miss is its last matrix. Each further one is some of the neurons of the others.
+    uint64_t divided_bytes(int32_t parts) const {
+        return parts ? tensor_bytes.back() + (expert_bytes() - tensor_bytes.back()) / neuron_parts * (parts - 1) : 0;
+    }
 };
 
 struct cache_layout {
@@ -37,7 +45,7 @@ struct cache_layout {
 // A lookup as it is logged. Its ids follow, as u16.
 struct lookup_header {
     // The high byte of a split batch's flags is its upload cost.
-    static constexpr uint16_t no_cpu_part = 1, more_passes = 2, split = 4, blocking = 8;
+    static constexpr uint16_t no_cpu_part = 1, more_passes = 2, split = 4, blocking = 8, divisible = 16;
 
     uint16_t layer;
     uint16_t n_tokens;

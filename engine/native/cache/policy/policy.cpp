@@ -22,7 +22,6 @@ void check(const group_layout & group) {
     require(group.n_expert > 0 && group.n_expert <= max_experts && !group.layers.empty());
     require(group.split >= 0 && group.split_sum > 0 && group.split / group.split_sum <= 1);
     require(group.host_bytes <= group.device_host_bytes && group.device_host_bytes > 0);
-    require(group.n_parts > 0 && group.n_parts <= 64);
     require(group.alignment > 0 && group.alignment < max_bytes);
     require(!group.tensor_bytes.empty() && group.tensor_bytes.size() <= 8);
     for (const uint64_t bytes : group.tensor_bytes) {

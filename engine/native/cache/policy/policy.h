@@ -46,6 +46,7 @@ struct lookup {
     const int32_t * ids;      // [n_tokens][n_used]
     bool            cpu_part; // the graph can compute misses on the CPU
     bool            more_passes = false; // this step will read the layer again, so its clock stands still
+    bool            divisible   = false; // the graph can divide a miss
 };
 
 struct placed {
@@ -59,7 +60,7 @@ struct decision {
     std::vector<int32_t> cpu;     // experts
     bool                 filling; // the group had empty slots
     std::vector<placed>  later;   // of the CPU's, those that also get a slot, which counts from the next lookup on
-    int32_t              device_parts = 0; // of the last of the CPU's, so many of the group's `n_parts` go over the link
+    int32_t              device_parts = 0; // so many of the last of the CPU's go over the link; see group_layout::divided_bytes
 };
 
 // The slots of one group, as a policy is given them.

@@ -39,7 +39,7 @@ outcome through_cache(cache_policy & policy, const lookup_header & head, const s
     const bool cpu_part = policy.settings().has_cpu_part() && !policy.layout().offloads(head.n_tokens) &&
                           !(head.flags & lookup_header::no_cpu_part);
     const decision & d = policy.plan({ head.layer, head.n_tokens, head.n_ids / head.n_tokens, ids.data(), cpu_part,
-                                       bool(head.flags & lookup_header::more_passes) });
+                                       bool(head.flags & lookup_header::more_passes), cpu_part && head.flags & lookup_header::divisible });
     return { head.layer, head.n_tokens, head.n_ids, uint16_t(d.hits), uint16_t(d.uploads.size()),
              uint16_t(d.cpu.size()), cpu_part ? path::shared : path::cached, d.filling, 0, uint16_t(d.later.size()), uint16_t(d.device_parts) };
 }

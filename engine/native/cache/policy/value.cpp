@@ -11,22 +11,36 @@ namespace {
 
 constexpr int32_t none = -1;
 
-// A layer's time, in the CPU's time for one expert, by how many of its misses go over the link.
+// A layer's time, in the CPU's time for one expert. The device computes the CPU's rows too, and drops them.
 struct layer_time {
-    const value_terms & terms;
-    size_t              n_misses, n_experts;
+    const value_terms &  terms;
+    const group_layout & layout;
+    size_t               n_misses, n_experts;
+    bool                 divides;
 
-    float with(float uploads) const {
-        // The device computes the CPU's rows too, and drops them.
+    float with(size_t uploads) const {
+        if (divides) {
+            return with(uploads, best_parts(uploads));
+        }
         const float device = terms.upload_cost * uploads + terms.device_cost * n_experts, cpu = n_misses - uploads;
         return device + cpu - terms.overlap * std::min(device, cpu);
     }
 
-    // The uploads with which both sides end together, in whole parts. Below 0 where the device is the slower with none.
-    float balance(int32_t n_parts) const {
-        constexpr float sliver = 0.125f; // of an expert: for less, the CPU would mostly be starting and ending its job
-        const float     exact  = (n_misses - terms.device_cost * n_experts) / (1 + terms.upload_cost);
-        return std::ceil(exact) - exact < sliver ? std::ceil(exact) : std::round(exact * n_parts) / n_parts;
+    // The first products run beside the upload of the last matrices. The last product waits for a divided miss's neurons.
+    float with(size_t uploads, int32_t parts) const {
+        const float down = float(layout.tensor_bytes.back()) / layout.expert_bytes(), products = terms.device_cost * n_experts;
+        const float sent = uploads + float(layout.divided_bytes(parts)) / layout.expert_bytes(), cpu = n_misses - sent;
+        const float link = terms.upload_cost * sent, first_links = link - terms.upload_cost * down * (uploads + (parts > 0));
+        const float ready = std::max(link, first_links + (1 - down) * products);
+        return parts ? std::max(ready, cpu) + down * products : std::max(ready + down * products, cpu);
+    }
+
+    int32_t best_parts(size_t uploads) const {
+        int32_t best = 0;
+        for (int32_t parts = 1; divides && uploads < n_misses && parts < neuron_parts; ++parts) {
+            best = with(uploads, parts) < with(uploads, best) ? parts : best;
+        }
+        return best;
     }
 };
 
@@ -56,18 +70,15 @@ class value_policy final : public group_policy {
         out.hits = selected_.experts().size() - misses_.size();
 
         zero_slots_.release_all();
-        const layer_time time{ settings.terms, misses_.size(), selected_.experts().size() };
-        const int32_t    n_parts = group_.layout.n_parts;
-        const bool       divides = settings.terms.divides && asked.cpu_part && asked.n_tokens <= max_divided_batch && n_parts > 1;
-        const float      balance = divides ? time.balance(n_parts) : 0;
+        const layer_time time{ settings.terms, group_.layout, misses_.size(), selected_.experts().size(), settings.terms.divides && asked.divisible };
         for (const int32_t expert : misses_) {
             // What one more upload adds. Below 0 where it is the cheaper way, or hides behind the CPU's work.
-            const float sent  = out.uploads.size();
-            const float extra = time.with(sent + 1) - time.with(std::max(sent, balance));
+            const float extra = time.with(out.uploads.size() + 1) - time.with(out.uploads.size());
             const bool  full  = n_filled_ == group_.n_slots;
             const float aside = settings.terms.admission_cost;
-            const bool  later = full && asked.cpu_part && sent + 1 > balance && aside > 0 && aside < extra;
-            const bool  pays  = !full || !asked.cpu_part || sent + 1 <= balance || pays_back(asked.layer, expert, settings.terms, later ? aside : extra);
+            const bool  later = full && asked.cpu_part && aside > 0 && aside < extra;
+            const bool  pays  = !full || !asked.cpu_part || (time.divides && extra < 0) ||
+                               pays_back(asked.layer, expert, settings.terms, later ? aside : extra);
             int32_t &   slot  = group_.of[asked.layer][expert];
             if ((!pays || later) && zero_slots_.take(selected_.tokens_of(expert))) {
                 out.cpu.push_back(expert);
@@ -80,7 +91,7 @@ class value_policy final : public group_policy {
                 out.uploads.push_back({ expert, slot });
             }
         }
-        out.device_parts = out.cpu.empty() ? 0 : std::clamp<int32_t>(std::lround((balance - out.uploads.size()) * n_parts), 0, n_parts - 1);
+        out.device_parts = time.best_parts(out.uploads.size());
         std::sort(out.uploads.begin(), out.uploads.end(), [](placed a, placed b) { return a.expert < b.expert; });
 
         layers_[asked.layer].stale = true;

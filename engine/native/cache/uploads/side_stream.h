@@ -9,13 +9,15 @@ namespace expertd {
 // A second stream of a device, for pinned uploads that its kernels wait for only where they read them. It needs no thread.
 class side_stream final : public carrier {
   public:
-    enum point { first_matrices, all_matrices };
+    enum point { first_matrices, all_matrices, prefetched };
 
-    explicit side_stream(ggml_backend_dev_t device) :
-        stream_(ggml_backend_dev_init(device, nullptr)),
-        events_{ ggml_backend_event_ptr(ggml_backend_event_new(device)), ggml_backend_event_ptr(ggml_backend_event_new(device)) } {}
+    explicit side_stream(ggml_backend_dev_t device) : stream_(ggml_backend_dev_init(device, nullptr)) {
+        for (ggml_backend_event_ptr & event : events_) {
+            event.reset(ggml_backend_event_new(device));
+        }
+    }
 
-    bool           works() const { return stream_ && events_[0] && events_[1]; }
+    bool           works() const { return stream_ && events_.back(); }
     ggml_backend_t backend() const { return stream_.get(); }
 
     void mark(point reached) { ggml_backend_event_record(events_[reached].get(), backend()); }
@@ -25,7 +27,7 @@ class side_stream final : public carrier {
 
     ticket trickle(const transfer & piece) override {
         piece.queue_on(backend());
-        mark(all_matrices); // Vulkan submits nothing before
+        mark(prefetched); // Vulkan submits nothing before
         return ++queued_;
     }
 
@@ -38,7 +40,7 @@ class side_stream final : public carrier {
 
   private:
     ggml_backend_ptr                      stream_;
-    std::array<ggml_backend_event_ptr, 2> events_;
+    std::array<ggml_backend_event_ptr, 3> events_;
     ticket                                queued_ = 0, landed_ = 0;
 };
 

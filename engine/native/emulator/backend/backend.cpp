@@ -61,27 +61,6 @@ void upload(ggml_backend_t backend, ggml_tensor * tensor, const void * data, siz
     }
 }
 
-// Rows with gaps between them. No card has timed this, so each row is taken to waste one of the link's largest reads.
-void upload_rows(ggml_backend_t backend, ggml_tensor * tensor, const void * data, size_t offset, size_t size, size_t n_rows,
-                 size_t target_pitch, size_t source_pitch) {
-    constexpr size_t WASTED_BYTES = 256;
-    Backend & self = Backend::of(backend);
-    for (size_t row = 0; has_values(tensor) && row < n_rows; row++) {
-        Copy copy{static_cast<char *>(tensor->data) + offset + row * target_pitch, static_cast<const char *>(data) + row * source_pitch, size};
-        if (settings().has_upload_queue) {
-            std::memcpy(copy.target, copy.source, size);
-        } else {
-            self.stream->submit_upload(copy, [](Time ready) { return ready; });
-        }
-    }
-    const size_t bytes = n_rows * (size + WASTED_BYTES);
-    const Duration time = std::max(link_time(data, bytes), transfer_time(bytes, settings().ram_gibs));
-    self.stream->submit_upload({}, [&device = self.device, time, bytes](Time ready) { return device.uploads.book(ready, time, bytes); });
-    if (!is_pinned(data)) {
-        self.stream->synchronize();
-    }
-}
-
 void download(ggml_backend_t backend, const ggml_tensor * tensor, void * data, size_t offset, size_t size) {
     Backend & self = Backend::of(backend);
     const Copy copy{data, static_cast<const char *>(tensor->data) + offset, has_values(tensor) ? size : 0};
@@ -199,7 +178,6 @@ ggml_backend_t new_backend(ggml_backend_dev_t dev, const char *) {
     iface.get_name = [](ggml_backend_t backend) { return Device::of(backend->device).name.c_str(); };
     iface.free = free_backend;
     iface.set_tensor_async = upload;
-    iface.set_tensor_2d_async = upload_rows;
     iface.get_tensor_async = download;
     iface.cpy_tensor_async = copy_between;
     iface.synchronize = [](ggml_backend_t backend) { Backend::of(backend).stream->synchronize(); };

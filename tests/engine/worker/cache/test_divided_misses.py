@@ -1,4 +1,4 @@
-"""A miss whose neurons the CPU and the link share, on the emulated GPU, where a stale one would show."""
+"""A miss that the CPU and the link share, on the emulated GPU, where a stale neuron would show."""
 
 import asyncio
 

@@ -23,17 +23,19 @@ from expertd.engine.worker.cache.timers import (
 )
 from tests.engine.engines import F32_ATTENTION, TOLERANCE, finish, running, set_cache, submit, text
 
+DIVISIBLE = 16  # a lookup's flag
 
-def start(slots, n_used=1, n_parts=1, **terms):
+
+def start(slots, n_used=1, **terms):
     """Two layers of 16 experts, 1 MiB each. A bank also holds a spare."""
-    group = Group(0, 16, (0, 1), 1, 1, 32 * MIB, 32 * MIB, 1, (MIB,), n_parts)
+    group = Group(0, 16, (0, 1), 1, 1, 32 * MIB, 32 * MIB, 1, (MIB // 4, MIB // 4, MIB // 2))
     settings = CacheSettings(slots + 1, 0, VALUE, ValueTerms(**terms))
     return CacheCheckpoint(Layout(2, n_used, (group,)), settings, b"")
 
 
-def step(*tokens, layer=0):
+def step(*tokens, layer=0, flags=0):
     ids = [expert for token in tokens for expert in token]
-    lookups = LOOKUP.pack(layer, len(tokens), len(ids), 0) + struct.pack(f"<{len(ids)}H", *ids)
+    lookups = LOOKUP.pack(layer, len(tokens), len(ids), flags) + struct.pack(f"<{len(ids)}H", *ids)
     return Step("decode", len(tokens), len(tokens), 0, 0.0, CacheStats(), lookups)
 
 
@@ -77,18 +79,21 @@ def test_the_cpu_takes_the_misses_that_hide_behind_the_devices_work(device_cost,
 
 @pytest.mark.parametrize(
     ("misses", "upload_cost", "split"),
-    [(1, 1, (0, 4)), (1, 3, (0, 2)), (3, 1, (1, 4)), (4, 3, (1, 0)), (1, 0.01, (1, 0)), (1, 100, (0, 0))],
+    [(1, 1, (0, 1)), (1, 0.6, (0, 3)), (3, 1, (1, 1)), (4, 3, (1, 0)), (1, 0.01, (1, 0)), (1, 100, (0, 0))],
 )
-def test_the_link_takes_the_whole_misses_and_the_eighths_that_balance_it(misses, upload_cost, split):
+def test_the_link_takes_the_whole_misses_and_the_parts_that_balance_it(misses, upload_cost, split):
+    """The first part is the last matrix, which is half of an expert here. Each other is a sixteenth."""
     warm = [step([0, 1, 2, 3]), step([4, 5, 6, 7], layer=1)] * 9
-    cold = start(8, n_used=4, n_parts=8, upload_cost=upload_cost, overlap=1, divides=True)
-    last = replay(cold, [*warm, step([*range(4 - misses), *range(8, 8 + misses)])]).outcomes[-1]
+    cold = start(8, n_used=4, upload_cost=upload_cost, overlap=1, divides=True)
+    chosen = [*range(4 - misses), *range(8, 8 + misses)]
+    last = replay(cold, [*warm, step(chosen, flags=DIVISIBLE)]).outcomes[-1]
     assert (last["uploads"], last["device_parts"]) == split
+    assert not replay(cold, [*warm, step(chosen)]).outcomes[-1]["device_parts"]
 
 
 tokens = st.lists(st.integers(0, 15), min_size=2, max_size=2, unique=True)
 steps = st.builds(
-    lambda batch, layer: step(*batch, layer=layer),
+    lambda batch, layer: step(*batch, layer=layer, flags=DIVISIBLE),
     st.lists(tokens, min_size=1, max_size=3),
     st.integers(0, 1),
 )
@@ -99,7 +104,6 @@ def test_a_snapshot_carries_on_exactly_where_it_was_taken(steps, data, policy):
     cold = start(
         8,
         n_used=2,
-        n_parts=4,
         divides=data.draw(st.booleans()),
         upload_cost=1.5,
         overlap=0.5,
@@ -158,13 +162,13 @@ def test_an_admission_costs_what_it_delays_and_is_tried_again_later():
 def test_no_miss_is_divided_where_the_link_only_takes_the_cpus_time(lost_seconds, waits, divides):
     """The CPU takes a second for a GiB, and loses some more for each GiB that is uploaded beside it."""
     timer = ContentionTimer(CacheStats(), Totals(), ValueTerms(divides=True), None)
-    for n in range(1, 21):
+    for n in range(1, 5):
         beside_ns = int(n * (1 + lost_seconds) * 10**9)
         totals = Totals(overlapped_bytes=n * GIB, overlapped_ns=beside_ns, overlapping_bytes=n * GIB)
         totals = totals._replace(divided_wait_ns=n * waits * 10**9)
         timer.read(stats := CacheStats(share_bytes=2 * n * GIB, share_ns=n * 10**9 + beside_ns), totals)
     assert timer.divides == divides
-    for _ in range(20):
+    for _ in range(50):
         timer.read(stats, totals)
     assert timer.divides  # to be timed again
 
