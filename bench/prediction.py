@@ -33,8 +33,8 @@ def converse(client: Client) -> tuple[float, float]:
     return generated / (prefill + decode), generated / decode
 
 
-def tune(server: Server, **fields: object) -> Report:
-    if (job := server.tune(apply=False, **fields))["status"] != "succeeded":
+def tune(server: Server) -> Report:
+    if (job := server.tune(apply=False))["status"] != "succeeded":
         raise RuntimeError(f"the job did not succeed: {job['error']}")
     return Report.from_json(job["report"])
 

@@ -23,7 +23,6 @@ def make_layout(n_layer: int, n_expert: int, n_used: int, tensor_bytes: int) -> 
 
 
 SMALL = make_layout(8, 64, 4, 4 << 20)  # 6 GiB
-GPT_OSS_120B = make_layout(36, 128, 4, 4_406_400)
 
 
 class Router:
