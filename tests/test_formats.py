@@ -11,7 +11,6 @@ import gguf
 import numpy as np
 import pytest
 
-from bench.harness.simulation import Machine, Router, Simulation
 from expertd.engine.models.digests import Digest, digest_of, stamp_of
 from expertd.engine.models.files import resolve
 from expertd.engine.protocol.config import VALUE, CacheSettings
@@ -33,6 +32,7 @@ from expertd.tuning.jobs.store import Key, Store
 from expertd.tuning.reports.report import AnalysisRequest, NeedsProbes, Report
 from expertd.tuning.routing_log.trace import find_segments, read_trace
 from expertd.tuning.routing_log.writer import RoutingLog, digest_flags
+from tests.tuning.simulation import Machine, Router, Simulation
 
 FINGERPRINT = "92dab58f32679792"  # of the tiny model that they were written for
 

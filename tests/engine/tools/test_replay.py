@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 from bench.harness.oracle import load_script
 from bench.harness.servers import expertd
-from bench.harness.simulation import SMALL, Machine, Router, Simulation
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.config import MIB, CacheSettings, EngineConfig
 from expertd.engine.protocol.errors import UserError
@@ -27,6 +26,7 @@ from expertd.tuning.routing_log.trace import convert, read_trace
 from expertd.tuning.routing_log.writer import RoutingLog
 from tests.engine.engines import finish, set_cache, text
 from tests.tools import paused
+from tests.tuning.simulation import SMALL, Machine, Router, Simulation
 
 TRACES = Path(__file__).resolve().parents[4] / "shared" / "traces"
 GRANITE = "granite-384mib-share0.95"

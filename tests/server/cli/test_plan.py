@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 
-from bench.harness.simulation import SMALL, Machine, Router, Simulation
 from expertd.engine.models import files
 from expertd.engine.protocol.config import CacheSettings
 from expertd.engine.protocol.errors import UserError
@@ -14,6 +13,7 @@ from expertd.server.cli.program import parse
 from expertd.server.cli.traces import find_trace
 from expertd.tuning.analysis.plan import make_plan
 from expertd.tuning.routing_log.trace import read_trace
+from tests.tuning.simulation import SMALL, Machine, Router, Simulation
 
 
 @pytest.fixture(scope="module")

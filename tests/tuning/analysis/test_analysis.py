@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bench.harness.simulation import FINGERPRINT, SMALL, Machine, Router, Simulation
 from expertd.engine.protocol.config import GIB, CacheSettings
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.tools.replay import OUTCOME, Route
@@ -23,6 +22,7 @@ from expertd.tuning.reports.figures import Prediction
 from expertd.tuning.reports.report import AnalysisRequest, NeedsProbes, Report
 from expertd.tuning.reports.summary import looks_busy
 from expertd.tuning.routing_log.writer import RoutingLog
+from tests.tuning.simulation import FINGERPRINT, SMALL, Machine, Router, Simulation
 
 SIZE = 1536  # a quarter of the experts
 SHARE_0, HALF, HIGH = (CacheSettings(SIZE, share) for share in (0.0, 0.5, 0.9))

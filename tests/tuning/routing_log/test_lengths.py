@@ -1,9 +1,9 @@
-from bench.harness.simulation import SMALL
 from expertd.engine.protocol.config import MIB, CacheSettings, Lengths
 from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
 from expertd.tuning.routing_log.lengths import logged_lengths
 from expertd.tuning.routing_log.writer import RoutingLog
+from tests.tuning.simulation import SMALL
 
 
 def logged(folder, *steps):

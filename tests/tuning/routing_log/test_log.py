@@ -11,7 +11,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.harness.simulation import SMALL, Machine, Router, Simulation
 from expertd.engine.protocol.config import CacheSettings
 from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.errors import UserError
@@ -21,6 +20,7 @@ from expertd.tuning.routing_log import segment
 from expertd.tuning.routing_log import writer as log_module
 from expertd.tuning.routing_log.trace import read_trace
 from expertd.tuning.routing_log.writer import RoutingLog
+from tests.tuning.simulation import SMALL, Machine, Router, Simulation
 
 HEADER = segment.encode_header(segment.SegmentHeader("model"))
 
