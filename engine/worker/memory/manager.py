@@ -15,6 +15,7 @@ from expertd.engine.worker.memory.applier import Applier
 from expertd.engine.worker.memory.gathering import Gathering
 from expertd.engine.worker.memory.workspace import Workspace, each
 
+STEPS_BETWEEN_LOOKS = 16  # at whether memory should go back: a look is a fifth of the time between two steps
 MASK_ELEMENTS = 1 << 30  # of a chunk's attention mask, whose bytes some kernels count in 31 bits
 HOST_BUFFER_PART = 1 / 32  # of the spare RAM, at most, stays pinned for the inputs of large chunks
 
@@ -79,11 +80,14 @@ class MemoryManager:
 
     def _choose(self, cells: int, request: MemoryRequest, keeps: float) -> Sizes:
         applier, held = self.applier, self.applier.sizes
-        divide = partial(applier.budget.divide, size=self._cache.settings.size_mib * MIB)
-        lending = Lending(applier.least, self._most, self._placement.kv_step, self._costs(), divide)
         if not request.stages:
             self._refused = False
             self._steps += bool(request.sequences)
+            if request.sequences and cells <= held.cells and self._steps % STEPS_BETWEEN_LOOKS != 1:
+                return held
+        divide = partial(applier.budget.divide, size=self._cache.settings.size_mib * MIB)
+        lending = Lending(applier.least, self._most, self._placement.kv_step, self._costs(), divide)
+        if not request.stages:
             return lending.for_replies(held, cells, self._steps)
         if lending.may_borrow(max(request.stages)):
             self._steps = 0

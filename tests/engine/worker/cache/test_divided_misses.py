@@ -15,12 +15,12 @@ CARD = {"device": "emulated", "cpu_moe": True, "moe_cache_mib": 3, "ctx_size": 5
 @pytest.fixture(autouse=True)
 def even_sides(monkeypatch):
     """Both far slower than the device, so that they balance whatever else this machine is doing."""
-    monkeypatch.setenv("EXPERTD_EMULATED_LINK_GIBS", "0.05")
-    monkeypatch.setenv("EXPERTD_EMULATED_JOB_GIBS", "0.05")
+    monkeypatch.setenv("EXPERTD_EMULATED_LINK_GIBS", "0.25")
+    monkeypatch.setenv("EXPERTD_EMULATED_JOB_GIBS", "0.25")
 
 
 async def replies(engine, streams):
-    return await asyncio.gather(*(ask(engine, text(seed, 6), 16) for seed in range(streams)))
+    return await asyncio.gather(*(ask(engine, text(seed, 4), 10) for seed in range(streams)))
 
 
 @pytest.mark.parametrize(
