@@ -6,17 +6,14 @@ With a MODEL it runs on a device. Without one it runs in simulated timing, and c
 import argparse
 import shlex
 import sys
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
-
 from bench.harness.report import print_columns, print_row
 from bench.harness.rig import find_rig
-from bench.harness.servers import Server, serve, wait_until
+from bench.harness.servers import serve, wait_until
 from bench.machines import find_machine
 from bench.models.shapes import SHAPES
 from bench.turns.timing_mode import LABEL, Clock, generated_trace, hollow_model, simulate
@@ -47,12 +44,6 @@ class Times(NamedTuple):
     pinning: str  # in the log's words
 
 
-def engines(server: Server) -> Iterator[psutil.Process]:
-    for child in psutil.Process(server.process.pid).children():
-        if child.is_running() and "expertd.engine.worker" in child.cmdline():
-            yield child
-
-
 def time_way(model: Path, flags: list[object], env: dict[str, str], setting: Setting, tokens: int) -> Times:
     with setting as (variables, clock):
         began = clock.read().seconds
@@ -61,9 +52,9 @@ def time_way(model: Path, flags: list[object], env: dict[str, str], setting: Set
             client = Client(server, clock, simulated=bool(variables))
             decode = client.complete(PROMPTS[0], tokens).decode.seconds
             # A driver's own pinned memory is not always counted.
-            private = sum(each.anonymous for engine in engines(server) for each in engine.memory_maps())
+            private = sum(each.anonymous for engine in server.engines() for each in engine.memory_maps())
             wait_until(lambda: server.http.get("/health").json()["status"] == "sleeping")
-            wait_until(lambda: not any(engines(server)))
+            wait_until(lambda: not any(server.engines()))
             began = clock.read().seconds
             client.complete("Hello", 1)
             wake = clock.read().seconds - began

@@ -90,7 +90,7 @@ def _speeds(change: dict[str, Any]) -> str:
 
 
 def _kill(server: Server) -> None:
-    next(each for each in server.processes() if "expertd.engine.worker" in each.cmdline()).kill()
+    next(server.engines()).kill()
     wait_until(lambda: "restarting it" in server.log())
 
 

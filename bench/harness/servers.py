@@ -80,6 +80,12 @@ class Server:
         """The front end comes first."""
         return [front := psutil.Process(self.process.pid), *front.children(recursive=True)]
 
+    def engines(self) -> Iterator[psutil.Process]:
+        for each in self.processes():
+            with suppress(psutil.NoSuchProcess):  # it is on its way out
+                if "expertd.engine.worker" in each.cmdline():
+                    yield each
+
     def cpu_seconds(self) -> float:
         return sum(sum(each.cpu_times()[:2]) for each in self.processes())
 

@@ -36,3 +36,4 @@ def test_a_slow_load_shows_on_the_terminal_in_the_log_and_on_the_status_page(syn
     assert re.search(rf"\[#+ +\] {under_way}[^\n]*\033\[K\r", printed)
     assert re.search(r"INFO .*Pinning the experts: 0\.01 GiB in [\d.]+ s", log.read_text())
     assert "\033" not in log.read_text()
+    assert (tmp_path / "speeds.json").exists()  # so the next load is shorter

@@ -11,7 +11,7 @@ from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system.progress import Report, Tracker
 
-THREADS = 16  # they mostly wait, and a disk is fastest with many requests at once
+THREADS = 8  # they mostly wait, and a disk is fastest with several requests at once
 PIECE_BYTES = 32 * MIB
 _TABLE = "per_layer_token_embd.weight"  # llama.cpp leaves a large one on disk
 
