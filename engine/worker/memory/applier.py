@@ -78,19 +78,20 @@ class Applier:
             workspace.release()
 
     def change(self, settings: CacheSettings) -> None:
-        """To a size that fits with nothing lent. Raises NativeError, and then the old one is in force."""
+        """It gets what there is room for. Raises NativeError, and then the old one is in force."""
         before, sizes = self._cache.settings, self.at_rest(self.sizes)
-        if before.room_mib is not None:
-            settings = self._beside(
-                sizes, settings, self.budget.divide(sizes, size=settings.size_mib * MIB).room
-            )
+        room = self.budget.divide(sizes, size=settings.size_mib * MIB).room
+        grows = settings.size_mib > before.size_mib
+        fits = settings.size_mib <= whole_mib(self.budget.divide(self.least).cache)
+        if before.room_mib is not None or (grows and not fits):
+            settings = self._beside(sizes, settings, room)
         try:
             self._apply(sizes, settings, refills=True)
         except bridge.NativeError:
             self.move(sizes, settings=before)
             raise
         self._resized = False  # the answer to a change has a checkpoint of its own
-        if settings.size_mib > before.size_mib:
+        if grows and fits:
             self.budget.promise(self.least, settings.size_mib)
 
     def move(

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from expertd.engine.llama import bridge
 from expertd.engine.llama.slots import smallest_mib
-from expertd.engine.placement.allocation import whole_mib
+from expertd.engine.placement.allocation import total, whole_mib
 from expertd.engine.placement.lending import Sizes
-from expertd.engine.protocol.config import CacheSettings
+from expertd.engine.protocol.config import MIB, CacheSettings
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import CacheStatus, ChangeCache
 from expertd.engine.protocol.placement import Placement
@@ -26,6 +26,7 @@ class CacheChanges:
         self._applier, self._placement, self._cache = applier, placement, cache
         self._limit_mib: int | None = None  # as it was given, for a full context
         self._within_limit_mib = math.inf  # at rest
+        self._had_mib = cache.settings.size_mib  # the largest size so far
 
     def answer(self, asked: ChangeCache) -> CacheStatus:
         """Without its checkpoint."""
@@ -46,11 +47,13 @@ class CacheChanges:
         )
 
     def _largest_mib(self) -> int:
-        """The largest cache that fits with nothing lent."""
+        """The largest cache that fits with nothing lent, or that did until the scratch memory grew."""
         if not (cache := self._cache).layout:
             return 0
         fits = whole_mib(self._applier.budget.divide(self._applier.least).cache)
-        return int(min(max(fits, cache.settings.size_mib), cache.max_mib, self._within_limit_mib))
+        scratch_mib = total(self._applier.budget.held()).scratch / MIB
+        again = self._had_mib if self._had_mib <= fits + scratch_mib else 0
+        return int(min(max(fits, again, cache.settings.size_mib), cache.max_mib, self._within_limit_mib))
 
     def _limit(self, mib: int | None) -> None:
         """Keeps to what a full context and this much cache take. A prompt's loan goes back at once."""
@@ -111,3 +114,4 @@ class CacheChanges:
                 self._cache.apply(settings)
         except bridge.NativeError as error:
             raise UserError(f"The cache stays at {before.size_mib} MiB: {error}.") from None
+        self._had_mib = max(self._had_mib, settings.size_mib)

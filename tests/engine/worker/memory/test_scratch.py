@@ -81,3 +81,14 @@ async def test_the_engine_outlives_a_compute_buffer_that_cannot_grow(synthetic, 
         served.take(0)
         again = await ask(engine, text(2, 508))
         assert (len(again.tokens), again.timings.cached_tokens, engine.restarts) == (8, 0, 0)
+
+
+async def test_a_size_can_be_gone_back_to_once_the_scratch_memory_has_grown(hungry, tmp_path):
+    async with serving(hungry, tmp_path) as served:
+        engine = served.engine
+        await set_cache(engine, first := replace(engine.cache, size_mib=engine.cache_owner.largest_mib))
+        expected = await ask(engine, text(1, 900), 4)
+        await set_cache(engine, replace(first, size_mib=first.size_mib // 2))
+        await set_cache(engine, first)
+        assert engine.cache.held_mib < engine.cache.size_mib == first.size_mib
+        assert_same(await ask(engine, text(1, 900), 4), expected)
