@@ -22,9 +22,8 @@ class Budget:
         self._shape = cache_shape(layout)
         self._counts_on_cache = bool(placement.largest_chunk)  # as placement did
         self._measured = lru_cache(maxsize=256)(self._measure)
-        self._free = workspaces[0].free_bytes()  # with all that we hold, less the margin
-        self._promised = [0.0 for _ in self._free]
-        self._limits = [math.inf for _ in self._free]  # what is free beyond is another model's
+        self._promised = [0.0 for _ in placement.devices]
+        self._limits = [math.inf for _ in placement.devices]  # what is free beyond is another model's
         self.count()
 
     def held(self) -> list[Use]:
@@ -37,12 +36,14 @@ class Budget:
         What was promised stays ours while it can be had: the margin is for what a driver spends after that.
         """
         self._held = self.held()
-        if is_lent:
-            return
-        for device, free in enumerate(self._workspaces[0].free_bytes()):
-            ours, limit = sum(self._held[device]) + free, self._limits[device]
-            promised = min(self._promised[device], limit)
-            self._free[device] = max(min(ours - self._margin, limit), promised if promised <= ours else 0)
+        if not is_lent:
+            devices = zip(self._held, self._workspaces[0].free_bytes(), strict=True)
+            self._ours = [sum(use) + free for use, free in devices]
+        promises = map(min, self._promised, self._limits)
+        self._free = [
+            max(min(ours - self._margin, limit), promised if promised <= ours else 0)
+            for ours, limit, promised in zip(self._ours, self._limits, promises, strict=True)
+        ]
 
     def promise(self, sizes: Sizes, size_mib: int) -> None:
         """Of a cache that fits beside these sizes now."""
@@ -81,11 +82,9 @@ class Budget:
     def _divide(self, free: list[float], sizes: Sizes, size: float, after: Sizes | None) -> Allocation:
         target = Target(size, self._shape.parts)
         found = divide(free, target, self._demand(sizes, self._serves_prompts(size), after))
-        return (
-            found
-            if self._serves_prompts(found.cache)
-            else divide(free, target, self._demand(sizes, False, after))
-        )
+        if self._serves_prompts(found.cache):
+            return found
+        return divide(free, target, self._demand(sizes, False, after))
 
     def _serves_prompts(self, size: float) -> bool:
         """Otherwise a prompt's batches copy the experts into the compute buffers."""

@@ -8,7 +8,8 @@ from bench.machines import MACHINES
 from bench.synthetic import SHAPES, write_model
 from bench.turns.timing_mode import generated_trace, hollow_model, simulate
 from expertd.engine.protocol.config import GIB, MIB, VALUE, CacheSettings, Emulation
-from expertd.engine.protocol.messages import Token
+from expertd.engine.protocol.messages import PromptProgress, Token
+from expertd.engine.protocol.routing import CacheCheckpoint
 from tests.engine.engines import (
     F32_ATTENTION,
     ask,
@@ -88,6 +89,22 @@ async def test_a_loan_uploads_nothing_and_what_comes_back_is_uploaded_as_it_is_n
         await ask(engine, text(3, 8), 60)
         uploaded = engine.counters.totals().reload_bytes - before.reload_bytes
         assert 0 < uploaded <= (decoding - lending + 1) * MIB + before.slots // 20 * expert_bytes
+
+
+async def test_a_limit_that_comes_during_a_loan_holds_at_once(model, tmp_path):
+    async with serving(model, tmp_path, **CARD, batch_size=256) as served:
+        engine = served.engine
+        await set_cache(engine, CacheSettings(33, 0.5))
+        await until(prompt := submit(engine, text(2, 1900), 2, reports_progress=True), PromptProgress)
+        await until(prompt, PromptProgress)
+        assert engine.vram.chunk_tokens > 64
+        since = len(served.routing)
+        await engine.cache_owner.limit(29)  # beside the full context, which this one nearly is
+        sizes = [
+            each.settings.held_mib for each in served.routing[since:] if isinstance(each, CacheCheckpoint)
+        ]
+        assert engine.cache.size_mib == 33 and max(sizes) <= 30
+        prompt.cancel()
 
 
 async def test_on_a_full_card_a_resize_keeps_two_thirds_of_the_experts(model, tmp_path):
