@@ -50,12 +50,16 @@ GOALS = {"Reply": 2.0, "Prompt": 1.5}  # times llama-server's speed
 
 class Cost(NamedTuple):
     seconds: float
-    read_bytes: int
+    cpu_seconds: float  # which other programs change less
+    read_bytes: float
 
 
-def read_bytes(server: Server) -> int:
+def usage(server: Server) -> tuple[float, int]:
+    """The CPU's seconds and the bytes read so far, by all of its processes."""
     root = psutil.Process(server.process.pid)
-    return sum(each.io_counters().read_bytes for each in (root, *root.children(recursive=True)))
+    processes = root, *root.children(recursive=True)
+    times = [each.cpu_times() for each in processes]
+    return sum(t.user + t.system for t in times), sum(each.io_counters().read_bytes for each in processes)
 
 
 def converse(server: Server, prompt_tokens: int) -> Iterator[tuple[str, Cost]]:
@@ -63,9 +67,10 @@ def converse(server: Server, prompt_tokens: int) -> Iterator[tuple[str, Cost]]:
     client = Client(server.endpoint, HostClock(), {"temperature": 0})
 
     def ask(position: int, length: int, tokens: int) -> Cost:
-        before, first = read_bytes(server), FIRST_TOKEN + position
+        before, first = usage(server), FIRST_TOKEN + position
         reply = client.complete(list(range(first, first + length)), tokens)
-        return Cost(reply.decode if tokens > 1 else reply.prompt, read_bytes(server) - before)
+        used = (now - then for now, then in zip(usage(server), before, strict=True))
+        return Cost(reply.decode if tokens > 1 else reply.prompt, *used)
 
     ask(0, 1, WARM_UP)
     yield "Reply", ask(WARM_UP, 1, REPLY)
@@ -84,7 +89,8 @@ def commands(args: argparse.Namespace) -> dict[str, list[object]]:
     if peer := find_peer(args):
         # Repacked experts would be a copy, and saved conversations would take RAM from the experts.
         lean = ["--no-repack", "--cache-ram", 0, "--ctx-checkpoints", 0, "--fit", "off"]
-        found[PEER] = [peer, "-m", args.model, *flags, *lean]
+        huge_pages = "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"  # as expertd has
+        found[PEER] = ["env", huge_pages, peer, "-m", args.model, *flags, *lean]
     return found
 
 
@@ -104,16 +110,19 @@ def race(args: argparse.Namespace, limit: int) -> dict[str, dict[str, list[Cost]
 
 def report(costs: dict[str, dict[str, list[Cost]]], prompt_tokens: int) -> bool:
     """Returns whether the goals are met."""
-    print_columns("", "Server", "Tokens/s", "Range", "GiB read", "Against llama-server")
+    print_columns("", "Server", "Tokens/s", "Range", "Against llama-server", "CPU time, s", "GiB read")
     is_met = True
     for part, runs in costs.items():
         tokens = prompt_tokens if part == "Prompt" else REPLY - 1
         speeds = {name: sorted(tokens / cost.seconds for cost in each) for name, each in runs.items()}
         for name, each in speeds.items():
-            speed, read = statistics.median(each), statistics.median(cost.read_bytes for cost in runs[name])
+            speed, usual = (
+                statistics.median(each),
+                Cost(*map(statistics.median, zip(*runs[name], strict=True))),
+            )
             ratio = speed / statistics.median(speeds[PEER]) if PEER in speeds else None
-            cells = f"{speed:.1f}", f"{each[0]:.1f} to {each[-1]:.1f}", f"{read / GIB:.1f}"
-            print_row(part, name, *cells, f"{ratio:.2f}" if ratio else "")
+            cells = f"{speed:.1f}", f"{each[0]:.1f} to {each[-1]:.1f}", f"{ratio:.2f}" if ratio else ""
+            print_row(part, name, *cells, f"{usual.cpu_seconds:.1f}", f"{usual.read_bytes / GIB:.1f}")
             is_met &= name != OURS or not ratio or ratio >= GOALS.get(part, 0)
     return is_met
 
@@ -126,7 +135,7 @@ def main() -> None:
     add("--ram", type=float, default=0.6, help="the part of the model's size that a server may use")
     add("--cgroup", type=Path, default=own_group(), help="where to make a group: by default, in this one")
     add("--threads", type=int, default=1, help="llama.cpp's suffer badly if they must share their cores")
-    add("--prompt-tokens", type=int, default=2048)
+    add("--prompt-tokens", type=int, default=1024, help="enough to need nearly every expert")
     add("--rounds", type=int, default=3)
     add("--page-cache", action="store_true", help=f"time `{PAGED}` too")
     add_peer(parser)

@@ -18,6 +18,7 @@ DEEP = replace(SHAPES["tiny"], layers=8)
 EXPERT = 96 * 1024
 TOKEN, LAYER = EXPERT * DEEP.experts_used * DEEP.layers, EXPERT * DEEP.experts  # 3 MiB each
 CARD = {"device": "emulated", "cpu_moe": True, "load_mode": "mmap", "ubatch_size": 512}
+UNCACHED = CARD | {"moe_cache_mib": 0}
 CACHED = CARD | {"moe_cache_mib": 5, "moe_cache_cpu_share": 0}
 
 
@@ -35,8 +36,8 @@ async def converse(model, **settings):
         ("tiny-looped", {}),
         ("tiny", CACHED),
         ("tiny-swa", CACHED | {"moe_cache_cpu_share": 0.5, "moe_cache_mib": 2}),
-        ("tiny", CARD | {"moe_cache_mib": 0}),
-        ("tiny", CARD | {"moe_cache_mib": 0, "n_gpu_layers": 3, "no_op_offload": True}),
+        ("tiny", UNCACHED),
+        ("tiny", UNCACHED | {"n_gpu_layers": 3, "no_op_offload": True}),
     ],
 )
 async def test_every_path_reads_from_disk_and_computes_the_same(synthetic, shape, settings):
@@ -48,6 +49,8 @@ async def test_every_path_reads_from_disk_and_computes_the_same(synthetic, shape
     assert min(totals.disk_decode_bytes, totals.disk_prefill_bytes) > LAYER
     assert 3 * MIB < totals.ram_held_bytes <= totals.ram_room_bytes == 4 * MIB
     assert (counters.stats().hits, counters.stats().misses) == (plain.stats().hits, plain.stats().misses)
+    is_pipelined = settings == UNCACHED
+    assert not is_pipelined or totals.pipelined_bytes == plain.totals().pipelined_bytes > 0
     assert plain.totals().disk_decode_bytes == plain.totals().ram_room_bytes == 0
 
 
