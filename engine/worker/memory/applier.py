@@ -22,6 +22,8 @@ from expertd.engine.worker.memory.workspace import Workspace, each
 log = logging.getLogger(__name__)
 
 WORTH_GROWING = 1.01  # times its size: a cache does not get new memory for less
+# Of what a cache that shrank would have. A buffer that is cut from one bank takes as many slots from all.
+LEAST_IN_PLACE = 1 / 3
 
 
 class Move(NamedTuple):
@@ -136,7 +138,9 @@ class Applier:
             resting.cache > found.cache > 0
             and (lender := self._beside(rest, settings, resting.room)).held_mib
         ):
-            yield partial(self._lend, wanted, lender, keeps / resting.cache)
+            yield partial(
+                self._lend, wanted, lender, max(keeps, LEAST_IN_PLACE * found.cache) / resting.cache
+            )
         yield apply(wanted, found.room)
         enough = min(wanted.cells, max(round_up(cells), before.cells))
         for count in dict.fromkeys([wanted.cells, enough, before.cells]):
