@@ -37,6 +37,7 @@ LARGEST_CHUNK = 12_288
 LARGEST_DRAFTED_CHUNK = 4096  # for a head that keeps several layers' state for each token of a batch
 PINNABLE = 0.8  # of the RAM: the system cannot take pinned memory back when it runs short
 FIRST_PREFETCH_COST = 0.3  # of the CPU's time for an expert, until the engine has timed it
+AMPLE_CACHE = 0.3  # of the experts; with an eighth, half the half-life misses up to 3% less in five traces
 PINNED_OVERLAP = 0.9  # of the device's side with the CPU's; the tuner fits 0.90 to 0.95 on the emulated GPU
 SLOWEST_HELPER = 1 / 3  # of the link's speed: a CPU that works beside it then takes a quarter of the misses
 MIN_AUTO_SHARE = 0.05
@@ -202,6 +203,9 @@ def with_link_work(placement: Placement, config: EngineConfig, device: Device) -
     prefetches = not device.remote and "background-admission" not in config.disable
     divides = placement.pinned and "divided-misses" not in config.disable
     terms = replace(placement.cache.terms, admission_cost=FIRST_PREFETCH_COST * prefetches, divides=divides)
+    if placement.pinned:  # admitting is then nearly free, and a small cache does best to forget sooner
+        cached = placement.cache.size_mib * MIB / placement.cacheable_bytes
+        terms = replace(terms, half_life=terms.half_life * min(max(cached / AMPLE_CACHE, 0.5), 1))
     return replace(placement, cache=replace(placement.cache, terms=terms))
 
 

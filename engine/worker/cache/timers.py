@@ -16,11 +16,11 @@ CPU_PERIOD = 0.2  # seconds
 CPU_WEIGHT = 0.5  # of one period: other programs take the cores at any moment, and give them back
 DEVICE_WEIGHT = 0.7  # of one window: nothing disturbs a device, and the test at start has other shapes
 TEST_PART = 0.02  # of the time, at most, goes to testing a CPU that gets no misses
-UNTIMED_COST = 0.1  # of an upload beside other work: the small copies that queue behind it
-RETRY = 0.97  # the cost falls by this in a window with no such upload, so that one is timed again
-RETRY_DIVIDING = 0.995  # likewise, and slower, since a wrong try costs more
-FIRST_OVERLAP_COST = 0.5
-WORTH_DIVIDING = 0.9  # at 1, a byte on the link costs the CPU as much as it saves
+UNTIMED_COST = 0.1  # of a prefetch: the small copies that queue behind it
+RETRY = 0.97  # the cost falls by this in a window with no prefetch, so that one is timed again
+RETRY_DIVIDING = 0.998  # likewise, and slower, since a wrong try costs more
+FIRST_DIVIDING_COST = 0.9  # so that a window or two decide
+WORTH_DIVIDING = 1.0  # from here on, a byte on the link costs as much as it saves the CPU
 
 
 @dataclass
@@ -124,14 +124,14 @@ class ContentionTimer:
 
     def __init__(self, stats: CacheStats, totals: Totals, first: ValueTerms, probed: Speeds | None) -> None:
         self.prefetch_cost = first.admission_cost  # 0 where there are none, and so it stays
-        self._overlap_cost = FIRST_OVERLAP_COST if first.divides else math.inf  # of a layer's own uploads
+        self._dividing_cost = FIRST_DIVIDING_COST if first.divides else math.inf
         self._stats, self._totals = stats, totals
         self._quiet_gibs = probed.cpu_gibs if probed else None
 
     @property
     def divides(self) -> bool:
         """Not where the link only takes the RAM's bandwidth from the CPU, or keeps it waiting."""
-        return self._overlap_cost < WORTH_DIVIDING
+        return self._dividing_cost < WORTH_DIVIDING
 
     def read(self, stats: CacheStats, totals: Totals) -> None:
         """Call it at the end of each window."""
@@ -144,21 +144,23 @@ class ContentionTimer:
             return
         ns_a_byte = 1e9 / GIB / self._quiet_gibs
 
-        def follow(cost: float, lost_ns: float, uploaded: int) -> float:
-            if not uploaded:
-                return max(UNTIMED_COST, cost * RETRY)
-            return cost + NEW_WEIGHT * (UNTIMED_COST + lost_ns / (uploaded * ns_a_byte) - cost)
-
-        if self.prefetch_cost:
+        if self.prefetch_cost and not window.prefetched_bytes:
+            self.prefetch_cost = max(UNTIMED_COST, self.prefetch_cost * RETRY)
+        elif self.prefetch_cost:
             slowed_ns = max(0, window.contended_ns - window.contended_bytes * ns_a_byte)
-            lost_ns = window.prefetch_wait_ns + slowed_ns
-            self.prefetch_cost = follow(self.prefetch_cost, lost_ns, window.prefetched_bytes)
+            lost = (window.prefetch_wait_ns + slowed_ns) / (window.prefetched_bytes * ns_a_byte)
+            self.prefetch_cost += NEW_WEIGHT * (UNTIMED_COST + lost - self.prefetch_cost)
+
         if not self.divides:
-            self._overlap_cost *= RETRY_DIVIDING
-        else:
+            self._dividing_cost *= RETRY_DIVIDING
+        elif window.divided_bytes and window.overlapping_bytes:
             slowed_ns = max(0, window.overlapped_ns - window.overlapped_bytes * ns_a_byte)
-            lost_ns = window.divided_wait_ns + slowed_ns
-            self._overlap_cost = follow(self._overlap_cost, lost_ns, window.overlapping_bytes)
+            lost = (
+                slowed_ns / window.overlapping_bytes + window.divided_wait_ns / window.divided_bytes
+            ) / ns_a_byte
+            self._dividing_cost += NEW_WEIGHT * (lost - self._dividing_cost)
+            if not self.divides:
+                self._dividing_cost = max(self._dividing_cost, lost)
 
 
 def _gibs(size: int, ns: int) -> float:

@@ -317,6 +317,12 @@ def test_a_local_device_prefetches_and_divides_pinned_experts(pinned, remote, ex
     assert (terms.admission_cost > 0, terms.divides) == expected
 
 
+@pytest.mark.parametrize(("vram_gb", "pinned", "half_life"), [(6, 1, 12), (32, 1, 24), (6, 0, 24)])
+def test_a_small_cache_of_pinned_experts_forgets_sooner(vram_gb, pinned, half_life):
+    placement = with_pinning(placed(GPT, where := machine(vram_gb, ram_gb=128)), pinned, ())
+    assert with_link_work(placement, EngineConfig(()), where.devices[0]).cache.terms.half_life == half_life
+
+
 def test_unlimited_ram_for_conversations_is_what_is_left():
     placement = placed(GPT, where := machine(24, ram_gb=128), cache_ram=UNLIMITED_MIB)
     assert 50 * GIB < placement.cache_ram_mib * MIB < where.ram - GPT.measure(placement.plan).host

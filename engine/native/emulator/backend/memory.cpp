@@ -282,6 +282,9 @@ void take_scratch(Device & device, size_t size) {
         GGML_ABORT("emulated GPU error");
     }
     device.allocated_bytes += size;
+    if (Ledger * book = ledger()) {
+        book->note_vram(device.allocated_bytes);
+    }
 }
 
 void return_scratch(Device & device, size_t size) {

@@ -158,17 +158,19 @@ def test_an_admission_costs_what_it_delays_and_is_tried_again_later():
     assert UNTIMED_COST < timer.prefetch_cost < 1
 
 
-@pytest.mark.parametrize(("lost_seconds", "waits", "divides"), [(0.4, 0, True), (1, 0, False), (0, 1, False)])
+@pytest.mark.parametrize(
+    ("lost_seconds", "waits", "divides"), [(0.4, 0, True), (1.4, 0, False), (0, 1.4, False)]
+)
 def test_no_miss_is_divided_where_the_link_only_takes_the_cpus_time(lost_seconds, waits, divides):
     """The CPU takes a second for a GiB, and loses some more for each GiB that is uploaded beside it."""
     timer = ContentionTimer(CacheStats(), Totals(), ValueTerms(divides=True), None)
     for n in range(1, 5):
         beside_ns = int(n * (1 + lost_seconds) * 10**9)
         totals = Totals(overlapped_bytes=n * GIB, overlapped_ns=beside_ns, overlapping_bytes=n * GIB)
-        totals = totals._replace(divided_wait_ns=n * waits * 10**9)
+        totals = totals._replace(divided_bytes=n * GIB, divided_wait_ns=int(n * waits * 10**9))
         timer.read(stats := CacheStats(share_bytes=2 * n * GIB, share_ns=n * 10**9 + beside_ns), totals)
     assert timer.divides == divides
-    for _ in range(50):
+    for _ in range(200):
         timer.read(stats, totals)
     assert timer.divides  # to be timed again
 
