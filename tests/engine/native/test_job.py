@@ -5,6 +5,7 @@ import math
 import os
 import random
 import signal
+import struct
 import threading
 import time
 from contextlib import closing, contextmanager
@@ -128,7 +129,9 @@ def stopped_at_random(threads):
 
     # ThreadSanitizer blocks every signal within a handler, so there a stop must end by itself.
     libc.signal(stop, libc.usleep if "TSAN_OPTIONS" in os.environ else libc.pause)
-    libc.signal(resume, libc.getpid)
+    # A stop within the other's handler, where that signal is blocked, would never end: so mask it there.
+    handler = ctypes.cast(libc.getpid, ctypes.c_void_p).value
+    assert libc.sigaction(resume, struct.pack("PQ120xi4xP", handler, 1 << stop - 1, 0, 0), None) == 0
     (meddler := threading.Thread(target=meddle)).start()
     try:
         yield done

@@ -91,15 +91,17 @@ def test_two_gpus_and_a_ring_that_is_not_pinned_stay_right(synthetic):
 
 
 @pytest.mark.anyio
-async def test_a_pipelined_prompt_outlives_a_change_and_a_cancel(tmp_path):
-    """With so many tokens for each expert that the engine lends for them, however slow it finds the link."""
-    model, prompt = write_model(tmp_path / "model.gguf", replace(SHAPES["tiny"], experts=8)), text(1, 1600)
-    sizes = {"ctx_size": 2048, "kv_step": 256, "ubatch_size": 1536, "no_host": True, "moe_cache_mib": 1}
+async def test_a_pipelined_prompt_outlives_a_change_and_a_cancel(tmp_path, monkeypatch):
+    """The uploads take so long that the engine lends for them, however slow it finds the device or a move."""
+    monkeypatch.setenv("EXPERTD_EMULATED_LINK_GIBS", "0.03")
+    shape = replace(SHAPES["tiny"], experts=8, feed_forward=256)
+    model, prompt = write_model(tmp_path / "model.gguf", shape), text(1, 1600)
+    sizes = {"ctx_size": 2048, "kv_step": 256, "ubatch_size": 1536, "no_host": True, "moe_cache_mib": 4}
     async with running(model, ctx_size=2048) as cpu:
         expected = await ask(cpu, prompt, 3)
     async with in_step(model, **CARD | sizes) as engine:
         await until(cancelled := submit(engine, prompt, 400), Started)
-        await set_cache(engine, CacheSettings(2, 0.5))
+        await set_cache(engine, CacheSettings(5, 0.5))
         cancelled.cancel()
         assert (await finish(cancelled)).end.reason == "cancelled"
         assert_same(await ask(engine, prompt, 3), expected)
