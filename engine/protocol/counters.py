@@ -37,6 +37,9 @@ class CacheStats(NamedTuple):
     prefill_timed_bytes: int = 0  # uploads of those batches that ran alone, and so time the link
     prefill_timed_ns: int = 0
     restored_bytes: int = 0  # cached experts that were uploaded again, because those batches borrowed slots
+    quiet_splits: int = 0  # of share_splits, those with no upload beside them
+    quiet_bytes: int = 0
+    quiet_ns: int = 0
 
     @property
     def misses(self) -> int:

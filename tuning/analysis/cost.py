@@ -43,6 +43,7 @@ class Costs(NamedTuple):
     handoff: float = 0.0  # taking an uncached layer to the CPU and back
 
     overlap: float = 1.0  # the fraction of the shorter side that hides behind the longer one
+    contention: float = 0.0  # the fraction of its uploads' time that the CPU loses, as they share the RAM
 
     admission: float = 0.0  # each GiB that is uploaded in the background
     split_part: float = 0.0  # as `cpu_part`, for each token of a prompt's split batch
@@ -156,7 +157,11 @@ def device_seconds(costs: Costs, work: Work) -> Floats:
 def cpu_seconds(costs: Costs, work: Work) -> Floats:
     """By kind. A lookup that leaves the CPU any experts is one job, and otherwise none."""
     gib = work.cpu_gib * (1 + costs.cpu_row * work.cpu_extra_rows)
-    seconds: Floats = costs.cpu_start * (work.cpu_gib > 0) + costs.cpu * gib
+    alone = costs.cpu_start * (work.cpu_gib > 0) + costs.cpu * gib
+    beside = costs.overlap * np.minimum(
+        upload_seconds(costs, work), 2 * alone
+    )  # it runs at half speed or more
+    seconds: Floats = alone + costs.contention * beside
     return seconds
 
 

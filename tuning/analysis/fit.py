@@ -38,6 +38,7 @@ SPREAD = Costs(
     cpu_part=1.2,
     handoff=1.2,
     overlap=1.5,
+    contention=1.5,
     admission=1.0,
     split_part=1.5,
     bulk=0.3,
@@ -74,27 +75,32 @@ class Fit:
 
 
 class TimerSamples:
-    """Four clocks: whole steps, the CPU's parts within them, the sampled uploads, and large batches'."""
+    """Five clocks: whole steps, their CPU parts, the sampled uploads, large batches', and the CPU alone."""
 
     def __init__(self, recording: Recording, indices: Indices) -> None:
         self.work = work = recording.work(indices)
-        tallies = [step.stats for step in recording.select(indices)]
+        counted = [step.stats for step in recording.select(indices)]
         self.seconds = recording.seconds[indices]
-        self.timed_gib = np.array([stats.timed_bytes / GIB for stats in tallies])
-        self.upload = np.array([stats.timed_ns / 1e9 for stats in tallies]) * (self.timed_gib > 0)
-        self.bulk_gib = np.array([stats.prefill_timed_bytes / GIB for stats in tallies])
-        self.bulk = np.array([stats.prefill_timed_ns / 1e9 for stats in tallies]) * (self.bulk_gib > 0)
+        self.timed_gib = np.array([stats.timed_bytes / GIB for stats in counted])
+        self.upload = np.array([stats.timed_ns / 1e9 for stats in counted]) * (self.timed_gib > 0)
+        self.bulk_gib = np.array([stats.prefill_timed_bytes / GIB for stats in counted])
+        self.bulk = np.array([stats.prefill_timed_ns / 1e9 for stats in counted]) * (self.bulk_gib > 0)
         self.cpu_gib = work.by_step(work.cpu_gib)
 
         # Layers that live on the CPU share the uncached timer. Where they do, it says nothing of ours.
         uncached_gib = work.by_step(work.cpu_gib * (work.route == Route.ON_CPU))
-        ours = np.isclose(uncached_gib, [stats.uncached_bytes / GIB for stats in tallies], rtol=0.01)
-        cpu_ns = np.array([t.share_ns + t.prefill_share_ns for t in tallies]) + ours * [
-            t.uncached_ns for t in tallies
+        ours = np.isclose(uncached_gib, [stats.uncached_bytes / GIB for stats in counted], rtol=0.01)
+        cpu_ns = np.array([t.share_ns + t.prefill_share_ns for t in counted]) + ours * [
+            t.uncached_ns for t in counted
         ]
         self.cpu = cpu_ns / 1e9 * (self.cpu_gib > 0) * (ours | (uncached_gib == 0))
 
-        measured = np.stack([self.seconds, self.cpu, self.upload, self.bulk])
+        # Of one token, so that no expert has a second row.
+        self.quiet_gib = np.array([stats.quiet_bytes / GIB for stats in counted])
+        self.quiet_jobs = np.array([stats.quiet_splits for stats in counted])
+        quiet = np.array([stats.quiet_ns / 1e9 for stats in counted]) * (work.tokens == 1)
+
+        measured = np.stack([self.seconds, self.cpu, self.upload, self.bulk, quiet])
         self._taken = measured > 0
         self._measured = measured[self._taken]
         self.clock, self.step = np.nonzero(self._taken)
@@ -106,13 +112,14 @@ class TimerSamples:
             work.by_step(cpu_seconds(costs, work)),
             costs.upload * self.timed_gib,
             costs.upload * costs.bulk * self.bulk_gib,
+            costs.cpu_start * self.quiet_jobs + costs.cpu * self.quiet_gib,
         ]
         residuals: Floats = np.log(np.stack(clocks)[self._taken] / self._measured)
         return residuals
 
     def noise(self, residuals: Floats) -> Floats:
         """For each residual, the scatter of its clock."""
-        scatter = [1.48 * _median(np.abs(residuals[self.clock == clock]), 0) for clock in range(4)]
+        scatter = [1.48 * _median(np.abs(residuals[self.clock == clock]), 0) for clock in range(5)]
         noise: Floats = np.maximum(scatter, MIN_NOISE)[self.clock]
         return noise
 
@@ -218,6 +225,7 @@ def _first_guess(timings: TimerSamples) -> Costs:
         cpu_part=0.06 * layer,
         handoff=0.06 * layer,
         overlap=0.85,
+        contention=0.1,
         admission=0.3 * cpu,
         split_part=0.005 * layer,
         bulk=_median(timings.bulk[in_bulk] / timings.bulk_gib[in_bulk], upload) / upload,

@@ -8,8 +8,8 @@ import numpy as np
 
 from expertd.engine.protocol.config import CLASSLRU, POLICIES, VALUE, CacheSettings
 from expertd.engine.protocol.routing import CacheCheckpoint, Layout
-from expertd.engine.tools.replay import count_slots, replay
-from expertd.tuning.analysis.cost import Floats, Work, describe
+from expertd.engine.tools.replay import Route, count_slots, replay
+from expertd.tuning.analysis.cost import Floats, Work, cpu_seconds, describe
 from expertd.tuning.analysis.fit import Fit
 from expertd.tuning.analysis.recording import Mask, Recording
 from expertd.tuning.reports.figures import Prediction
@@ -77,9 +77,12 @@ class Estimate:
 
 def price(sample: Sample, fit: Fit, settings: CacheSettings, work: Work | None = None) -> Estimate:
     if settings.policy == VALUE and fit.knows_cpu and fit.knows_upload:  # as the engine's timers will have it
-        settings = replace(
-            settings, terms=replace(settings.terms, upload_cost=fit.costs.upload / fit.costs.cpu)
-        )
+        settings = _with_cpu(settings, fit, fit.costs.cpu)
+        first = work or sample.work(settings)
+        shared = first.route == Route.SHARED
+        if gib := first.by_step(first.cpu_gib * shared).sum():  # they time the CPU beside the uploads
+            spent = first.by_step(cpu_seconds(fit.costs, first) * shared).sum()
+            settings = _with_cpu(settings, fit, spent / gib)
     work = work or sample.work(settings)
     by_step = fit.seconds(work) * sample.weights + sample.other_seconds
     seconds = float(by_step.sum())
@@ -101,6 +104,12 @@ def price(sample: Sample, fit: Fit, settings: CacheSettings, work: Work | None =
     )
     least = (around + float(fit.seconds(work, fit.hopeful) @ sample.weights)) / (1 + uncertainty)
     return Estimate(prediction, seconds, others, least, fit.can_price(work))
+
+
+def _with_cpu(settings: CacheSettings, fit: Fit, seconds_a_gib: float) -> CacheSettings:
+    return replace(
+        settings, terms=replace(settings.terms, upload_cost=float(fit.costs.upload / seconds_a_gib))
+    )
 
 
 def gain(old: Estimate, new: Estimate) -> tuple[float, float]:

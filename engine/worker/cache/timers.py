@@ -137,9 +137,7 @@ class ContentionTimer:
         """Call it at the end of each window."""
         share, window = stats.minus(self._stats), Totals._make(map(int.__sub__, totals, self._totals))
         self._stats, self._totals = stats, totals
-        quiet_bytes = share.share_bytes - window.contended_bytes - window.overlapped_bytes
-        quiet_ns = share.share_ns - window.contended_ns - window.overlapped_ns
-        self._quiet_gibs = _follow(self._quiet_gibs, _gibs(quiet_bytes, quiet_ns))
+        self._quiet_gibs = _follow(self._quiet_gibs, _gibs(share.quiet_bytes, share.quiet_ns))
         if not self._quiet_gibs:
             return
         ns_a_byte = 1e9 / GIB / self._quiet_gibs

@@ -75,6 +75,10 @@ void meter::shared(int32_t layer, size_t bytes, int64_t ns, size_t link_bytes, b
         counts_->overlapped_bytes += bytes;
         counts_->overlapped_ns += ns;
         counts_->overlapping_bytes += link_bytes;
+    } else {
+        add(layer, &cache_stats::quiet_splits, 1);
+        add(layer, &cache_stats::quiet_bytes, bytes);
+        add(layer, &cache_stats::quiet_ns, ns);
     }
 }
 

@@ -149,7 +149,7 @@ def test_an_admission_costs_what_it_delays_and_is_tried_again_later():
     stats, totals = CacheStats(), Totals()
     timer = ContentionTimer(stats, totals, ValueTerms(admission_cost=0.3), None)
     for n in range(1, 21):
-        stats = CacheStats(share_bytes=2 * n * GIB, share_ns=3 * n * 10**9)
+        stats = CacheStats(quiet_bytes=n * GIB, quiet_ns=n * 10**9)
         totals = Totals(prefetched_bytes=n * GIB, prefetch_wait_ns=n * 10**9)
         timer.read(stats, totals := totals._replace(contended_bytes=n * GIB, contended_ns=2 * n * 10**9))
     assert timer.prefetch_cost == pytest.approx(2 + UNTIMED_COST, rel=0.01)
@@ -168,7 +168,7 @@ def test_no_miss_is_divided_where_the_link_only_takes_the_cpus_time(lost_seconds
         beside_ns = int(n * (1 + lost_seconds) * 10**9)
         totals = Totals(overlapped_bytes=n * GIB, overlapped_ns=beside_ns, overlapping_bytes=n * GIB)
         totals = totals._replace(divided_bytes=n * GIB, divided_wait_ns=int(n * waits * 10**9))
-        timer.read(stats := CacheStats(share_bytes=2 * n * GIB, share_ns=n * 10**9 + beside_ns), totals)
+        timer.read(stats := CacheStats(quiet_bytes=n * GIB, quiet_ns=n * 10**9), totals)
     assert timer.divides == divides
     for _ in range(200):
         timer.read(stats, totals)
