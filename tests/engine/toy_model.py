@@ -84,6 +84,9 @@ class ToyMemory:
     def size(self, sequence, *, partial):
         return len(self.save(sequence, partial=partial))
 
+    def prepare_to_save(self, sequence):
+        return True
+
     def save(self, sequence, *, partial):
         return bytearray(
             pickle.dumps((self.folded[sequence], None if partial else list(self.cells[sequence])))

@@ -1,5 +1,6 @@
 """What is remembered of a conversation."""
 
+import ctypes
 from dataclasses import dataclass, field
 
 from expertd.engine.worker.batching.segments import NO_SEGMENTS, Segments
@@ -7,6 +8,11 @@ from expertd.engine.worker.batching.segments import NO_SEGMENTS, Segments
 MAX_CHECKPOINTS = 8  # for one conversation
 
 State = bytearray  # never changed once saved, so conversations that branched from one another share it
+
+# `State(size)` would fill gigabytes with zeros while it holds the GIL, and so stop the steps.
+unfilled = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 def shared_length(a: list[int], b: list[int]) -> int:

@@ -32,6 +32,9 @@ class Memory(Protocol):
     def shortest(self, sequence: int) -> int:
         """The least length that `cut` reaches without a checkpoint."""
 
+    def prepare_to_save(self, sequence: int) -> bool:
+        """Gets host memory for all of its state, in the background. True once that is there."""
+
     def cut(self, sequence: int, length: int) -> bool: ...
     def clear(self, sequence: int) -> None: ...
     def share(self, source: int, target: int) -> None: ...
@@ -184,7 +187,10 @@ class Pool:
             slot.idle_steps += 1
             is_due = slot.idle_steps % IDLE_STEPS == 0 and len(slot.tokens) >= LEAST_PARKED
             if is_due and self.host.used_bytes + self.size(slot) <= self.host.budget_bytes:
-                self._evict(slot)
+                if self._memory.prepare_to_save(slot.id):
+                    self._evict(slot)
+                else:
+                    slot.idle_steps -= 1  # due again at the next step
 
     def advance(self, slot: Slot, tokens: list[int]) -> None:
         """Notes that `tokens` have been computed."""

@@ -1,10 +1,13 @@
 """The state that llama.cpp keeps for each sequence: the pool's `Memory`. For the engine process alone."""
 
 import ctypes
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from expertd.engine.llama.library import llama
-from expertd.engine.worker.batching.conversations import State
+from expertd.engine.worker.batching.conversations import State, unfilled
+
+PREPARED_FROM = 16 << 20  # bytes of a state: new memory costs more than the copy into it
 
 
 class Sequences:
@@ -15,6 +18,8 @@ class Sequences:
         self.recurrent = is_recurrent(model) and not is_head  # an MTP head's layers all attend
         self._rolls_back = self.recurrent and llama.llama_n_rs_seq(context) > 0
         self.needs_checkpoints = self.recurrent or self._window > 0
+        self._preparer = ThreadPoolExecutor(1)
+        self._prepared: dict[int, Future[State]] = {}  # by sequence
 
     def shortest(self, sequence: int) -> int:
         length: int = llama.llama_memory_seq_pos_max(self._memory, sequence) + 1
@@ -25,9 +30,11 @@ class Sequences:
         return min(oldest + self._window, length) if oldest > 0 else 0
 
     def cut(self, sequence: int, length: int) -> bool:
+        self._prepared.pop(sequence, None)
         return bool(llama.llama_memory_seq_rm(self._memory, sequence, length, -1))
 
     def clear(self, sequence: int) -> None:
+        self._prepared.pop(sequence, None)
         llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
 
     def share(self, source: int, target: int) -> None:
@@ -40,8 +47,16 @@ class Sequences:
     def size(self, sequence: int, *, partial: bool) -> int:
         return int(llama.llama_state_seq_get_size_ext(self._context, sequence, _flags(partial)))
 
+    def prepare_to_save(self, sequence: int) -> bool:
+        if sequence not in self._prepared:
+            if (size := self.size(sequence, partial=False)) < PREPARED_FROM:
+                return True
+            self._prepared[sequence] = self._preparer.submit(_touched, size)
+        return self._prepared[sequence].done()
+
     def save(self, sequence: int, *, partial: bool) -> State:
-        state = State(self.size(sequence, partial=partial))
+        size, prepared = self.size(sequence, partial=partial), self._prepared.pop(sequence, None)
+        state = prepared.result() if prepared and len(prepared.result()) == size else State(size)
         llama.llama_state_seq_get_data_ext(self._context, _view(state), len(state), sequence, _flags(partial))
         return state
 
@@ -56,6 +71,12 @@ def is_recurrent(model: Any) -> bool:
 
 def _flags(partial: bool) -> int:
     return llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
+
+
+def _touched(size: int) -> State:
+    state: State = unfilled(None, size)
+    ctypes.memset(_view(state), 0, size)  # without the GIL
+    return state
 
 
 def _view(state: State) -> Any:

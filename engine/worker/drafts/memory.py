@@ -30,6 +30,9 @@ class Paired:
     def size(self, sequence: int, *, partial: bool) -> int:
         return sum(_SIZE.size + memory.size(sequence, partial=partial) for memory in self._parts(partial))
 
+    def prepare_to_save(self, sequence: int) -> bool:
+        return all([memory.prepare_to_save(sequence) for memory in self._both])  # noqa: C419
+
     def save(self, sequence: int, *, partial: bool) -> State:
         parts = [memory.save(sequence, partial=partial) for memory in self._parts(partial)]
         return State().join(piece for part in parts for piece in (_SIZE.pack(len(part)), part))

@@ -1,6 +1,5 @@
 """One conversation's file, as docs/formats.md describes it."""
 
-import ctypes
 import json
 import os
 import struct
@@ -8,15 +7,10 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-from expertd.engine.worker.batching.conversations import Conversation, Parked, State
+from expertd.engine.worker.batching.conversations import Conversation, Parked, State, unfilled
 
 MAGIC, VERSION = b"EXCV", 2
 _START = struct.Struct("<4sIII")  # magic, version, the header's length, and its CRC-32
-
-# `State(size)` would fill gigabytes with zeros while it holds the GIL, and so stop the steps.
-_unfilled = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
-    ("PyByteArray_FromStringAndSize", ctypes.pythonapi)
-)
 
 
 class DamagedFile(Exception):
@@ -106,7 +100,7 @@ def _read_header(file: BinaryIO, identity: str) -> Any:
 
 
 def _read_state(file: Any, size: int, crc: int) -> State:
-    state: State = _unfilled(None, size)
+    state: State = unfilled(None, size)
     if file.readinto(state) != size or zlib.crc32(state) != crc:
         raise DamagedFile("its checksum is wrong")
     return state

@@ -1,8 +1,11 @@
 """Prefix reuse on each kind of memory, against an engine that reuses nothing."""
 
+from dataclasses import replace
+
 import pytest
 
-from expertd.engine.worker.batching.pool import TAIL
+from expertd.engine.worker.batching.pool import IDLE_STEPS, TAIL
+from expertd.engine.worker.batching.sequences import PREPARED_FROM
 from tests.engine.engines import ask, assert_same, finish, running, submit, text, untied
 from tests.tools import paused
 
@@ -113,3 +116,15 @@ async def test_a_request_that_gave_up_its_place_resumes(model, fresh, cache_ram)
     assert (second.timings.prefilled_tokens == 90) == (cache_ram > 0)
     assert_same(first, await fresh(text(30, 90), 166))
     assert_same(second, await fresh(text(31, 90), 166))
+
+
+async def test_a_large_idle_conversation_is_parked_in_memory_that_was_prepared_for_it(synthetic):
+    wide = synthetic(replace(untied("tiny"), heads=16, kv_heads=16, head_size=128))  # 32 KiB a token
+    prompt = text(1, PREPARED_FROM // (32 << 10) + 500)
+    card = {"device": "emulated", "cpu_moe": True, "moe_cache_mib": 1, "ctx_size": 4096, "kv_step": 256}
+    async with running(wide, **card) as engine:
+        first = await ask(engine, prompt)
+        await ask(engine, text(2, 4), 2 * IDLE_STEPS)
+        assert engine.vram.kv_tokens <= len(prompt) + 256
+        assert_same(again := await ask(engine, prompt), first)
+        assert again.timings.cached_tokens == len(prompt) - 1
