@@ -31,6 +31,12 @@ std::vector<int32_t> find_spare_slots(const int32_t * slot_of, int32_t n_rows, i
     return spare;
 }
 
+void restore(std::vector<group_banks> & groups, expert_runtime & runtime) {
+    for (group_banks & group : groups) {
+        group.restore(runtime);
+    }
+}
+
 // Some nodes of a split, as a graph that no backend takes for the whole.
 ggml_cgraph part_of(const ggml_cgraph & split, ggml_tensor ** first, ggml_tensor ** last) {
     ggml_cgraph part = split;
@@ -99,9 +105,7 @@ bool dispatcher::refill(const lookup_site & site, expert_runtime & runtime) {
 }
 
 void dispatcher::plan_decode(const lookup_site & site, ggml_tensor * routes, expert_runtime & runtime) {
-    for (group_banks & group : groups_) {
-        group.restore(runtime); // a prompt's last layer computes only the tokens that have logits
-    }
+    restore(groups_, runtime); // a prompt's last layer computes only the tokens that have logits
     const bool       refills = refill(site, runtime);
     group_banks &    banks   = banks_of(site.layer);
     const decision & decided = *(decided_ = &policy_.plan(asked(site)));
@@ -247,9 +251,7 @@ void dispatcher::send_neurons(const lookup_site & site) {
 ggml_status dispatcher::compute(const lookup_site & site, ggml_cgraph * split, expert_runtime & runtime) {
     site.is_split ? compute_prompt(site, split, runtime) : compute_decode(site, split, runtime);
     if (!site.ffn && site.is_last) {
-        for (group_banks & group : groups_) {
-            group.restore(runtime);
-        }
+        restore(groups_, runtime);
     }
     return status_;
 }
@@ -325,9 +327,7 @@ void dispatcher::merge(const lookup_site & site, expert_runtime & runtime) {
         ggml_backend_tensor_set_async(banks_of(site.layer).backend(), site.cpu_result, outputs_, 0, n_results_ * site.cpu_result->nb[1]);
     }
     if (site.is_last) {
-        for (group_banks & group : groups_) {
-            group.restore(runtime);
-        }
+        restore(groups_, runtime);
     }
 }
 
