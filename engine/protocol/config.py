@@ -106,7 +106,7 @@ class DraftConfig:
     n_gpu_layers: int | None = None
     ngram_size: int | None = None
     fixed: bool = False  # always the longest draft, whatever it costs
-    optional: bool = False  # a type that the model lacks, or that takes too much memory, is left out
+    optional: bool = False  # not asked for: a head, also one in `paths`, is left out if it cannot be used
 
     @property
     def uses_head(self) -> bool:

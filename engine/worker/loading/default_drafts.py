@@ -25,15 +25,15 @@ def place_with_drafts(
 
     if not (wanted := config.drafts) or not wanted.optional:
         return placed(wanted)
-    if model.has_head and wanted.uses_head:
+    if has_head := wanted.uses_head and (model.has_head or bool(wanted.paths)):
         with suppress(UserError):
             if _takes_at_most(HEAD_MAY_TAKE, placed(wanted), placed(None)):
                 return _because(placed(wanted), "Drafts come from n-grams and the model's MTP head")
-    ngrams = replace(wanted, types=wanted.ngram_types)
+    ngrams = replace(wanted, types=wanted.ngram_types, paths=())
     with suppress(UserError):
         # Only a recurrent state needs memory to take a draft back.
         if not model.recurrent or _takes_at_most(NGRAMS_MAY_TAKE, placed(ngrams), placed(None)):
-            no_head = ", as the MTP head does not fit beside the cache" * model.has_head
+            no_head = ", as the MTP head does not fit beside the cache" * has_head
             return _because(placed(ngrams), f"Drafts come from n-grams{no_head}")
     return _because(placed(None), "There are no drafts, as this model or its memory does not allow them")
 
