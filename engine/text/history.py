@@ -1,6 +1,7 @@
 """A conversation as clients send it, brought into the one shape that every chat template can render."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,9 @@ from expertd.engine.protocol.text import BadInput, Json
 TOOL_RESPONSE = "<tool_response>\n{}\n</tool_response>"  # a result, in a user's turn
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+# Claude Code starts its system prompt with this, and proxies pass it on, some after a text of their own.
+# A hash in it changes with each request, so no cached prefix would match.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?: ?\w+=[^;\s]*(?:;|\r?$))+\s*", re.MULTILINE)
 
 
 def normalize(messages: Sequence[Json], escape: Callable[[Any], Any]) -> list[Json]:
@@ -22,11 +26,15 @@ def normalize(messages: Sequence[Json], escape: Callable[[Any], Any]) -> list[Js
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise BadInput(f"messages[{index}] is malformed: {cause}.", "messages") from None
+        if turn["role"] == "system" and _BILLING_LINE.search(turn["content"]):
+            turn["content"] = _BILLING_LINE.sub("", turn["content"])
+            if not turn["content"]:
+                continue
         if len(turns) == 1 and turns[0]["role"] == turn["role"] == "system":
             turns[0] = joined(turns[0], turn)
         else:
             turns.append(turn)
-    return turns
+    return turns or [{"role": "system", "content": ""}]
 
 
 def as_user_turns(turns: list[Json], role: str, wrapping: str = "{}") -> list[Json]:

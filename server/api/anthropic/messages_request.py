@@ -13,8 +13,6 @@ from expertd.server.api.core.body import Fields, Items, Refusal, T
 from expertd.server.api.core.generation_request import INT32_MAX, INT64_MAX, ResponseFormat, TemplateRequest
 from expertd.server.api.core.turns import AnyPart, Attachment, Text, TextPart, part_types
 
-# Claude Code starts its system prompt with this. A hash in it changes, and no cached prefix would match.
-_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: ?\w+=[^;\s]*(?:;|$))*\s*", re.MULTILINE)
 _HOSTED = re.compile(r"(server|mcp)_tool_use|\w+_tool_result|container_upload|browser_state")
 _KEEP_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
 _MODES: dict[str, turns.Mode] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
@@ -217,7 +215,7 @@ class MessagesRequest(TemplateRequest):
         return [turns.function(tool.name, tool.description, tool.input_schema, tool.strict) for tool in shown]
 
     def _turns(self) -> Iterator[Json]:
-        if system := _BILLING_LINE.sub("", turns.plain(self.system)):
+        if system := turns.plain(self.system):
             yield turns.said("system", system)
         for message in self.messages:
             yield from message.as_turns()

@@ -7,6 +7,7 @@ from tests.engine.dialects import USER, running, template, text_of, tokenize, to
 pytestmark = pytest.mark.anyio
 
 QWEN = "Qwen-Qwen3-0.6B"
+BILLING = "x-anthropic-billing-header: cc_version=2.1.90.1af; cc_entrypoint=cli; cch=3a9f1;"
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +44,15 @@ async def test_spellings_of_one_conversation_give_one_prompt(path):
             [turn("developer", parts), turn("user", parts, name=None)],
         ],
         [[turn("system", "a\n\nb"), *USER], [turn("system", "a"), turn("developer", "b"), *USER]],
+        [
+            [turn("system", "Rules."), *USER],
+            [turn("system", BILLING + "\r\n\r\nRules."), *USER],
+            [turn("system", BILLING), turn("developer", "Rules."), *USER],
+            [turn("system", "Rules."), *USER, turn("system", BILLING)],
+        ],
+        [[turn("system", "Proxy.\nRules.")], [turn("system", f"Proxy.\n{BILLING}\nRules.")]],
+        [[turn("user", BILLING)]],
+        [[turn("system", "")], [turn("system", BILLING)]],
         [[turn("user", "cut \ufffd")], [turn("user", "cut \ud83c")]],
     ]
     async with running(path, template(QWEN)) as helper:

@@ -33,8 +33,9 @@ def test_one_conversation_has_one_prompt_in_all_three(parrot):
         key: {"name": "weather", "arguments": json.dumps({"city": city})} for key, city in cities.items()
     }
     earlier = [*user("Hi"), {"role": "assistant", "content": "Hello."}, *user("Weather?")]
+    system = "x-anthropic-billing-header: cc_version=2.1.90.1af; cc_entrypoint=cli; cch=3a9f1;\n\nBe brief."
     chats = [
-        {"role": "system", "content": "Be brief."},
+        {"role": "system", "content": system},
         *earlier,
         {
             "role": "assistant",
@@ -64,13 +65,14 @@ def test_one_conversation_has_one_prompt_in_all_three(parrot):
     show = {"chat_template_kwargs": {"reveal": True}}
     errors = [
         refusal(parrot, chats, tools=[WEATHER], **show)["message"],
-        refused_response(parrot, items, instructions="Be brief.", tools=[responses_tool(WEATHER)], **show)[
+        refused_response(parrot, items, instructions=system, tools=[responses_tool(WEATHER)], **show)[
             "message"
         ],
-        refused_message(parrot, blocks, system="Be brief.", tools=[messages_tool(WEATHER)], **show),
+        refused_message(parrot, blocks, system=system, tools=[messages_tool(WEATHER)], **show),
     ]
     (rendered,) = {json.loads(error.partition("revealed ")[2]) for error in errors}
     assert all(words in rendered for words in ("Be brief.", "<think>Two cities.", "Sun in Évora", "Thanks."))
+    assert "<|im_start|>system\nBe brief." in rendered
 
 
 def test_claude_codes_next_turn_is_cached_under_a_new_billing_line(parrot):
