@@ -12,6 +12,7 @@ counts on from the prompt's last id.
 import argparse
 import math
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -23,11 +24,22 @@ import gguf
 import numpy as np
 
 from bench.models import routed
-from bench.models.shapes import CONV_KERNEL, LOOP_RANK, SHAPES, Shape, Tensor, tensors
+from bench.models.architectures import add_metadata
+from bench.models.shapes import SHAPES, Shape, Tensor, layer_of, tensors
 from bench.models.weights import random_chunks, random_floats
 from expertd.engine.protocol.errors import UserError
 
-__all__ = ["CHATML", "END_OF_TEXT", "IM_END", "IM_START", "SHAPES", "Shape", "write_model", "write_projector"]
+__all__ = [
+    "CHATML",
+    "END_OF_TEXT",
+    "IM_END",
+    "IM_START",
+    "SHAPES",
+    "Shape",
+    "write_model",
+    "write_mtp_head",
+    "write_projector",
+]
 
 CHATML = (
     "{% for message in messages %}"
@@ -65,11 +77,58 @@ def write_model(
         shape = routed.with_room(shape, len(routes))
         designed = routed.design(shape, routes, seed)
     writer = gguf.GGUFWriter(path, shape.arch)
-    _add_dimensions(writer, shape)
+    add_metadata(writer, shape)
     _add_tokenizer(writer, shape.vocabulary, extra_tokens)
     writer.add_string(gguf.Keys.Tokenizer.CHAT_TEMPLATE, CHATML if chat_template is None else chat_template)
 
     every = [replace(t, type=designed[t.name].type) if t.name in designed else t for t in tensors(shape)]
+    return _write(writer, Path(path), every, seed, sparse, split, designed)
+
+
+def write_mtp_head(
+    path: Path | str, shape: Shape | str, *, shared: bool = False, seed: int = 0, sparse: bool = False
+) -> Path:
+    """The MTP head of that model, as a file of its own. A `shared` one lacks the embeddings and the output.
+
+    Under one seed its weights are those of the head that the shape has with `mtp_heads=1`.
+    """
+    model = SHAPES[shape] if isinstance(shape, str) else shape
+    if model.arch == "gemma4":
+        head, kept = _assistant(model)
+    else:
+        head = replace(model, mtp_heads=1, metadata=(*model.metadata, ("ple.layers", ())))
+        outside = () if shared else ("token_embd.weight", "output.weight")
+        kept = [
+            t
+            for t in tensors(head)
+            if layer_of(t.name) >= head.layers or t.name in (*outside, "output_norm.weight")
+        ]
+    writer = gguf.GGUFWriter(path, head.arch)
+    add_metadata(writer, head)
+    _add_tokenizer(writer, head.vocabulary)
+    return _write(writer, Path(path), kept, seed, sparse, 1, {})
+
+
+def _assistant(model: Shape) -> tuple[Shape, list[Tensor]]:
+    """Gemma 4's head, whose tensors llama.cpp cannot list. It reads the model's last two KV caches."""
+    width = model.embedding
+    narrow = replace(model, layers=2, embedding=width // 2, experts=0, experts_used=0)
+    kept = [t for t in tensors(narrow) if not re.search(r"attn_[kv]|^output.weight", t.name)]
+    for name, dims in {"pre": (width // 2, 2 * width), "post": (width, width // 2)}.items():
+        kept.append(Tensor(f"nextn.{name}_projection.weight", dims, std=dims[1] ** -0.5))
+    metadata = (("embedding_length_out", width),)
+    return replace(narrow, arch="gemma4-assistant", layers=0, mtp_heads=2, metadata=metadata), kept
+
+
+def _write(
+    writer: gguf.GGUFWriter,
+    path: Path,
+    every: list[Tensor],
+    seed: int,
+    sparse: bool,
+    split: int,
+    designed: dict[str, routed.Weight],
+) -> Path:
     shards = [every[len(every) * i // split : len(every) * (i + 1) // split] for i in range(split)]
     for shard in shards:
         if shard is not shards[0]:
@@ -81,7 +140,7 @@ def write_model(
     writer.write_ti_data_to_file()
     writer.close()
 
-    paths = writer.format_shard_names(Path(path))
+    paths = writer.format_shard_names(path)
     for shard_path, shard in zip(paths, shards, strict=True):
         with shard_path.open("r+b") as file:
             file.seek(0, os.SEEK_END)
@@ -161,68 +220,6 @@ def _aligned(offset: int) -> int:
     return gguf.GGUFWriter.ggml_pad(offset, gguf.GGUF_DEFAULT_ALIGNMENT)
 
 
-def _add_dimensions(writer: gguf.GGUFWriter, shape: Shape) -> None:
-    writer.add_name(f"synthetic {shape.arch}")
-    writer.add_block_count(shape.layers + shape.mtp_heads)
-    writer.add_context_length(shape.context)
-    writer.add_embedding_length(shape.embedding)
-    writer.add_feed_forward_length(shape.feed_forward)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    writer.add_key_length(shape.head_size)
-    writer.add_value_length(shape.head_size)
-    writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_rope_freq_base(10_000.0)
-    if shape.experts:
-        writer.add_expert_count(shape.experts)
-        writer.add_expert_used_count(shape.experts_used)
-        writer.add_expert_feed_forward_length(shape.feed_forward)
-    if shape.mtp_heads:
-        writer.add_nextn_predict_layers(shape.mtp_heads)
-    if shape.window:
-        writer.add_sliding_window(shape.window)
-    if shape.arch == "qwen35moe":
-        eighth = shape.head_size // 8
-        writer.add_rope_dimension_sections([2 * eighth, eighth, eighth, 0])
-        writer.add_full_attention_interval(shape.attention_interval)
-        writer.add_expert_shared_feed_forward_length(shape.feed_forward)
-        writer.add_ssm_conv_kernel(CONV_KERNEL)
-        writer.add_ssm_state_size(shape.head_size)
-        writer.add_ssm_inner_size(shape.heads * shape.head_size)
-        writer.add_ssm_time_step_rank(shape.heads)
-        writer.add_ssm_group_count(shape.kv_heads)
-    if shape.arch == "bert":
-        writer.add_layer_norm_eps(1e-12)
-        writer.add_token_type_count(1)
-        writer.add_causal_attention(False)
-        writer.add_pooling_type(gguf.PoolingType.NONE if shape.labels else gguf.PoolingType.MEAN)
-    if shape.arch == "inkling2_loop":
-        _add_loop(writer, shape)
-
-
-def _add_loop(writer: gguf.GGUFWriter, shape: Shape) -> None:
-    counts = {
-        "vocab_size": shape.vocabulary,
-        "vocab_size_unpadded": shape.vocabulary,
-        "attn_res.block_size": 1,
-        "shortconv.l_cache": CONV_KERNEL,
-        "attention.relative_length": LOOP_RANK,
-        "attention.relative_extent": shape.window,
-        "attention.log_scale_floor": shape.context,
-        "loop.start": 1,
-        "loop.end": shape.layers - 1,
-        "loop.count": shape.passes,
-        "loop.gate_rank": LOOP_RANK,
-    }
-    for key, count in counts.items():
-        writer.add_uint32(f"{shape.arch}.{key}", count)
-    for key in ("attention.qk_clip", "attention.relative_clip", "attention.log_scale_alpha"):
-        writer.add_float32(f"{shape.arch}.{key}", 8.0)
-    for key in ("activation.situ_beta", "activation.situ_linear_beta"):
-        writer.add_float32(f"{shape.arch}.{key}", 4.0)
-    writer.add_array(f"{shape.arch}.attention.sliding_window_pattern", [i > 0 for i in range(shape.layers)])
-
-
 def _add_tokenizer(writer: gguf.GGUFWriter, size: int, extra: tuple[str, ...] = ()) -> None:
     # Byte-level BPE spells a byte as itself where it is visible, and as U+0100 onwards where it is not.
     hidden = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
@@ -250,7 +247,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Write a GGUF model with seeded random weights.")
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--layers", type=int, help="keep only this many layers")
+    parser.add_argument(
+        "--layers", type=int, help="keep only this many layers, and their share of a lookup table"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--split", type=int, default=1, help="number of files")
     weights = parser.add_mutually_exclusive_group()
@@ -259,8 +258,14 @@ def main() -> None:
         "--routing", type=Path, metavar="TRACE", help="replay this MCT1 trace or routing log"
     )
     parser.add_argument("--mmproj", type=Path, help="write a projector for it too, to this file")
+    parser.add_argument("--head", type=Path, help="write its MTP head to this file, and not into the model")
     args = parser.parse_args()
-    shape = replace(SHAPES[args.shape], layers=args.layers or SHAPES[args.shape].layers)
+    whole = SHAPES[args.shape]
+    layers = args.layers or whole.layers
+    shape = replace(whole, layers=layers, lookup_rows=whole.lookup_rows * layers // whole.layers)
+    if args.head:
+        shape = replace(shape, mtp_heads=0)
+        print(write_mtp_head(args.head, shape, seed=args.seed, sparse=args.sparse))
     options = {name: getattr(args, name) for name in ("seed", "split", "sparse", "routing")}
     try:
         print(write_model(args.out, shape, **options))

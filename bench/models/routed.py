@@ -28,6 +28,8 @@ from expertd.engine.protocol.routing import LOOKUP, CacheCheckpoint, Step
 from expertd.tuning.routing_log.trace import read_trace
 
 FIRST_TOKEN = 1024
+# Those whose routers read the embedding through a plain residual stream, or that `design` knows the way to.
+ROUTABLE = ("qwen3moe", "qwen35moe", "gpt-oss", "inkling2_loop")
 
 _SCALE = 1024.0  # of the code and the tag, where a layer's output is about 1
 _NEXT_LOGIT = 80.0  # far above any other, yet their probabilities still fit a float32
@@ -48,6 +50,8 @@ def read_routes(trace: Path, shape: Shape) -> Routes:
     """From the trace's decode steps, for as many of its first layers as the shape has."""
     if not shape.experts:
         raise UserError("This shape is dense: choose one with experts to replay a trace.")
+    if shape.arch not in ROUTABLE:
+        raise UserError(f"No {shape.arch} model can replay a trace: choose a shape of {', '.join(ROUTABLE)}.")
     records = list(read_trace(trace))
     layout = next(record.layout for record in records if isinstance(record, CacheCheckpoint))
     found = (layout.n_used, max(group.n_expert for group in layout.groups))

@@ -1,23 +1,39 @@
 """Model shapes, and the tensors that llama.cpp expects for each."""
 
+import functools
 import math
+import re
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
 
-from gguf import GGML_QUANT_SIZES
+from gguf import GGML_QUANT_SIZES, GGUFWriter
 from gguf import GGMLQuantizationType as Type
 
-CONV_KERNEL = 4
-BIAS_STD = 0.02
-LOOP_RANK = 8  # inkling2_loop: of the gates between passes, and of the positions' bias
+from bench.models.architectures import add_metadata, architecture_of
+from expertd.engine.llama import bridge
+from expertd.engine.system.paths import library_dir
+
+# How much larger a tensor's outputs are than its inputs. A flat softmax would average the context away.
+_GAINS = {"output": 3.0, "attn_q": 2.5, "attn_q_b": 2.5, "attn_q_norm": 2.5, "attn_output": 0.7}
+# The mean and the spread, by the first pattern that a name has. Any other tensor is a matrix.
+_DISTRIBUTIONS = {
+    r"\.bias$": (0.0, 0.02),
+    r"exps\.scale$": (1.0, 0.3),
+    r"norm|rope_f|scale|ssm_d$": (1.0, 0.0),
+    r"ssm_a$": (-0.05, 0.0),  # a slow decay: the state remembers tens of tokens
+    r"token_embd|attn_sinks": (0.0, 1.0),
+    r"position_embd": (0.0, 0.5),
+}
+_NVFP4_SCALES = r"\.(input_|k_|v_)scale$|(?<!gate_inp)(?<!_exps)\.scale$"
+_NEVER_QUANTIZED = r"norm|conv|gate_inp|position_embd|^cls|ssm_(alpha|beta)|_inject"
 
 
 @dataclass(frozen=True)
 class Shape:
     """A model's dimensions and storage types. The defaults are the "tiny" shape."""
 
-    arch: Literal["qwen3moe", "gpt-oss", "qwen35moe", "qwen3", "inkling2_loop", "bert"] = "qwen3moe"
+    arch: str = "qwen3moe"
     layers: int = 4
     embedding: int = 128
     heads: int = 2
@@ -28,14 +44,20 @@ class Shape:
     experts_used: int = 4
     vocabulary: int = 260
     context: int = 8192
-    window: int = 0  # gpt-oss: tokens that every other layer attends to
-    attention_interval: int = 1  # qwen35moe: one layer in this many attends; the others are recurrent
-    mtp_heads: int = 0  # qwen35moe: more layers, which draft
+    window: int = 0  # tokens that the layers with a sliding window attend to
+    attention_interval: int = 1  # of a hybrid: one layer in this many attends; the others are recurrent
+    mtp_heads: int = 0  # more layers, which draft
     weight_type: Type = Type.F32
     expert_type: Type = Type.F32
     expert_scales: bool = False  # a factor for each expert's matrix, as NVFP4 has
     passes: int = 1  # inkling2_loop: how often the layers between the first and the last run
     labels: int = 0  # the scores of a reranker's head
+    down_type: Type | None = None  # of the experts' last matrix, where their type does not fit its rows
+    top_k: int = 32  # of sparse attention: the cells that an indexer selects
+    lookup_heads: int = 4  # of a lookup table: the rows that a token reads
+    lookup_rows: int = 509  # for each of those
+    lookup_type: Type = Type.F32
+    metadata: tuple[tuple[str, int | tuple[int, ...]], ...] = ()  # overrides the architecture's keys
 
 
 _GPT_OSS_20B = Shape(
@@ -54,6 +76,62 @@ _GPT_OSS_20B = Shape(
 
 _ENCODER = Shape(arch="bert", layers=2, kv_heads=2, feed_forward=256, experts=0, experts_used=0, context=500)
 
+_QWEN4 = Shape(arch="qwen4exp", attention_interval=2)
+
+
+def _qwen_hybrid(value_heads: int) -> dict[str, int | tuple[int, ...]]:
+    return {
+        "rope.dimension_count": 64,
+        "rope.dimension_sections": (11, 11, 10, 0),
+        "ssm.state_size": 128,
+        "ssm.inner_size": 128 * value_heads,
+        "ssm.time_step_rank": value_heads,
+        "ssm.group_count": 16,
+    }
+
+
+_QWEN36 = Shape(
+    arch="qwen35moe",
+    layers=40,
+    embedding=2048,
+    heads=16,
+    kv_heads=2,
+    head_size=256,
+    feed_forward=512,
+    experts=256,
+    experts_used=8,
+    vocabulary=248_320,
+    context=262_144,
+    attention_interval=4,
+    mtp_heads=1,
+    weight_type=Type.Q4_K,
+    expert_type=Type.Q4_K,
+    metadata=tuple(_qwen_hybrid(32).items()),
+)
+
+_QWEN38_FLASH_NEXT = replace(
+    _QWEN36,
+    arch="qwen4exp",
+    layers=48,
+    embedding=2560,
+    heads=24,
+    feed_forward=640,
+    experts=512,
+    experts_used=10,
+    weight_type=Type.Q8_0,
+    down_type=Type.Q5_1,
+    top_k=2048,
+    lookup_heads=16,
+    lookup_rows=20_000_000,
+    lookup_type=Type.IQ4_NL,
+    metadata=(
+        *_qwen_hybrid(48).items(),
+        ("attention.indexer.head_count", 4),
+        ("attention.indexer.key_length", 128),
+        ("hyper_connection.low_rank", 320),
+    ),
+)
+
 # A tiny expert is 96 KiB, so a layer holds 3 MiB and a model 12 MiB.
 SHAPES = {
     "tiny": Shape(),
@@ -62,6 +140,13 @@ SHAPES = {
     "tiny-mtp": Shape(arch="qwen35moe", attention_interval=2, mtp_heads=1),
     "tiny-scaled": Shape(expert_scales=True),
     "tiny-looped": Shape(arch="inkling2_loop", window=32, passes=3),
+    "tiny-qwen4exp": _QWEN4,
+    "tiny-qwen4exp-mtp": replace(_QWEN4, mtp_heads=1),
+    "tiny-deepseek4": Shape(arch="deepseek4", window=32),
+    "tiny-deepseek41": Shape(arch="deepseek41", layers=5, window=32),
+    "tiny-glm5-next": Shape(arch="glm5-next", attention_interval=2),
+    "tiny-minimax-m3": Shape(arch="minimax-m3"),
+    "tiny-gemma4": Shape(arch="gemma4", window=32),
     "tiny-dense": Shape(arch="qwen3", feed_forward=256, experts=0, experts_used=0),
     "tiny-embedder": _ENCODER,
     "tiny-reranker": replace(_ENCODER, labels=1),
@@ -83,6 +168,8 @@ SHAPES = {
         weight_type=Type.Q4_K,
         expert_type=Type.Q4_K,
     ),
+    "qwen3.6-35b-a3b": _QWEN36,
+    "qwen3.8-flash-next": _QWEN38_FLASH_NEXT,
 }
 
 
@@ -95,6 +182,7 @@ class Tensor:
     type: Type = Type.F32
     std: float = 0.0
     mean: float = 0.0
+    choices: int = 0  # of a table of ids: each row holds different ones below this
 
     @property
     def nbytes(self) -> int:
@@ -102,57 +190,71 @@ class Tensor:
         return math.prod(self.dims) // block_values * block_bytes
 
 
-def tensors(shape: Shape) -> Iterator[Tensor]:
-    table = (shape.vocabulary, shape.embedding)
-    yield Tensor("token_embd.weight", table, shape.weight_type, std=1.0)
-    if shape.labels:
-        yield _matrix("cls.output", (shape.labels, shape.embedding))
-    if shape.arch == "bert":
-        yield from _encoder(shape)
-        return
-    yield _norm("output_norm", shape.embedding)
-    yield _matrix("output", table, _wider(shape.weight_type), gain=3.0)
-    if shape.arch == "inkling2_loop":
-        yield _norm("token_embd_norm", shape.embedding)
-        yield _matrix("output_res_query", (shape.embedding,))
-        for layer in range(shape.layers):
-            yield from (replace(t, name=f"blk.{layer}.{t.name}") for t in _looped_layer(shape, layer))
-        return
-    for layer in range(shape.layers + shape.mtp_heads):
-        head = _mtp_input(shape) if layer >= shape.layers else ()
-        mixer = _attention if head or (layer + 1) % shape.attention_interval == 0 else _delta_net
-        for tensor in (*head, *_norms(shape), *mixer(shape, layer), *_feed_forward(shape, layer)):
-            yield replace(tensor, name=f"blk.{layer}.{tensor.name}")
+@functools.cache
+def tensors(shape: Shape) -> tuple[Tensor, ...]:
+    """Those outside the layers, and then each layer's."""
+    found = (_tensor(shape, name, dims) for name, dims in _wanted(shape))
+    return tuple(sorted(found, key=lambda tensor: layer_of(tensor.name)))
 
 
-def _encoder(shape: Shape) -> Iterator[Tensor]:
-    width, inner = shape.embedding, shape.feed_forward
-    yield Tensor("position_embd.weight", (shape.context, width), std=0.5)
-    norms = ["token_embd_norm"]
-    for layer in range(shape.layers):
-        dims = {f"attn_{part}": (width, width) for part in ("q", "k", "v", "output")}
-        for name, size in (dims | {"ffn_up": (inner, width), "ffn_down": (width, inner)}).items():
-            yield _matrix(f"blk.{layer}.{name}", size, shape.weight_type)
-        norms += [f"blk.{layer}.attn_output_norm", f"blk.{layer}.layer_output_norm"]
-    for name in norms:
-        yield _norm(name, width)
-        yield Tensor(f"{name}.bias", (width,), std=BIAS_STD)
+def layer_of(name: str) -> int:
+    """-1 for a tensor outside the layers."""
+    return int(name.split(".")[1]) if name.startswith("blk.") else -1
 
 
-def _norm(name: str, size: int, gain: float = 1.0) -> Tensor:
-    return Tensor(f"{name}.weight", (size,), mean=gain)
+def _possible(shape: Shape) -> dict[str, list[int]]:
+    with tempfile.NamedTemporaryFile() as file:
+        writer = GGUFWriter(file.name, shape.arch)
+        add_metadata(writer, shape)
+        writer.add_tokenizer_model("none")
+        writer.kv_data[0].pop(f"{shape.arch}.vocab_size", None)
+        writer.add_vocab_size(shape.vocabulary)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        writer.close()
+        return dict(bridge.call("possible_tensors", path=file.name, backends=str(library_dir())))
 
 
-def _matrix(name: str, dims: tuple[int, ...], type: Type = Type.F32, gain: float = 1.0) -> Tensor:
-    """A matrix whose outputs are `gain` times as large as its inputs."""
-    return Tensor(f"{name}.weight", dims, type, std=gain / math.sqrt(dims[-1]))
+def _wanted(shape: Shape) -> Iterator[tuple[str, tuple[int, ...]]]:
+    architecture = architecture_of(shape)
+    omitted = [_NVFP4_SCALES, architecture.omit]
+    omitted += [] if shape.expert_scales else [r"_exps\.scale$"]
+    omitted += [] if shape.labels else ["^cls"]
+    omit = re.compile("|".join(filter(None, omitted)))
+    for name, dims in _possible(shape).items():
+        if omit.search(name):
+            continue
+        if architecture.split_gate_up and "gate_up_exps" in name:
+            halves = (dims[0], dims[1] // 2, dims[2]) if len(dims) == 3 else tuple(dims)
+            yield from ((name.replace("gate_up", part), halves) for part in ("gate", "up"))
+        else:
+            yield name, tuple(dims)
 
 
-def _with_biases(shape: Shape, *matrices: Tensor) -> Iterator[Tensor]:
-    for matrix in matrices:
-        yield matrix
-        if shape.arch == "gpt-oss":
-            yield Tensor(matrix.name.replace(".weight", ".bias"), matrix.dims[:-1], std=BIAS_STD)
+def _tensor(shape: Shape, name: str, dims: tuple[int, ...]) -> Tensor:
+    if "tid2eid" in name:
+        return Tensor(name, dims, Type.I32, choices=shape.experts)
+    kind = re.sub(r"^blk\.\d+\.|\.weight$", "", name)
+    gain = {**_GAINS, **architecture_of(shape).gains}.get(kind, 1.0)
+    matching = (values for pattern, values in _DISTRIBUTIONS.items() if re.search(pattern, name))
+    mean, std = next(matching, (0.0, 1 / math.sqrt(dims[-1])))
+    is_matrix = len(dims) > 1 and name.endswith(".weight") and not re.search(_NEVER_QUANTIZED, name)
+    type = _type(shape, kind, layer_of(name)) if is_matrix else Type.F32
+    return Tensor(name, dims, type, gain * std, gain * mean)
+
+
+def _type(shape: Shape, kind: str, layer: int) -> Type:
+    match kind:
+        case "per_layer_token_embd":
+            return shape.lookup_type
+        case "output":
+            return _wider(shape.weight_type)
+        case "ffn_down_exps" if shape.down_type:
+            return shape.down_type
+    type = shape.expert_type if kind.endswith("exps") else shape.weight_type
+    is_mixed = kind in ("attn_v", "attn_qkv") or kind.startswith("ffn_down")
+    return _mixed(type, layer, shape.layers) if is_mixed else type
 
 
 def _wider(type: Type) -> Type:
@@ -164,104 +266,3 @@ def _mixed(type: Type, layer: int, layers: int) -> Type:
     eighth = layers // 8
     middle = eighth <= layer < 7 * layers // 8
     return type if middle and (layer - eighth) % 3 != 2 else _wider(type)
-
-
-def _norms(shape: Shape) -> Iterator[Tensor]:
-    yield _norm("attn_norm", shape.embedding)
-    yield _norm("ffn_norm" if shape.arch in ("qwen3", "qwen3moe") else "post_attention_norm", shape.embedding)
-
-
-def _mtp_input(shape: Shape) -> tuple[Tensor, ...]:
-    """Joins a token's embedding to the hidden state that predicted it."""
-    width = shape.embedding
-    projection = _matrix("nextn.eh_proj", (width, 2 * width), shape.weight_type)
-    return _norm("nextn.enorm", width), _norm("nextn.hnorm", width), projection
-
-
-def _attention(shape: Shape, layer: int) -> Iterator[Tensor]:
-    width, type = shape.embedding, shape.weight_type
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-    gates = queries if shape.arch == "qwen35moe" else 0
-    sharpness = 2.5  # a flat softmax would average the context away
-    yield from _with_biases(
-        shape,
-        _matrix("attn_q", (queries + gates, width), type, sharpness),
-        _matrix("attn_k", (keys, width), type),
-        _matrix("attn_v", (keys, width), _mixed(type, layer, shape.layers)),
-        _matrix("attn_output", (width, queries), type, gain=0.7),
-    )
-    if shape.arch == "gpt-oss":
-        yield Tensor("attn_sinks.weight", (shape.heads,), std=1.0)
-    else:
-        yield _norm("attn_q_norm", shape.head_size, sharpness)
-        yield _norm("attn_k_norm", shape.head_size)
-
-
-def _delta_net(shape: Shape, layer: int) -> Iterator[Tensor]:
-    width, type = shape.embedding, shape.weight_type
-    values = shape.heads * shape.head_size
-    channels = values + 2 * shape.kv_heads * shape.head_size
-    yield _matrix("attn_qkv", (channels, width), _mixed(type, layer, shape.layers))
-    yield _matrix("attn_gate", (values, width), type)
-    yield _matrix("ssm_conv1d", (channels, CONV_KERNEL))
-    yield Tensor("ssm_dt.bias", (shape.heads,), std=BIAS_STD)
-    yield Tensor("ssm_a", (shape.heads,), mean=-0.05)  # a slow decay: the state remembers tens of tokens
-    yield _matrix("ssm_alpha", (shape.heads, width))
-    yield _matrix("ssm_beta", (shape.heads, width))
-    yield _norm("ssm_norm", shape.head_size)
-    yield _matrix("ssm_out", (width, values), type)
-
-
-def _looped_layer(shape: Shape, layer: int) -> Iterator[Tensor]:
-    """Inkling 2's. All but the first have a sliding window."""
-    width, heads, experts = shape.embedding, shape.heads, shape.experts
-    queries, keys = heads * shape.head_size, shape.kv_heads * shape.head_size
-    rows = {"q": queries, "k": keys, "v": keys, "gate": queries, "sink_proj": heads, "rel": LOOP_RANK * heads}
-    dims: dict[str, tuple[int, ...]] = {f"attn_{name}": (n, width) for name, n in rows.items()}
-    channels = {"attn_k": keys, "attn_v": keys, "attn_post": width, "ffn_post": width}
-    dims |= {f"{name}_conv": (n, CONV_KERNEL) for name, n in channels.items()}
-    dims |= {
-        "attn_output": (width, queries),
-        "attn_q_clip": (heads, shape.head_size),
-        "attn_rel_bias": (shape.window, LOOP_RANK),
-        "attn_rel_clip": (heads, LOOP_RANK),
-        "ffn_res_query": (width,),
-        "ffn_gate_inp": (experts, width),
-        "ffn_gate_up_exps": (experts, 2 * shape.feed_forward, width),
-        "ffn_down_exps": (experts, width, shape.feed_forward),
-    }
-    if layer > 0:
-        dims["attn_res_query"] = (1, width)
-    else:
-        dims["attn_k_conv_proj"] = dims["attn_v_conv_proj"] = (CONV_KERNEL * shape.kv_heads, width)
-    if 0 < layer < shape.layers - 1:
-        dims["loop_msg_query"] = (4, width)
-        for part in ("q", "k", "v", "ffn"):
-            dims[f"loop_{part}_ctrl_down"] = (LOOP_RANK, 2 * width)
-            dims[f"loop_{part}_ctrl_gain"] = dims[f"loop_{part}_ctrl_forget"] = (width, LOOP_RANK)
-    normed = ("attn",) if layer > 0 else ("attn_q_inp", "attn_k_inp", "attn_v_inp")
-    yield from (_norm(f"{name}_norm", width) for name in (*normed, "ffn"))
-    yield from (_matrix(name, size) for name, size in dims.items())
-
-
-def _feed_forward(shape: Shape, layer: int) -> Iterator[Tensor]:
-    def gated(suffix: str, stack: tuple[int, ...], type: Type) -> Iterator[Tensor]:
-        inward = (*stack, shape.feed_forward, shape.embedding)
-        outward = (*stack, shape.embedding, shape.feed_forward)
-        return _with_biases(
-            shape,
-            _matrix(f"ffn_gate{suffix}", inward, type),
-            _matrix(f"ffn_up{suffix}", inward, type),
-            _matrix(f"ffn_down{suffix}", outward, _mixed(type, layer, shape.layers)),
-        )
-
-    if not shape.experts:
-        yield from gated("", (), shape.weight_type)
-        return
-    yield from _with_biases(shape, _matrix("ffn_gate_inp", (shape.experts, shape.embedding)))
-    yield from gated("_exps", (shape.experts,), shape.expert_type)
-    for part in ("gate", "up", "down") if shape.expert_scales else ():
-        yield Tensor(f"ffn_{part}_exps.scale", (shape.experts,), std=0.3, mean=1.0)
-    if shape.arch == "qwen35moe":
-        yield _matrix("ffn_gate_inp_shexp", (shape.embedding,))
-        yield from gated("_shexp", (), shape.weight_type)

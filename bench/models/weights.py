@@ -13,8 +13,15 @@ from bench.models.shapes import Tensor
 
 _PRINTABLE = range(0x20, 0x7F)
 _POOL_BYTES = 4 << 20
-# Where a block keeps its float16 scales, and their ratio. Q4_K's second one centres its values on zero.
-_SCALES = {Type.Q4_0: {0: 1.0}, Type.Q8_0: {0: 1.0}, Type.Q4_K: {0: 1.0, 2: 7.5}, Type.Q6_K: {208: 1.0}}
+# Where a block keeps its float16 scales, and their ratio. A second one centres its values on zero.
+_SCALES = {
+    Type.Q4_0: {0: 1.0},
+    Type.Q5_1: {0: 1.0, 2: -15.5},
+    Type.Q8_0: {0: 1.0},
+    Type.Q4_K: {0: 1.0, 2: 7.5},
+    Type.Q6_K: {208: 1.0},
+    Type.IQ4_NL: {0: 1.0},
+}
 
 
 def _rng(seed: int, name: str) -> np.random.Generator:
@@ -22,6 +29,10 @@ def _rng(seed: int, name: str) -> np.random.Generator:
 
 
 def random_chunks(tensor: Tensor, seed: int) -> Iterator[NDArray[np.generic]]:
+    if tensor.choices:
+        ids = _rng(seed, tensor.name).random((tensor.dims[0], tensor.choices)).argsort()
+        yield ids[:, : tensor.dims[1]].astype(np.int32)
+        return
     if tensor.type in (Type.F32, Type.F16):
         yield gguf.quantize(random_floats(tensor, seed), tensor.type)
         return

@@ -10,7 +10,7 @@ import pytest
 
 from bench.agreement import TOLERANCE, ask, differences
 from bench.harness.servers import ROOT, build_peer, serve, start
-from bench.models.routed import FIRST_TOKEN, read_routes
+from bench.models.routed import FIRST_TOKEN, ROUTABLE, read_routes
 from bench.synthetic import SHAPES, write_model
 from bench.turns.timing_mode import generated_trace
 from expertd.engine.protocol.errors import UserError
@@ -25,7 +25,7 @@ QUANTIZED = replace(
     weight_type=gguf.GGMLQuantizationType.Q4_K,
     expert_type=gguf.GGMLQuantizationType.MXFP4,
 )
-TINY = {name: shape for name, shape in SHAPES.items() if shape.experts and name.startswith("tiny")}
+TINY = {name: shape for name, shape in SHAPES.items() if shape.arch in ROUTABLE and name.startswith("tiny")}
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +75,7 @@ def test_one_wrong_expert_fails_the_agreement_check(tmp_path, name):
     ("shape", "positions", "advice"),
     [
         (SHAPES["tiny-dense"], 4, "choose one with experts"),
+        (SHAPES["tiny-qwen4exp"], 4, "No qwen4exp model can replay"),
         (replace(SHAPES["tiny"], experts=16), 4, "picks 4 of 32 experts, and this shape 4 of 16"),
         (replace(SHAPES["tiny"], layers=41), 4, "give --layers 40"),
         (replace(SHAPES["tiny"], layers=40), 200, "up to 64 positions always fits"),

@@ -16,7 +16,9 @@ def test_a_seed_fixes_the_file(tmp_path):
     assert a == b != c
 
 
-@pytest.mark.parametrize(("shape", "gib"), [("gpt-oss-120b", 59.0), ("qwen3-30b-a3b", 17.3)])
+@pytest.mark.parametrize(
+    ("shape", "gib"), [("gpt-oss-120b", 59.0), ("qwen3-30b-a3b", 17.3), ("qwen3.8-flash-next", 103.8)]
+)
 def test_a_sparse_model_has_its_real_size_and_takes_no_disk(tmp_path, shape, gib):
     path = write_model(tmp_path / "m.gguf", shape, sparse=True)
     assert sum(tensor.nbytes for tensor in read_header(path).tensors) / 2**30 == pytest.approx(gib, abs=0.05)
@@ -24,7 +26,7 @@ def test_a_sparse_model_has_its_real_size_and_takes_no_disk(tmp_path, shape, gib
     path.unlink()
 
 
-@pytest.mark.parametrize("type", ["Q4_0", "Q8_0", "Q4_K", "MXFP4"])
+@pytest.mark.parametrize("type", ["Q4_0", "IQ4_NL", "Q5_1", "Q8_0", "Q4_K", "MXFP4"])
 def test_random_blocks_decode_to_weights_of_a_sane_size(tmp_path, type):
     shape = replace(SHAPES["tiny"], layers=1, experts=4, embedding=256, feed_forward=256)
     path = write_model(tmp_path / "m.gguf", replace(shape, expert_type=gguf.GGMLQuantizationType[type]))

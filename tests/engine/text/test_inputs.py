@@ -2,7 +2,8 @@
 
 import gguf
 
-from bench.synthetic import END_OF_TEXT, IM_END, IM_START, SHAPES, _add_dimensions, _add_tokenizer
+from bench.models.architectures import add_metadata
+from bench.synthetic import END_OF_TEXT, IM_END, IM_START, SHAPES, _add_tokenizer
 from expertd.engine.protocol.tokens import Infill, Pairs, Tokenize
 from expertd.engine.text.inputs import InputEncoder
 from expertd.engine.text.vocabulary import Vocabulary
@@ -13,7 +14,7 @@ PRE, SUF, MID = 260, 261, 262
 def encoder(path, rerank_template=""):
     """Its model puts a token at each end of a text."""
     writer = gguf.GGUFWriter(path, "qwen3")
-    _add_dimensions(writer, SHAPES["tiny-dense"])
+    add_metadata(writer, SHAPES["tiny-dense"])
     _add_tokenizer(writer, 263, ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"))
     writer.add_add_eos_token(True)
     writer.add_string("tokenizer.chat_template.rerank", rerank_template)
