@@ -13,6 +13,12 @@ from expertd.engine.system.paths import library_dir
 class NativeError(Exception):
     """A C++ exception, with its message."""
 
+    @property
+    def brief(self) -> str:
+        """One line. A template's error ends with its cause, after a trace."""
+        cause = str(self).rpartition("\nError: ")[2].removeprefix("Jinja Exception: ")
+        return cause.strip().replace("\n", " ")[:2000]
+
 
 @cache
 def _library() -> ctypes.CDLL:

@@ -1,29 +1,20 @@
 """Turns a request into tokens and sampling settings, or says what is wrong with it. For the text helper."""
 
 import json
-import re
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 
-from expertd.engine.llama import bridge
 from expertd.engine.llama.bridge import NativeError
-from expertd.engine.llama.sampler import Sampler
 from expertd.engine.protocol.config import Vision
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.text import BadInput, Chat, Json, Options, Prompt, Raw, TextInfo
-from expertd.engine.text import history, prefills, repairs, schemas
+from expertd.engine.text import constraints, history, prefills, repairs
 from expertd.engine.text.images import ImagePlacer, with_markers
 from expertd.engine.text.templates import Rendering, Template
 from expertd.engine.text.vocabulary import Vocabulary, well_formed
 
 _RENDERINGS_KEPT = 8  # so that a reply's parser seldom has to render its request again
-
-# llama.cpp allows 20 tabs or spaces at each gap in JSON, and a model that is at a loss fills them all.
-_SPACE_RULE = re.compile(r"^space ::= .*$", re.MULTILINE)
-_LESS_SPACE = r'space ::= | " " | "\n"{1,2} " "{0,12}'
-# For formats that mark each call by itself, llama-common repeats calls whatever was asked, and blanks too.
-_REPEATED_CALLS = re.compile(r"^tool-calls ::= \(tool-call\?? space\)\+$", re.MULTILINE)
 
 
 class Prompter:
@@ -35,13 +26,14 @@ class Prompter:
         vision: Vision | None = None,
     ) -> None:
         self.vocabulary = vocabulary = Vocabulary(path, override_kv)
+        self._constraints = constraints.Constraints(vocabulary)
         self.images = ImagePlacer(vocabulary, vision) if vision else None
         source = (chat_template or "").removeprefix("\ufeff")
         try:
             self._template = template = Template(vocabulary, source)
         except NativeError as error:
             raise UserError(
-                f"The chat template does not parse ({_brief(error)}): give another with --chat-template-file."
+                f"The chat template does not parse ({error.brief}): give another with --chat-template-file."
             ) from None
         caps = {name: value for name, value in template.caps.items() if isinstance(value, bool)}
         self.info = TextInfo(
@@ -60,7 +52,7 @@ class Prompter:
                 "`ignore_eos` cannot be used with tools, a JSON schema or a grammar.", "ignore_eos"
             )
         if request.options.grammar:
-            self._check_grammar(request.options.grammar, request.constrained)
+            self._constraints.check_grammar(request.options.grammar, request.constrained)
         sampling = self._sampling(request.options)
         prompt = self._chat(request, sampling) if isinstance(request, Chat) else self._raw(request, sampling)
         if not prompt.tokens:
@@ -68,16 +60,16 @@ class Prompter:
         return prompt
 
     def _raw(self, raw: Raw, sampling: Json) -> Prompt:
-        self._check_ranges(sampling)
+        self._constraints.check_ranges(sampling)
         if isinstance(raw.prompt, str):
             tokens = self.vocabulary.tokenize_prompt(well_formed(raw.prompt))
         else:
             self._check_ids(tokens := list(raw.prompt), "prompt")
         unenforced: list[str] = []
-        if (schema := _answer_schema(raw.json_schema, unenforced)) is not None:
-            sampling["grammar"] = self._schema_grammar(schema, "response_format", unenforced)
+        if (schema := constraints.answer_schema(raw.json_schema, unenforced)) is not None:
+            sampling["grammar"] = self._constraints.schema_grammar(schema, "response_format", unenforced)
         stop = tuple(map(well_formed, raw.options.stop))
-        return Prompt(tokens, sampling, stop=stop, relaxed=self._relaxed(raw, unenforced))
+        return Prompt(tokens, sampling, stop=stop, relaxed=self._constraints.relaxed(raw, unenforced))
 
     def _chat(self, chat: Chat, asked: Json) -> Prompt:
         messages, files = self.images.mark(chat.messages) if self.images else (chat.messages, [])
@@ -92,27 +84,27 @@ class Prompter:
             opening = sampling["generation_prompt"] = prefill.written(
                 sampling["generation_prompt"], rendering
             )
-            grammar = _with_less_space(self.vocabulary.unescape(sampling["grammar"]))
-            calls = "(tool-call space)+" if request["parallel_tool_calls"] else "tool-call space"
-            sampling["grammar"] = _REPEATED_CALLS.sub(f"tool-calls ::= {calls}", grammar)
+            sampling["grammar"] = self._constraints.tightened(sampling["grammar"], request)
             if chat.reasoning_budget is not None:
                 sampling["reasoning_budget"] = min(chat.reasoning_budget, 2**31 - 1)
             if chat.options.grammar:
                 sampling = asked  # it starts with the first token that the model writes
-            self._try(sampling)
+            self._constraints.try_out(sampling)
         except NativeError as error:
             # Each of these raises if it is the cause.
-            self._check_ranges(asked)
+            self._constraints.check_ranges(asked)
             if "json_schema" in request:
-                self._schema_grammar(request["json_schema"], "response_format", [])
+                self._constraints.schema_grammar(request["json_schema"], "response_format", [])
             for tool in request["tools"]:
-                self._schema_grammar(tool["function"]["parameters"], "tools", [], tool["function"]["name"])
+                self._constraints.schema_grammar(
+                    tool["function"]["parameters"], "tools", [], tool["function"]["name"]
+                )
             if prefill.text and rendering:
                 message = (
                     "The last message is not the start of a reply that the schema or tool_choice allows."
                 )
                 raise BadInput(message, "messages") from None
-            raise BadInput(f"The chat template refuses this request: {_brief(error)}", "messages") from None
+            raise BadInput(f"The chat template refuses this request: {error.brief}", "messages") from None
 
         text = prefill.prompt(rendering, partial(self._render_with, request))
         if self.images and files:
@@ -125,7 +117,7 @@ class Prompter:
         reply = len(tokens) - len(self.vocabulary.tokenize(opening))
         starts = sorted(start for start in {*users[:1], *users[-1:], reply} if 0 < start < len(tokens))
         stop = (*map(well_formed, chat.options.stop), *rendering.stop)
-        relaxed = self._relaxed(chat, unenforced + rendering.unenforced)
+        relaxed = self._constraints.relaxed(chat, unenforced + rendering.unenforced)
         parsed_as = render_request if prefill.can_parse(rendering) else None
         shown = self.vocabulary.unescape(with_markers(text)) if chat.keeps_text else None
         prompt = Prompt(
@@ -135,16 +127,10 @@ class Prompter:
             return prompt
         return replace(prompt, unchecked=self.images.unchecked(prompt, chat.options.owner))
 
-    def _relaxed(self, request: Chat | Raw, unenforced: list[str]) -> tuple[str, ...]:
-        strict = ["response"] * request.strict_schema + _strict_tools(request)
-        owners = tuple(owner + step for owner in strict for step in ".[:")
-        entries = (self.vocabulary.unescape(well_formed(entry)) for entry in unenforced)
-        return tuple(dict.fromkeys(entry for entry in entries if entry.startswith(owners)))
-
     def _request(self, chat: Chat, unenforced: list[str]) -> Json:
         template, escape = self._template, self.vocabulary.escape
         turns = history.with_results_matched(history.normalize(chat.messages, escape))
-        tools = escape(_tools(chat, unenforced))
+        tools = escape(constraints.tools(chat, unenforced))
         uses_tools = bool(tools) or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
         if adds_calls := uses_tools and not template.caps["supports_tool_calls"]:
             turns = history.as_user_turns(turns, "tool", history.TOOL_RESPONSE)
@@ -153,13 +139,13 @@ class Prompter:
         turns = repairs.repaired(turns, (template.with_calls if adds_calls else template).shows)
 
         must_call = chat.tool_name is not None or chat.tool_choice == "required"
-        schema = None if must_call else _answer_schema(chat.json_schema, unenforced)
+        schema = None if must_call else constraints.answer_schema(chat.json_schema, unenforced)
         return {
             "owner": chat.options.owner,  # or a quick answer from `render` would show what another sent
             "adds_calls": adds_calls,
             "messages": turns,
             "tools": tools,
-            "strict_tools": escape(_strict_tools(chat)),
+            "strict_tools": escape(constraints.strict_tools(chat)),
             "tool_choice": "required" if must_call else "auto",
             "parallel_tool_calls": chat.parallel_tool_calls and chat.tool_name is None,
             # Where the content is constrained, it has no room for thoughts.
@@ -197,88 +183,8 @@ class Prompter:
         sampling = options.sampling | {name: value for name, value in others.items() if value is not None}
         return self.vocabulary.sampling_defaults | sampling | {"logit_bias": list(options.logit_bias.items())}
 
-    def _check_grammar(self, grammar: str, has_another: bool) -> None:
-        if has_another:
-            raise BadInput("`grammar` cannot be used with tools or a JSON schema.", "grammar")
-        try:
-            self._try({"grammar": grammar})
-        except NativeError as error:
-            fix = "give GBNF with a rule named root, no undefined rule and no left recursion"
-            raise BadInput(f"`grammar` cannot be used ({_brief(error)}): {fix}.", "grammar") from None
-
-    def _check_ranges(self, sampling: Json) -> None:
-        try:
-            self._try(sampling)
-        except NativeError as error:
-            raise BadInput(f"A sampling setting is out of range: {_brief(error)}") from None
-
-    def _schema_grammar(
-        self, schema: Json, param: str, unenforced: list[str], owner: str = "the response"
-    ) -> str:
-        try:
-            made = bridge.call("schema_grammar", schema=schema)
-            unenforced += made["relaxed"]
-            grammar = _with_less_space(made["grammar"])
-            self._try({"grammar": grammar})
-        except NativeError as error:
-            raise BadInput(f"The schema of {owner} cannot be used: {_brief(error)}", param) from None
-        return grammar
-
-    def _try(self, sampling: Json) -> None:
-        """What works here cannot fail in the engine, where a fault would cost every request."""
-        Sampler(self.vocabulary.model, sampling, []).close()
-
     def _check_ids(self, tokens: list[int], param: str) -> None:
         size = self.vocabulary.size
         for token in tokens:
             if not 0 <= token < size:
                 raise BadInput(f"There is no token {token}: ids run from 0 to {size - 1}.", param)
-
-
-def _tools(chat: Chat, unenforced: list[str]) -> list[Json]:
-    """Only those that may be called: a model that is shown others writes their calls as content."""
-    functions = [tool.get("function") or {} for tool in chat.tools]
-    if not all(isinstance(function.get("name"), str) and function["name"] for function in functions):
-        raise BadInput("Each tool needs a `function` with a `name`.", "tools")
-    if chat.tool_name is not None:
-        if not (functions := [function for function in functions if function["name"] == chat.tool_name]):
-            raise BadInput(f"`tool_choice` names {chat.tool_name!r}, which is not in `tools`.", "tool_choice")
-    elif chat.tool_choice == "none":
-        return []
-    elif chat.tool_choice == "required" and not functions:
-        raise BadInput("`tool_choice` requires a call, but there are no `tools`.", "tool_choice")
-    return [
-        {
-            "type": "function",
-            "function": {
-                "name": function["name"],
-                "description": function.get("description") or "",
-                "parameters": schemas.relax_parameters(
-                    function.get("parameters"), unenforced, function["name"]
-                ),
-            },
-        }
-        for function in functions
-    ]
-
-
-def _strict_tools(request: Chat | Raw) -> list[str]:
-    tools = request.tools if isinstance(request, Chat) else ()
-    return [tool["function"]["name"] for tool in tools if tool["function"].get("strict")]
-
-
-def _answer_schema(schema: Json | bool | None, unenforced: list[str]) -> Json | None:
-    if schema is False:
-        raise BadInput("No reply fits the schema `false`.", "response_format")
-    # llama-common takes an empty schema for none at all.
-    return None if schema is None else schemas.relax(schema, unenforced) or {"description": "any JSON value"}
-
-
-def _with_less_space(grammar: str) -> str:
-    return _SPACE_RULE.sub(lambda _: _LESS_SPACE, grammar)
-
-
-def _brief(error: NativeError) -> str:
-    """One line. A template's error ends with its cause, after a trace."""
-    cause = str(error).rpartition("\nError: ")[2].removeprefix("Jinja Exception: ")
-    return cause.strip().replace("\n", " ")[:2000]
