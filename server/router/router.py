@@ -15,8 +15,8 @@ from expertd.engine.client.state import State
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.engine.protocol.text import BadInput
 from expertd.engine.system import logs
-from expertd.server.api.core.body_reader import BodyReader
 from expertd.server.api.core.exceptions import Overloaded, UnknownModel
+from expertd.server.api.core.requests.body_reader import BodyReader
 from expertd.server.limits import Limits
 from expertd.server.monitoring.request_metrics import Meter, RequestMetrics
 from expertd.server.router.catalog import Listing, list_models

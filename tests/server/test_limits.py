@@ -10,8 +10,13 @@ from hypothesis import strategies as st
 
 from bench.harness.servers import serve, wait_until
 from expertd.engine.protocol.config import MIB
-from expertd.server.api.core.body_reader import LARGEST_BODIES_AT_ONCE, SMALL_BYTES, BodyReader, ValueCounter
 from expertd.server.api.core.exceptions import Overloaded
+from expertd.server.api.core.requests.body_reader import (
+    LARGEST_BODIES_AT_ONCE,
+    SMALL_BYTES,
+    BodyReader,
+    ValueCounter,
+)
 from expertd.server.limits import Limits
 from tests.chats import function, user
 from tests.tools import engines, paused

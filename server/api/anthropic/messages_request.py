@@ -8,10 +8,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, Tag, field_validator, model_validator
 
 from expertd.engine.protocol.text import Chat, Json, is_unfinished
-from expertd.server.api.core import turns
-from expertd.server.api.core.body import Fields, Items, Refusal, T
-from expertd.server.api.core.generation_request import INT32_MAX, INT64_MAX, ResponseFormat, TemplateRequest
-from expertd.server.api.core.turns import AnyPart, Attachment, Text, TextPart, part_types
+from expertd.server.api.core.requests import turns
+from expertd.server.api.core.requests.body import Fields, Items, Refusal, T
+from expertd.server.api.core.requests.generation import INT32_MAX, INT64_MAX, ResponseFormat, TemplateRequest
+from expertd.server.api.core.requests.turns import AnyPart, Attachment, Text, TextPart, part_types
 
 _HOSTED = re.compile(r"(server|mcp)_tool_use|\w+_tool_result|container_upload|browser_state")
 _KEEP_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}

@@ -12,9 +12,9 @@ from starlette.routing import Match, Route
 from starlette.types import Scope
 
 from expertd.engine.protocol.text import Json
-from expertd.server.api.core.body_reader import BodyReader
 from expertd.server.api.core.exceptions import fault_of
 from expertd.server.api.core.inference import Inference
+from expertd.server.api.core.requests.body_reader import BodyReader
 from expertd.server.monitoring.refusals import refusal_log
 from expertd.server.monitoring.request_metrics import Meter, RequestMetrics
 

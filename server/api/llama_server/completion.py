@@ -12,14 +12,14 @@ from pydantic import AliasChoices, Field
 
 from expertd.engine.protocol.text import Content, Json, Options, Raw
 from expertd.engine.protocol.tokens import Infill, Mixed, Tokenize
-from expertd.server.api.core.body import Fields, Items, Refusal
-from expertd.server.api.core.generation_request import INT32_MAX
 from expertd.server.api.core.inference import Inference
 from expertd.server.api.core.replies.choice import Reason
 from expertd.server.api.core.replies.delivery import REPLY_RESPONSES, EventStream, WholeReply, event
 from expertd.server.api.core.replies.lines import LineLimits
 from expertd.server.api.core.replies.logprobs import Logprob
 from expertd.server.api.core.replies.run import Answer, InferenceRun
+from expertd.server.api.core.requests.body import Fields, Items, Refusal
+from expertd.server.api.core.requests.generation import INT32_MAX
 from expertd.server.api.core.route import CurrentInference, CurrentMeter
 from expertd.server.api.llama_server.errors import llama_envelope, llama_router
 from expertd.server.api.openai.embeddings import Part, prompts_of

@@ -8,8 +8,8 @@ from fastapi.responses import JSONResponse
 from pydantic import Field
 
 from expertd.engine.protocol.text import BadInput, Json
-from expertd.server.api.core.body import Body, Items, Refusal
 from expertd.server.api.core.replies.delivery import list_response
+from expertd.server.api.core.requests.body import Body, Items, Refusal
 from expertd.server.api.core.route import CurrentInference, CurrentMeter
 from expertd.server.api.core.vectors import VectorRun, floats
 from expertd.server.api.llama_server.errors import llama_router

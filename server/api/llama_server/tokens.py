@@ -7,8 +7,8 @@ from fastapi.responses import JSONResponse
 from pydantic import AliasChoices, Field
 
 from expertd.engine.protocol.tokens import Tokenize
-from expertd.server.api.core.body import Body, Items
 from expertd.server.api.core.replies.delivery import list_response
+from expertd.server.api.core.requests.body import Body, Items
 from expertd.server.api.core.route import CurrentInference, CurrentMeter
 from expertd.server.api.llama_server.errors import llama_router
 from expertd.server.api.openai.chat_request import ChatRequest

@@ -6,9 +6,9 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import AliasChoices, Field
 
 from expertd.engine.protocol.text import BadInput, Chat, Json
-from expertd.server.api.core.body import Fields, Items, Refusal
-from expertd.server.api.core.generation_request import INT32_MAX, TemplateRequest
-from expertd.server.api.core.turns import NO_PARAMETERS, TEXT_ONLY, Effort, Mode, Text, only
+from expertd.server.api.core.requests.body import Fields, Items, Refusal
+from expertd.server.api.core.requests.generation import INT32_MAX, TemplateRequest
+from expertd.server.api.core.requests.turns import NO_PARAMETERS, TEXT_ONLY, Effort, Mode, Text, only
 from expertd.server.api.openai.sampling_request import MAX_TOP_LOGPROBS, SamplingRequest
 
 

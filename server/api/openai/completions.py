@@ -11,14 +11,14 @@ from pydantic import Field
 from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.protocol.text import BadInput, Content, Json, Raw
 from expertd.engine.protocol.tokens import Infill
-from expertd.server.api.core.body import Items, Refusal
 from expertd.server.api.core.exceptions import ContextExceeded
-from expertd.server.api.core.generation_request import TokenId
 from expertd.server.api.core.inference import Inference
 from expertd.server.api.core.replies.choice import Update
 from expertd.server.api.core.replies.delivery import REPLY_RESPONSES
 from expertd.server.api.core.replies.logprobs import Logprob
 from expertd.server.api.core.replies.run import Answer, InferenceRun
+from expertd.server.api.core.requests.body import Items, Refusal
+from expertd.server.api.core.requests.generation import TokenId
 from expertd.server.api.core.route import CurrentInference, CurrentMeter, DialectRouter
 from expertd.server.api.openai.errors import openai_error
 from expertd.server.api.openai.replies import Reply

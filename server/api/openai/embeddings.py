@@ -10,9 +10,9 @@ from pydantic_core import to_json
 
 from expertd.engine.protocol.text import BadInput
 from expertd.engine.protocol.tokens import Mixed
-from expertd.server.api.core.body import Body, Items
-from expertd.server.api.core.generation_request import INT32_MAX, TokenId
 from expertd.server.api.core.replies.delivery import list_response
+from expertd.server.api.core.requests.body import Body, Items
+from expertd.server.api.core.requests.generation import INT32_MAX, TokenId
 from expertd.server.api.core.route import CurrentInference, CurrentMeter, DialectRouter
 from expertd.server.api.core.vectors import Embedded, VectorRun, floats
 from expertd.server.api.openai.errors import openai_error

@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import Field
 
 from expertd.engine.protocol.text import BadInput, Json
-from expertd.server.api.core.body import Fields, Items
-from expertd.server.api.core.generation_request import (
+from expertd.server.api.core.requests.body import Fields, Items
+from expertd.server.api.core.requests.generation import (
     INT32_MAX,
     INT64_MAX,
     GenerationRequest,

@@ -11,10 +11,10 @@ from pydantic_core import from_json
 
 from expertd.engine.protocol.text import Content, Delta, Json, Reasoning, ToolCall
 from expertd.server.api.core.exceptions import Fault
-from expertd.server.api.core.generation_request import GenerationRequest
 from expertd.server.api.core.replies.choice import Reason
 from expertd.server.api.core.replies.delivery import EventStream, WholeReply, event
 from expertd.server.api.core.replies.run import Answer, InferenceRun
+from expertd.server.api.core.requests.generation import GenerationRequest
 
 
 @dataclass

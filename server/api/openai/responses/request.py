@@ -14,10 +14,10 @@ from pydantic import (
 )
 
 from expertd.engine.protocol.text import BadInput, Chat, Json
-from expertd.server.api.core import turns
-from expertd.server.api.core.body import Fields, Items, Refusal
-from expertd.server.api.core.generation_request import INT64_MAX, ResponseFormat, TemplateRequest
-from expertd.server.api.core.turns import Text
+from expertd.server.api.core.requests import turns
+from expertd.server.api.core.requests.body import Fields, Items, Refusal
+from expertd.server.api.core.requests.generation import INT64_MAX, ResponseFormat, TemplateRequest
+from expertd.server.api.core.requests.turns import Text
 from expertd.server.api.openai.responses.session import StoreSession, is_reference
 from expertd.server.api.openai.responses.tools import (
     CUSTOM_ARGUMENT,

@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field, Tag
 
 from expertd.engine.protocol.text import BadInput, Json
-from expertd.server.api.core import turns
-from expertd.server.api.core.body import Fields, Items, by_type
+from expertd.server.api.core.requests import turns
+from expertd.server.api.core.requests.body import Fields, Items, by_type
 
 CUSTOM_ARGUMENT = "input"  # holds a custom tool's free text
 

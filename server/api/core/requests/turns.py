@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AliasChoices, AliasPath, Discriminator, Field, Tag, field_validator, model_validator
 
 from expertd.engine.protocol.text import BadInput, Json
-from expertd.server.api.core.body import Fields, Items
+from expertd.server.api.core.requests.body import Fields, Items
 
 TEXT_ONLY = "This server writes text only."
 NO_PARAMETERS = {"type": "object", "properties": {}}

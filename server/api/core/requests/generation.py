@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from expertd.engine.protocol.text import BadInput, Continuation, Json, Options
-from expertd.server.api.core.body import Body, Fields, Items, Refusal
+from expertd.server.api.core.requests.body import Body, Fields, Items, Refusal
 from expertd.server.sampling import Sampling
 
 INT32_MAX = 2**31 - 1

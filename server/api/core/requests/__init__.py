@@ -1,0 +1,1 @@
+"""From the bytes of a request to its fields, whatever its dialect."""
