@@ -7,6 +7,14 @@ struct ggml_emulator_work {
     double bytes, flops;
 };
 
+struct ggml_emulator_batch {
+    uint32_t n_tokens;
+    const int32_t * tokens;  // null for an image
+    const int32_t * positions;
+    const int8_t * outputs;
+    bool is_head;  // an MTP head runs it, and not the model
+};
+
 struct ggml_emulator_hooks {
     ggml_status (*compute)(ggml_backend_t, ggml_cgraph *);  // in place of any backend's own
     int64_t (*now_ns)();                                    // in place of the steady clock
@@ -14,6 +22,8 @@ struct ggml_emulator_hooks {
 
     // Returns once the emulated CPU would have ended expertd's job on `n_experts` experts, and says how long that took.
     int64_t (*end_job)(int64_t start_ns, const ggml_emulator_work * by_expert, size_t n_experts);
+
+    void (*begin_batch)(const ggml_emulator_batch &);  // null outside the timing mode
 
     // The timing mode has one thread, and these stand in for others. Otherwise they are null.
     // Runs a task at once, on a clock of its own that starts no earlier than asked, and returns its end.

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import mmap
+import struct
 import sys
 import time
 from ctypes import c_bool, c_char_p, c_double, c_int64, c_size_t, c_void_p
@@ -113,13 +114,16 @@ def tiles():
 
 
 def stalls():
-    ranking = call("argsort", made := context(), call("new_tensor_1d", made, F32, 32), 0)
-    call("set_name", ranking, c_char_p(b"ffn_moe_argsort-0"))
-    route, compute = (
-        ("graph_compute", first, graph_of(made, ranking, first)),
-        ("graph_compute", cpu, experts(1)[0]),
-    )
-    return [timed(route, compute), timed(compute), timed(route), timed(route, compute)]
+    def begin_batch(is_head):
+        class Hooks(ctypes.Structure):
+            _fields_ = (("others", c_void_p * 4), ("begin_batch", ctypes.CFUNCTYPE(None, c_void_p)))
+
+        batch = struct.pack("@I3P?", 0, 0, 0, 0, is_head)
+        Hooks.in_dll(libraries[0], "ggml_emulator").begin_batch(batch)
+        return timed(compute)
+
+    compute = ("graph_compute", cpu, experts(1)[0])
+    return [begin_batch(False), timed(compute), begin_batch(True), begin_batch(False)]
 
 
 def host_code():

@@ -78,7 +78,7 @@ def test_tiles_are_sized_by_the_whole_tensor_so_a_large_bank_slows_a_batch():
 
 
 def test_the_cpu_pays_for_each_product_and_stalls_once_in_a_batch_that_uses_it():
-    assert simulated("stalls", cpu_matmul_us=1e6, cpu_stall_us=1e6) == pytest.approx([2, 1, 0, 2], abs=0.45)
+    assert simulated("stalls", cpu_matmul_us=1e6, cpu_stall_us=1e6) == pytest.approx([2, 1, 1, 2], abs=0.45)
 
 
 def test_a_slower_host_stretches_the_servers_own_code_and_not_its_sleep():
@@ -93,6 +93,7 @@ def test_a_slower_host_stretches_the_servers_own_code_and_not_its_sleep():
         ({"routing": __file__}, "is no MCT1 trace"),
         ({"clock_file": "clock"}, "is for the timing mode"),
         ({"registers": "some"}, "set it to all, anonymous or none"),
+        ({"acceptance": "0.5,0.6"}, "set it to rates that fall"),
         ({"copy_us": "soon"}, "EXPERTD_EMULATED_COPY_US is 'soon'"),
     ],
 )

@@ -6,6 +6,7 @@
 #include "../card/costs.h"
 #include "../card/settings.h"
 #include "../hooks.h"
+#include "../timing/batch.h"
 #include "../timing/dry_run.h"
 #include "ggml-impl.h"
 #include "graph.h"
@@ -131,6 +132,7 @@ void install_hooks(Device & first) {
     ggml_emulator.now_ns = [] { return to_ns(now()); };
     if (s.times_only()) {
         ggml_emulator.skip_weights = true;
+        ggml_emulator.begin_batch = begin_batch;
         ggml_emulator.run_beside = [](int64_t not_before_ns, void (*task)(void *), void * argument) {
             return to_ns(run_beside(from_ns(not_before_ns), [=] { task(argument); }));
         };

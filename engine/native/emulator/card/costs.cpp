@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "../timing/routing.h"
+#include "../timing/batch.h"
 #include "ggml-impl.h"
 #include "settings.h"
 
@@ -130,8 +130,7 @@ double tiled_flops(const ggml_tensor * node) {
 // and all wait for that one at a barrier. The first product of each batch pays for it.
 Duration take_stall() {
     static uint64_t paid = 0;
-    const uint64_t batch = settings().times_only() ? routing().n_batches() : 0;
-    return std::exchange(paid, batch) != batch ? settings().cpu_stall_time : Duration{};
+    return std::exchange(paid, batch().n_steps) != batch().n_steps ? settings().cpu_stall_time : Duration{};
 }
 
 }  // namespace

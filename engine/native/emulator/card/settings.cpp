@@ -66,6 +66,22 @@ Registers read_registers() {
     return allowed != nullptr && std::atoi(allowed) != 0 ? choices.at(text) : Registers::none;
 }
 
+std::vector<double> read_acceptance() {
+    const std::string text = read_text("ACCEPTANCE", "0");
+    std::istringstream input(text + ",");
+    input.imbue(std::locale::classic());
+    std::vector<double> rates;
+    do {
+        double rate;
+        char comma;
+        if (!(input >> rate >> comma) || comma != ',' || rate < 0 || rate > (rates.empty() ? 1 : rates.back())) {
+            throw std::invalid_argument(PREFIX + "ACCEPTANCE is '" + text + "': set it to rates that fall from at most 1, as in 0.8,0.6,0.4");
+        }
+        rates.push_back(rate);
+    } while (input.peek() != EOF);
+    return rates;
+}
+
 Settings read_all() {
     Settings s;
     s.vram_bytes = read_mib("VRAM_MIB", 4096, 1);
@@ -104,6 +120,7 @@ Settings read_all() {
 
     s.routing_file = read_text("ROUTING");
     s.clock_file = read_text("CLOCK_FILE");
+    s.acceptance = read_acceptance();
     s.vram_gibs = read_speed("VRAM_GIBS");
     s.device_gflops = read_speed("DEVICE_GFLOPS");
     s.node_time = read_microseconds("NODE_US");

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <string>
+#include <vector>
 
 #include "clock.h"
 #include "faults.h"
@@ -51,6 +52,7 @@ struct Settings {
     // The timing mode's.
     std::string routing_file;
     std::string clock_file;
+    std::vector<double> acceptance;  // how often a head's draft is right up to its first token, its second, ...
     double vram_gibs;
     double device_gflops;
     Duration node_time;

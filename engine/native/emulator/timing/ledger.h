@@ -24,8 +24,8 @@ public:
 
     // A client that awaits a reply's first token has it pass in real time from the prompt's end. Otherwise
     // the clock would race on while that token is on its way, and the prompt would be blamed.
-    bool skips() const { return !file_->awaits_token || batch_ > 1; }
-    void set_batch(int64_t n_tokens) { batch_ = n_tokens; }
+    bool skips() const { return !file_->awaits_token || !is_decoding_; }
+    void set_decoding(bool is_decoding) { is_decoding_ = is_decoding; }
 
     void note_vram(int64_t bytes) { file_->most_vram_bytes = std::max<int64_t>(file_->most_vram_bytes, bytes); }
 
@@ -44,7 +44,7 @@ private:
     using Edge = std::tuple<Time, Resource, int>;  // +1 where a booking starts, -1 where it ends
 
     File * file_;
-    std::atomic<int64_t> batch_ = 2;  // loading is skipped too
+    std::atomic<bool> is_decoding_ = false;
 
     std::mutex mutex_;  // guards the three below
     std::priority_queue<Edge, std::vector<Edge>, std::greater<>> edges_;

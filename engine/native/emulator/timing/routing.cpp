@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "../card/settings.h"
-#include "ledger.h"
+#include "batch.h"
 
 namespace emulator {
 namespace {
@@ -58,33 +58,16 @@ Routing::Routing(const std::string & path) {
     }
 }
 
-void Routing::see_positions(const ggml_tensor * positions, int64_t n_tokens) {
-    const auto * first = static_cast<const int32_t *>(positions->data);
-    positions_.assign(first, first + n_tokens);
-    has_fresh_positions_ = true;
-}
-
-void Routing::choose(ggml_tensor * ranking, int layer) {
+void Routing::choose(ggml_tensor * ranking, int layer) const {
     if (ranking->ne[0] != n_expert_) {
         GGML_ABORT("emulated GPU: the model has %d experts and the trace %u: set EXPERTD_EMULATED_ROUTING to a trace of such a model",
                    static_cast<int>(ranking->ne[0]), n_expert_);
     }
-    const size_t n_tokens = ranking->ne[1];
-    // A recurrent layer shows no positions, so before the first that attends they are taken to run on.
-    const bool starts_batch = layer <= std::exchange(last_layer_, layer);
-    n_batches_ += starts_batch;
-    if ((!std::exchange(has_fresh_positions_, false) && starts_batch) || positions_.size() < n_tokens) {
-        const int32_t next = positions_.empty() ? 0 : positions_.back() + 1;
-        positions_.resize(n_tokens);
-        std::iota(positions_.begin(), positions_.end(), next);
-    }
-    if (Ledger * book = ledger()) {
-        book->set_batch(positions_.size());
-    }
     const std::vector<int32_t> & ids = layers_[layer % layers_.size()];
-    for (size_t row = 0; row < n_tokens; row++) {
-        // A prompt's last layer sees only the tokens at its end.
-        const size_t token = positions_[positions_.size() - n_tokens + row] % (ids.size() / n_used_);
+    const std::vector<Batch::Token> & rows = batch().rows(ranking->ne[1]);
+    const size_t length = ids.size() / n_used_;
+    for (size_t row = 0; row < rows.size(); row++) {
+        const size_t token = (rows[row].position + rows[row].is_wrong * length / 2) % length;
         auto * ranks = reinterpret_cast<int32_t *>(static_cast<char *>(ranking->data) + row * ranking->nb[1]);
         // The rest of the row counts on, for a model that uses more experts than the trace's.
         std::iota(ranks, ranks + n_expert_, 0);
