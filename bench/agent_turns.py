@@ -13,6 +13,7 @@ from bench.harness.report import print_columns, print_row
 from bench.harness.rig import add_peer, add_routing, existing, find_peer, find_rig
 from bench.machines import MACHINES, find_machine
 from bench.models.shapes import SHAPES
+from bench.turns.hit_curves import HIT_CURVES
 from bench.turns.peer_sweep import PeerSweep
 from bench.turns.speed_limit import SpeedLimit
 from bench.turns.timing_mode import LABEL, without_loops
@@ -22,6 +23,12 @@ from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
 from expertd.server.bench.workloads import AgentConversation, ParallelReplies, read_conversations, total
 
+# How often a draft is right up to its first token, its second and its third. The sources are on GitHub.
+ACCEPTANCE = {
+    "qwen3.8-flash-next": "0.89,0.75,0.60",  # MiaAI-Lab/Qwen3.8-Flash-Next-Dual-DGX-Sparks
+    "qwen3.6-35b-a3b": "0.74,0.47,0.29",  # on prose: ryangu00/dell-pro-max-gb10-qwen3.6-35b-a3b-nvfp4-mtp
+}
+
 
 def parse(description: str | None = __doc__) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
@@ -29,6 +36,13 @@ def parse(description: str | None = __doc__) -> argparse.Namespace:
     add("--machine", default="12gb-pinned", help=f"{', '.join(MACHINES)}, or a TOML file")
     add("--shape", choices=SHAPES, default="gpt-oss-120b")
     add_routing(parser)
+    add("--hit-curve", choices=HIT_CURVES, help="in place of --routing, generate some for qwen3.8-flash-next")
+    add(
+        "--acceptance",
+        metavar="RATES",
+        help="how often the shape's head is right up to each token, as in 0.8,0.6; by default as published",
+    )
+    add("--no-drafts", action="store_true", help="neither server uses the shape's head")
     add(
         "--turns",
         type=existing,
@@ -50,8 +64,8 @@ def parse(description: str | None = __doc__) -> argparse.Namespace:
     args = parser.parse_args()
     if not (args.turns or args.streams):
         parser.error("give --turns FILE, or --streams N")
-    if bool(args.device) != bool(args.model) or not (args.device or args.routing):
-        parser.error("give --routing TRACE for simulated timing, or --device and --model for a real card")
+    if bool(args.device) != bool(args.model) or [args.device, args.routing, args.hit_curve].count(None) != 2:
+        parser.error("give --routing or --hit-curve for simulated timing, or --device and --model for a card")
     return args
 
 
@@ -68,10 +82,22 @@ def read_workloads(args: argparse.Namespace) -> dict[str, Workload]:
 def find_track(args: argparse.Namespace) -> Track:
     if args.device:
         return Track.real(find_rig(args), args.context)
-    machine, routing = find_machine(args.machine), without_loops(args.routing)
+    machine, shape = find_machine(args.machine), SHAPES[args.shape]
+    routing = HIT_CURVES[args.hit_curve].trace(shape) if args.hit_curve else without_loops(args.routing)
+    acceptance = None if args.no_drafts else args.acceptance or ACCEPTANCE.get(args.shape)
+    if acceptance and not shape.mtp_heads:
+        raise UserError(f"{args.shape} has no head: leave out --acceptance.")
     return Track.simulated(
-        machine, SHAPES[args.shape], routing, context=args.context, real_time=args.real_time
+        machine, shape, routing, context=args.context, real_time=args.real_time, acceptance=acceptance
     )
+
+
+def find_limit(args: argparse.Namespace, track: Track) -> SpeedLimit | None:
+    """The limit knows neither drafts nor recurrent layers."""
+    shape = SHAPES[args.shape]
+    if not (track.machine and track.routing) or track.acceptance or shape.attention_interval > 1:
+        return None
+    return SpeedLimit(track.machine, shape, track.routing, track.can_pin)
 
 
 def print_times(servers: dict[str, Phases], limits: dict[str, float], has_parts: bool) -> None:
@@ -104,8 +130,8 @@ def race(args: argparse.Namespace, track: Track, workload: Workload) -> dict[str
         vram_mib["expertd"] = client.clock.most_vram_bytes // MIB
 
     limits = {}
-    if track.machine and track.routing and isinstance(workload, AgentConversation):
-        limits = SpeedLimit(track.machine, SHAPES[args.shape], track.routing, track.can_pin).of(workload)
+    if isinstance(workload, AgentConversation) and (limit := find_limit(args, track)):
+        limits = limit.of(workload)
     print_times(servers, limits, has_parts=all(vram_mib.values()))
     if all(vram_mib.values()):
         free = (f"{name} {track.vram_mib - most} MiB" for name, most in vram_mib.items())
@@ -125,6 +151,10 @@ def prepare(args: argparse.Namespace) -> tuple[dict[str, Workload], Track]:
         if args.device
         else f"# {args.shape} on {args.machine}\n\n{LABEL}"
     )
+    if args.hit_curve:
+        print(f"The routing is generated, to match the hit rates in {HIT_CURVES[args.hit_curve].source}.")
+    if track.acceptance:
+        print(f"Both servers draft with the model's head, whose acceptance is seeded: {track.acceptance}.")
     return workloads, track
 
 

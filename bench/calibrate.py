@@ -30,9 +30,9 @@ def measure_card(rig: Rig, options: str) -> Numbers:
     return json.loads(subprocess.check_output([*command, f"--threads={rig.threads}", *shlex.split(options)]))
 
 
-def play(server: Server, clock: Clock, simulated: bool, args: argparse.Namespace) -> dict[str, float]:
+def play(server: Server, clock: Clock, args: argparse.Namespace) -> dict[str, float]:
     """Milliseconds, once a first round has filled the cache and the driver has loaded its kernels."""
-    client = Client(server, clock, simulated)
+    client = Client(server, clock)
     client.complete(client.text(0, max(args.lengths)), args.tokens)
     times = {
         "Decode, a token": client.complete(client.text(1, 64), args.tokens + 1).decode.seconds / args.tokens
@@ -45,12 +45,12 @@ def play(server: Server, clock: Clock, simulated: bool, args: argparse.Namespace
 def compare(rig: Rig, numbers: Numbers, setting: str, trace: Path, args: argparse.Namespace) -> None:
     flags = [*setting.split(), *NO_DRAFTS]  # both runs must take the same steps
     with rig.serve(*flags, **{} if trace.exists() else {"LLAMA_MOE_CACHE_TRACE": str(trace)}) as server:
-        measured = play(server, Clock(), False, args)
+        measured = play(server, Clock(), args)
     with (
         simulate(numbers, trace) as (variables, clock),
         rig.serve(*flags, "--device", "emulated", **variables) as server,
     ):
-        simulated = play(server, clock, True, args)
+        simulated = play(server, clock, args)
     for name, real in measured.items():
         figures = f"{real:.1f}", f"{simulated[name]:.1f}", f"{simulated[name] / real - 1:+.0%}"
         print_row(f"`{setting}`", name, *figures)

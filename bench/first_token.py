@@ -8,11 +8,9 @@ import shlex
 import sys
 from dataclasses import replace
 
-from bench.agent_turns import parse, prepare
+from bench.agent_turns import find_limit, parse, prepare
 from bench.harness.report import print_columns, print_row
-from bench.models.shapes import SHAPES
 from bench.turns.peer_sweep import CHOICES, PeerSweep
-from bench.turns.speed_limit import SpeedLimit
 from bench.turns.workloads import GrowingPrompts
 
 TARGET = 1.03  # our time over llama-server's, at most
@@ -29,7 +27,7 @@ def main() -> None:
     with track.ours(*shlex.split(args.flags)) as client:
         ours = prompts.play(client)
 
-    limit = track.machine and SpeedLimit(track.machine, SHAPES[args.shape], track.routing, track.can_pin)
+    limit = find_limit(args, track)
     print()
     print_columns("New tokens", "expertd, s", "llama-server, s", *["Limit, s"] * bool(limit))
     depth, ratios = prompts.depth, []

@@ -60,7 +60,7 @@ def points(report: Report) -> list[Prediction]:
 def check(machine: str, args: argparse.Namespace) -> bool:
     flags = ["--device", "emulated", "-c", 65536, "--autotune", "off"]
     flags += ["--contention-limit", 1]  # the simulated clock leaves out waits for a core
-    flags += NO_DRAFTS  # it counts a step for each token, and a simulated reply repeats one letter
+    flags += NO_DRAFTS  # it counts a step for each token
     flags += ["--state-dir", args.keep / machine] if args.keep else []
     rows = [["Settings", "Predicted t/s", "Measured", "Error", "In decode: predicted", "Measured", "Error"]]
     errors = []
@@ -68,7 +68,7 @@ def check(machine: str, args: argparse.Namespace) -> bool:
         simulate(MACHINES[machine], without_loops(args.routing)) as (env, clock),
         serve(hollow_model(args.shape), *flags, env=env) as server,
     ):
-        client = Client(server, clock, simulated=True)
+        client = Client(server, clock)
         for _ in range(2):
             converse(client)
         print((report := tune(server)).render(), file=sys.stderr)

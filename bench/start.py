@@ -49,7 +49,7 @@ def time_way(model: Path, flags: list[object], env: dict[str, str], setting: Set
         began = clock.read().seconds
         with serve(model, *flags, "--sleep-idle-seconds", IDLE_SECONDS, env=variables | env) as server:
             start = clock.read().seconds - began
-            client = Client(server, clock, simulated=bool(variables))
+            client = Client(server, clock)
             decode = client.complete(PROMPTS[0], tokens).decode.seconds
             # A driver's own pinned memory is not always counted.
             private = sum(each.anonymous for engine in server.engines() for each in engine.memory_maps())

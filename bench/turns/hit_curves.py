@@ -39,6 +39,6 @@ class HitCurve:
 
 
 HIT_CURVES = {
-    "steep": HitCurve("davetha/r9700-lru-expert-cache", ((0.13, 0.58), (0.26, 0.82)), 0.87, 0.25),
+    "steep": HitCurve("davetha/r9700-lru-expert-cache", ((0.13, 0.58), (0.26, 0.82)), 0.9, 0.15),
     "flat": HitCurve("kekzl/imp, issue 2061", ((0.18, 0.44), (0.36, 0.62)), 0.35, 0.63),
 }

@@ -27,6 +27,11 @@ class PeerSetting:
     share: float = 0.9
     device_biases: bool = False
     min_batch: int = 32  # GGML_OP_OFFLOAD_MIN_BATCH
+    # The rest count only on a track with drafts.
+    draft: int = 3
+    device_head: bool = True  # its experts; llama-server gives a head no cache
+    draft_ubatch: int = 512  # 0: the model's
+    device_draft_sampling: bool = True
 
 
 CHOICES = {
@@ -35,6 +40,10 @@ CHOICES = {
     "min_batch": (32, 128, 256, 512, 1024),
     "cache_part": (0, 0.5, 1),
     "device_biases": (False, True),
+    "draft": (0, 1, 2, 3, 4, 5, 6),
+    "device_head": (False, True),
+    "draft_ubatch": (512, 2048, 0),
+    "device_draft_sampling": (False, True),
 }
 BY_LENGTHS = ("ubatch", "min_batch")  # the choices whose best value depends on the prompts
 # Each lies in a valley of its own, which no single step leaves.
@@ -113,11 +122,20 @@ class PeerSweep:
             setting.ubatch,
             "-b",
             max(setting.ubatch, 2048),
+            *self._drafting(setting),
         ]
         if setting.device_biases and self._has_biases:
             layers = "|".join(map(str, range(host_layers)))
             return [*flags, "-ot", rf"blk\.({layers})\.ffn_.*_exps\.weight=CPU"]
         return [*flags, "-ncmoe", host_layers]
+
+    def _drafting(self, setting: PeerSetting) -> list[object]:
+        if not (self._track.acceptance and setting.draft):
+            return []
+        flags = ["--spec-type", "draft-mtp", "--spec-draft-n-max", setting.draft]
+        flags += ["--spec-draft-n-ubatch", min(setting.draft_ubatch, setting.ubatch)]
+        flags += ["--no-spec-draft-backend-sampling"] * (not setting.device_draft_sampling)
+        return flags + ["-ot", rf"blk\.{self._track.n_layer}\.ffn_.*_exps=CPU"] * (not setting.device_head)
 
     def _room_mib(self, workload: Workload, setting: PeerSetting) -> float:
         """Negative where the setting does not fit."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bench.machines import Numbers, variables
 from bench.models.shapes import SHAPES, Shape
@@ -69,14 +70,20 @@ def generated_trace(shape: Shape, tokens: int = 256) -> Path:
     rng = np.random.default_rng(0)
     popularity = rng.normal(size=(shape.layers, shape.experts))
     chosen = np.argsort(-popularity - rng.gumbel(size=(tokens, *popularity.shape)))[..., : shape.experts_used]
+    return trace_of(chosen, shape.experts)
+
+
+def trace_of(chosen: NDArray[np.intp], experts: int) -> Path:
+    """`chosen` is by token, layer and rank."""
+    _, layers, experts_used = chosen.shape
     lookups = (
         b"".join(
             struct.pack(f"<{4 + len(ids)}H", layer, 1, len(ids), 0, *ids) for layer, ids in enumerate(token)
         )
-        for token in chosen
+        for token in chosen.tolist()
     )
-    group = Group(0, shape.experts, tuple(range(shape.layers)), 1.0, 1.0, 0, 0, 1, ())
-    start = CacheCheckpoint(Layout(shape.layers, shape.experts_used, (group,)), CacheSettings(0, 0.0), b"")
+    group = Group(0, experts, tuple(range(layers)), 1.0, 1.0, 0, 0, 1, ())
+    start = CacheCheckpoint(Layout(layers, experts_used, (group,)), CacheSettings(0, 0.0), b"")
     return _store(start, [Step("decode", 1, 1, 0, 0.0, CacheStats(), each) for each in lookups])
 
 

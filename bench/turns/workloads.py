@@ -29,10 +29,8 @@ def long_prompt(round: int, characters: int) -> str:
 class Client(client.Client[Spent]):
     sample_characters = 300
 
-    def __init__(self, server: Server, clock: Clock | None = None, simulated: bool = False) -> None:
-        # With nothing computed, a bias picks the reply's token: a letter, so that a prompt can repeat it.
-        bias = {"logit_bias": {str(ord("a")): 100}} if simulated else {}
-        super().__init__(server.endpoint, clock or Clock(), bias)
+    def __init__(self, server: Server, clock: Clock | None = None) -> None:
+        super().__init__(server.endpoint, clock or Clock())
 
     def write(self, seed: int, characters: int) -> str:
         return long_prompt(seed, characters).encode("ascii", "replace").decode()
