@@ -199,6 +199,7 @@ def _make_pool(loaded: Loaded, memory: Memory, manager: MemoryManager) -> Pool:
         manager,
         parks_idle=bool(placement.kv_step and placement.cacheable),
         rewind=workspace.rewound if rewinds else None,
+        costly_batches=bool(placement.cacheable or placement.disk),
     )
 
 

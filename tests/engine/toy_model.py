@@ -114,9 +114,10 @@ class Toy:
         propose=None,
         rows=0,
         images=None,
+        costly_batches=False,
     ):
         self.memory = ToyMemory(capacity, rewind)
-        self.pool = Pool(self.memory, slots, capacity, host_bytes)
+        self.pool = Pool(self.memory, slots, capacity, host_bytes, costly_batches=costly_batches)
         self.scheduler = Scheduler(
             self.pool, chunk, VOCABULARY, frozenset({END}), propose, logit_rows=rows, images=images
         )

@@ -53,8 +53,8 @@ class Conversation:
         if len(self.checkpoints) > MAX_CHECKPOINTS:
             lengths = sorted(self.checkpoints)
             gaps = {length: length - below for below, length in zip([0, *lengths], lengths, strict=False)}
-            # The first usually ends the system prompt, and the next turn starts from the last.
-            del self.checkpoints[min(lengths[1:-1], key=gaps.__getitem__)]
+            # One of the first two usually ends the system prompt, and the next turn starts from the last.
+            del self.checkpoints[min(lengths[2:-1], key=gaps.__getitem__)]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -64,6 +64,7 @@ class Slot(Conversation):
     id: int
     reserved: int = 0  # cells promised to the request that runs here; 0 when idle
     stops: set[int] = field(default_factory=set)  # lengths at which to take a checkpoint
+    marks: set[int] = field(default_factory=set)  # each gets one where the last batch before it ends
     idle_steps: int = 0  # that others have decoded since its request ended
     segments: Segments = NO_SEGMENTS  # of the request that runs here
 

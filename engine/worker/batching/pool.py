@@ -15,6 +15,8 @@ from expertd.engine.worker.batching.space import MemoryRequest, Space
 
 TAIL = 8  # tokens at the end of a prompt that a chat template may write differently in the next turn
 MIN_GAP = 32  # tokens that a checkpoint within a prompt must save, since it costs a batch
+LONG_MESSAGE = 1024  # tokens
+LAST_LINES = 256  # tokens at the end of a long message, where a time or a question is apt to change
 RESTORE_SPEEDUP = 64  # a low guess at how much faster a token is restored than prefilled
 READ_SPEEDUP = 32  # the same, from disk
 IDLE_STEPS = 256  # of others, in which an idle conversation's memory would have paid for its trip to host RAM
@@ -69,17 +71,19 @@ class Pool:
         *,
         parks_idle: bool = False,
         rewind: Rewind | None = None,
+        costly_batches: bool = False,
     ) -> None:
         """Without a `space`, all of the capacity is there from the start.
 
-        Without `rewind`, a batch must end wherever a checkpoint is to be taken.
+        Without `rewind`, a batch must end wherever a checkpoint is to be taken. With `costly_batches`, even a
+        short one reads most of the experts from RAM or disk again.
         """
         self.capacity = capacity  # tokens
         self.limit = capacity  # less, once the KV cache could not grow
         self.space, self._parks_idle, self._rewind = space, parks_idle, rewind
         self.slots = [Slot(id=index) for index in range(n_slots)]  # least recently used first
         self.host = HostRam(host_bytes, self.slots)
-        self._memory = memory
+        self._memory, self._stops_cost = memory, costly_batches and not rewind
 
     @property
     def room(self) -> int:
@@ -130,6 +134,7 @@ class Pool:
         self.reserve(slot, len(tokens))
         if self._takes_checkpoints and not generate.background:
             self._plan_checkpoints(slot, generate, branch=max(each.shared for each in matches))
+            self._plan_last_lines(slot, generate, is_next_turn=replaced and bool(slot.tokens))
         return slot
 
     def worth_reading(
@@ -204,6 +209,15 @@ class Pool:
         """How many of `wanted` more tokens one batch may add."""
         return slot.segments.run(len(slot.tokens), wanted if self._rewind else slot.until_stop(wanted))
 
+    def before_batch(self, slot: Slot, count: int) -> None:
+        """Notes that a batch is about to add `count` tokens."""
+        length = len(slot.tokens)
+        passed = {mark for mark in slot.marks if mark < length + count}
+        slot.marks -= passed
+        saves = length - max(slot.checkpoints, default=0)
+        if passed and saves >= LAST_LINES and slot.segments.floor(length) == length:
+            self._checkpoint(slot)
+
     def stages(self, slot: Slot, length: int) -> list[int]:
         """The tokens up to `length`, in the runs that may each be one batch."""
         ends = slot.segments.edges if self._rewind else slot.segments.edges | slot.stops
@@ -225,6 +239,7 @@ class Pool:
         slot.reserved = slot.idle_steps = 0
         slot.used_at = time.time_ns()
         slot.stops.clear()
+        slot.marks.clear()
         if to_resume:
             slot.anchor = len(slot.tokens)
         self.slots.remove(slot)
@@ -322,6 +337,16 @@ class Pool:
             if last + MIN_GAP <= stop < end:
                 slot.stops.add(last := stop)
         self.expect_branch(slot, end)
+
+    def _plan_last_lines(self, slot: Slot, generate: Generate, is_next_turn: bool) -> None:
+        """For each long message. Where a stop costs, all but a new conversation's last get a mark."""
+        known, starts = len(slot.tokens), generate.turn_starts
+        for start, end in pairwise([0, *starts, len(generate.prompt)]):
+            is_tools_result = is_next_turn and start < known
+            if end - max(start, known) >= LONG_MESSAGE and not is_tools_result:
+                pays = not self._stops_cost or (not is_next_turn and starts and end >= starts[-1])
+                if (length := slot.segments.floor(end - LAST_LINES)) > known:
+                    (slot.stops if pays else slot.marks).add(length)
 
     def _checkpoint(self, slot: Slot, length: int | None = None) -> None:
         if self.host.make_room(self._memory.size(slot.id, partial=True)):

@@ -383,6 +383,7 @@ class Scheduler:
                 if request.unscored:
                     most = min(left, request.scored - len(slot.tokens) + 1 + spare_rows)
                 chunks.append(chunk := self._chunk(request, self._pool.until_stop(slot, most)))
+                self._pool.before_batch(slot, len(chunk.tokens))
                 left -= len(chunk.tokens)
                 spare_rows -= max(len(chunk.unscored) + chunk.wants_token - 1, 0)
         self._last_prefill = self._turn

@@ -1,7 +1,7 @@
 import pytest
 
 from expertd.engine.worker.batching.conversations import MAX_CHECKPOINTS, shared_length
-from expertd.engine.worker.batching.pool import TAIL
+from expertd.engine.worker.batching.pool import LAST_LINES, TAIL
 from tests.engine.toy_model import Toy, answer, text
 
 every_memory = pytest.mark.parametrize("rewind", [None, 0, 6], ids=["plain", "recurrent", "window"])
@@ -58,6 +58,50 @@ def test_a_long_conversation_keeps_few_checkpoints_and_the_first_among_them():
         history += answer(history, 4) + text(turn, 60)
     assert len(toy.pool.slots[-1].checkpoints) == MAX_CHECKPOINTS
     assert toy.ask(history[:40] + text(30, 20)).cached_tokens == 40
+
+
+def changed_at(prompt, position):
+    return [*prompt[:position], prompt[position] ^ 1, *prompt[position + 1 :]]
+
+
+@pytest.mark.parametrize(
+    ("starts", "end", "when_costly"),
+    [
+        ((1480,), 1480, 1480 - LAST_LINES),  # a user's message
+        ((100, 1480), 1480, 1480 - LAST_LINES),  # after a system prompt
+        ((1400, 1480), 1400, 1000),  # the system prompt itself
+        ((), 1500, 1000),  # a prompt with no messages
+    ],
+)
+def test_a_changed_last_line_of_a_long_message_rereads_little(starts, end, when_costly):
+    for costly, cached in [(False, end - LAST_LINES), (True, when_costly)]:
+        toy = Toy(rewind=0, capacity=4000, chunk=500, costly_batches=costly)
+        toy.ask(prompt := text(0, 1500), 1, turn_starts=starts)
+        assert toy.ask(changed_at(prompt, end - 50), 1, turn_starts=starts).cached_tokens == cached
+
+
+@pytest.mark.parametrize("costly", [False, True])
+def test_an_agents_turns_take_no_more_batches_for_it_and_keep_the_system_prompt(costly):
+    toy = Toy(rewind=0, capacity=16000, chunk=1000, costly_batches=costly)
+    toy.ask(history := text(0, 1400), 1, turn_starts=(1300, 1395))
+    assert [len(batch.chunks[0].tokens) for batch in toy.batches] == (
+        [1000, 300, 92, 8] if costly else [1000, 44, 256, 92, 8]
+    )
+    for turn in range(MAX_CHECKPOINTS):
+        toy.batches.clear()
+        history += text(turn + 1, 1400)  # a tool's result
+        toy.ask(history, 1, turn_starts=(1300, len(history) - 5))
+        assert [len(batch.chunks[0].tokens) for batch in toy.batches] == [1000, 392, 8]
+    assert len(toy.pool.slots[-1].checkpoints) == MAX_CHECKPOINTS
+    assert toy.ask(history[:1300] + text(30, 20)).cached_tokens == 1300
+
+
+@pytest.mark.parametrize(("costly", "cached"), [(False, 1580 - LAST_LINES), (True, 1100)])
+def test_a_long_message_in_a_later_turn_can_be_edited(costly, cached):
+    toy = Toy(rewind=0, capacity=4000, chunk=500, costly_batches=costly)
+    toy.ask(text(0, 100), 1)
+    toy.ask(prompt := text(0, 100) + text(1, 1500), 1, turn_starts=(110, 1580))
+    assert toy.ask(changed_at(prompt, 1550), 1).cached_tokens == cached
 
 
 def test_host_ram_forgets_the_oldest_conversation_first():

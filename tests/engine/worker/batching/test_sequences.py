@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from expertd.engine.worker.batching.pool import IDLE_STEPS, TAIL
+from expertd.engine.worker.batching.pool import IDLE_STEPS, LAST_LINES, TAIL
 from expertd.engine.worker.batching.sequences import PREPARED_FROM
 from tests.engine.engines import ask, assert_same, finish, running, submit, text, untied
 from tests.tools import paused
@@ -19,7 +19,7 @@ def model(request, synthetic):
 
 @pytest.fixture(scope="module")
 async def fresh(model):
-    async with running(model, parallel=1, cache_ram=0) as engine:
+    async with running(model, parallel=1, cache_ram=0, ctx_size=2048) as engine:
 
         async def compute(prompt, max_tokens=8):
             await ask(engine, [255], 1)  # takes the only slot
@@ -67,6 +67,13 @@ async def test_a_conversation_comes_back_from_host_ram_with_its_checkpoints(one_
         reply = await ask(one_slot, prompt)
         assert reply.timings.cached_tokens >= cached
         assert_same(reply, await fresh(prompt))
+
+
+async def test_the_same_text_with_another_ending_is_read_from_near_its_end(four_slots, fresh):
+    await ask(four_slots, text(20, 1000) + text(21, 50), 1, turn_starts=(1040,))
+    reply = await ask(four_slots, second := text(20, 1000) + text(22, 50), turn_starts=(1040,))
+    assert reply.timings.cached_tokens >= 1040 - LAST_LINES
+    assert_same(reply, await fresh(second))
 
 
 async def test_a_sliding_window_takes_its_checkpoints_without_ending_a_batch(synthetic):
