@@ -2,8 +2,15 @@
 
 from pathlib import Path
 
-from expertd.engine.models.files import check_projector, resolve, resolve_head, resolve_projector
+from expertd.engine.models.files import (
+    check_projector,
+    resolve,
+    resolve_default_head,
+    resolve_head,
+    resolve_projector,
+)
 from expertd.engine.models.gguf_header import read_header
+from expertd.engine.models.heads import is_mtp_head
 from expertd.engine.models.pooling import with_pooling
 from expertd.engine.protocol.config import LAYER_READERS, DraftConfig, EngineConfig, Lengths, Rope, Vision
 from expertd.engine.protocol.errors import UserError
@@ -20,13 +27,13 @@ def engine_config(
     lengths: Lengths | None = None,
     update: bool = False,
 ) -> EngineConfig:
-    """Downloads the draft model and the projector if need be. `update` replaces a cached draft model."""
+    """Downloads the draft model and the projector if need be. `update` replaces what is cached."""
     scale = 1 / settings.rope_scale if settings.rope_scale else settings.rope_freq_scale
     config = settings.pick(
         EngineConfig,
         paths=paths,
-        drafts=_drafts(settings, update),
-        vision=_vision(settings),
+        drafts=_drafts(settings, paths, update),
+        vision=_vision(settings, update),
         batch_reports=True,
         shares_memory=False,
         promised_ctx=None,
@@ -40,7 +47,7 @@ def engine_config(
     return with_pooling(config, settings.embeddings, "rank" if settings.reranking else settings.pooling)
 
 
-def _drafts(settings: Settings, update: bool) -> DraftConfig | None:
+def _drafts(settings: Settings, model: tuple[Path, ...], update: bool) -> DraftConfig | None:
     """Downloads the draft model if need be."""
     types = set[str](settings.spec_type) - {"auto"}
     if settings.spec_default:
@@ -48,12 +55,15 @@ def _drafts(settings: Settings, update: bool) -> DraftConfig | None:
     kinds = sorted(name.removeprefix("draft-") for name in types if name.startswith("draft-"))
     if len(kinds) > 1:
         raise UserError(f"--spec-type takes draft-{kinds[0]} or draft-{kinds[1]}, not both: keep one.")
-    paths = _draft_paths(settings, kinds[0] if kinds else "simple", update)
+    paths = _draft_paths(settings, model, kinds[0] if kinds else "simple", update)
     if kinds and kinds != ["mtp"] and not paths:
         raise UserError(f"--spec-type draft-{kinds[0]} needs a draft model: name one with -md.")
     if paths and not kinds:
-        own_type = f"draft-{read_header(paths[0]).metadata.get('general.architecture')}"
-        types.add(own_type if own_type in LAYER_READERS else "draft-simple")
+        types.add(_type_of(paths))
+    if not types and settings.model and model:
+        paths = resolve_default_head(
+            settings.model, model, file=settings.hf_file, offline=settings.offline, update=update
+        )
     if types == {"none"}:
         return None
     return DraftConfig(
@@ -69,13 +79,21 @@ def _drafts(settings: Settings, update: bool) -> DraftConfig | None:
     )
 
 
-def _vision(settings: Settings) -> Vision | None:
+def _type_of(draft: tuple[Path, ...]) -> str:
+    headers = [read_header(path) for path in draft]
+    own_type = f"draft-{headers[0].metadata.get('general.architecture')}"
+    return own_type if own_type in LAYER_READERS else "draft-mtp" if is_mtp_head(headers) else "draft-simple"
+
+
+def _vision(settings: Settings, update: bool) -> Vision | None:
     if settings.no_mmproj:
         return None
     if path := settings.mmproj:
         check_projector(path)
     elif settings.model:
-        path = resolve_projector(settings.model, file=settings.hf_file, offline=settings.offline)
+        path = resolve_projector(
+            settings.model, file=settings.hf_file, offline=settings.offline, update=update
+        )
     if not path:
         return None
     return Vision(
@@ -88,12 +106,12 @@ def _vision(settings: Settings) -> Vision | None:
     )
 
 
-def _draft_paths(settings: Settings, kind: str, update: bool) -> tuple[Path, ...]:
+def _draft_paths(settings: Settings, model: tuple[Path, ...], kind: str, update: bool) -> tuple[Path, ...]:
     head = None if kind == "simple" else kind
     if settings.spec_draft_model:
         return resolve(settings.spec_draft_model, offline=settings.offline, head=head, update=update).paths
-    if head and settings.model:
+    if head and settings.model and model:
         return resolve_head(
-            settings.model, head, file=settings.hf_file, offline=settings.offline, update=update
+            settings.model, model, head, file=settings.hf_file, offline=settings.offline, update=update
         )
     return ()

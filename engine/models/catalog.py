@@ -8,7 +8,7 @@ from pathlib import Path
 from expertd.engine.models import gguf_names
 from expertd.engine.models.files import STARTER, starter_path
 from expertd.engine.models.hub_cache import Snapshot, read_repo, repo_names
-from expertd.engine.models.selection import Selection
+from expertd.engine.models.selection import Selection, default_head
 from expertd.engine.models.snapshots import named_revision, recency
 from expertd.engine.protocol.errors import UserError
 
@@ -18,6 +18,12 @@ class CachedModel:
     name: str  # as `serve` takes it
     paths: tuple[Path, ...]  # every split, in order
     size: int  # bytes
+    head: tuple[Path, ...] = ()  # the MTP head that is served with it, where that is a file of its own
+    head_size: int = 0
+
+    @property
+    def total_size(self) -> int:
+        return self.size + self.head_size
 
 
 def cached_models(on_unreadable: Callable[[UserError], object] = lambda _: None) -> list[CachedModel]:
@@ -49,13 +55,17 @@ def _models_in(spec: str, snapshots: list[Snapshot]) -> list[CachedModel]:
         for snapshot in sorted(snapshots, key=recency)
         for name in snapshot.ggufs
     }
-    names = [each for name in paths for each in gguf_names.splits(name)]
-    return [
-        CachedModel(
-            f"{spec}:{_tag(name, names)}", paths[name], sum(path.stat().st_size for path in paths[name])
-        )
-        for name in gguf_names.models(names)
-    ]
+    sizes = {
+        split: path.stat().st_size
+        for name in paths
+        for split, path in zip(gguf_names.splits(name), paths[name], strict=True)
+    }
+    models = []
+    for name in gguf_names.models(sizes):
+        head = paths.get(default_head(name, sizes) or "", ())
+        size, head_size = (sum(path.stat().st_size for path in each) for each in (paths[name], head))
+        models.append(CachedModel(f"{spec}:{_tag(name, list(sizes))}", paths[name], size, head, head_size))
+    return models
 
 
 def _tag(name: str, names: list[str]) -> str:

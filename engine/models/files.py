@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import os
 import re
 import subprocess
@@ -11,10 +12,13 @@ from pathlib import Path
 
 from expertd.engine.models import gguf_names
 from expertd.engine.models.gguf_header import Header, read_header
+from expertd.engine.models.heads import has_head, head_beside, own_head
 from expertd.engine.models.projectors import projector_beside, sees
-from expertd.engine.models.selection import PROJECTOR, Selection
+from expertd.engine.models.selection import PROJECTOR, Selection, folder_model, sizes_in, snapshot_of
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system.paths import cache_dir
+
+log = logging.getLogger(__name__)
 
 STARTER = "ibm-granite/granite-3.1-1b-a400m-instruct"
 STARTER_REVISION = "0da7a48b0276d500ce5922fd2b33944091fc6c09"
@@ -66,26 +70,49 @@ def resolve(
     return ModelFiles(name, tuple(header.path for header in headers), sample_of(headers))
 
 
-def resolve_head(spec: str, kind: str, *, file: str | None, offline: bool, update: bool) -> tuple[Path, ...]:
-    """The head that the model's repo keeps apart from it. Empty if there is none, or the model has one."""
+def resolve_head(
+    spec: str, model: tuple[Path, ...], kind: str, *, file: str | None, offline: bool, update: bool
+) -> tuple[Path, ...]:
+    """The head that the repo or folder keeps apart from the model. Empty if the model has one, or none is."""
     if not (repo := _as_repo(spec, file)):
-        return ()
-    model = resolve(spec, file=file, offline=offline)
-    tensors = (tensor for path in model.paths for tensor in read_header(path).tensors)
-    if kind == "mtp" and any(".nextn." in tensor.name for tensor in tensors):
+        return head_beside(model) if kind == "mtp" else ()
+    if kind == "mtp" and has_head([read_header(path) for path in model]):
         return ()
     head = resolve(
         spec, file=Selection(repo["quant"], file).file_name, offline=offline, head=kind, update=update
     )
-    return () if head.fingerprint == model.fingerprint else head.paths
+    return () if head.fingerprint == sample_of([read_header(path) for path in model]) else head.paths
 
 
-def resolve_projector(spec: str, *, file: str | None = None, offline: bool = False) -> Path | None:
+def resolve_default_head(
+    spec: str, model: tuple[Path, ...], *, file: str | None, offline: bool, update: bool
+) -> tuple[Path, ...]:
+    """An MTP head that nobody asked for. It is from the model's commit, and only `update` insists on it."""
+    if not (repo := _as_repo(spec, file)):
+        return head_beside(model)
+    if model[0] == starter_path():
+        return ()
+    root = snapshot_of(model[0])
+    found = own_head(model, root, root.rglob("*"))
+    if found or offline or has_head([read_header(path) for path in model]):
+        return found
+    try:
+        _run_fetcher(repo["repo"], offline=False, head_of=str(model[0]), update=update)
+    except UserError as error:
+        if update:
+            raise UserError(f"{error}, or do without the MTP head with --spec-type ngram-simple") from None
+        log.warning("The model starts without its MTP head: %s", error)
+    return own_head(model, root, root.rglob("*"))
+
+
+def resolve_projector(
+    spec: str, *, file: str | None = None, offline: bool = False, update: bool = False
+) -> Path | None:
     """The projector for images that is beside the model, in its repo or its folder, if there is one."""
     try:
         if not (repo := _as_repo(spec, file)):
             return projector_beside(_local_path(spec))
-        path = _from_hub(repo, Selection(repo["quant"], file, head=PROJECTOR), offline)
+        path = _from_hub(repo, Selection(repo["quant"], file, head=PROJECTOR), offline, update)
         return path if sees(read_header(path)) else None
     except UserError as error:
         raise UserError(f"{error}, or do without the projector with --no-mmproj") from None
@@ -119,12 +146,12 @@ def _local_path(spec: str) -> Path:
     return Path(os.path.expanduser(spec)).absolute()  # noqa: PTH111  (Path's raises on an unknown user)
 
 
-def _from_hub(spec: re.Match[str], selection: Selection, offline: bool, update: bool = False) -> Path:
+def _from_hub(spec: re.Match[str], selection: Selection, offline: bool, update: bool) -> Path:
     repo, revision = spec["repo"], spec["revision"]
     if "@" in (selection.quant or "") and not selection.file_name:
         raise UserError(f"in {spec[0]}, the revision goes before the colon: write owner/name@revision:quant")
     if repo.lower() != STARTER:
-        return _run_fetcher(repo, selection, offline, revision, update)
+        return _run_fetcher(repo, offline, revision=revision, update=update, **vars(selection))
     if revision not in (None, STARTER_REVISION):
         raise UserError(f"{STARTER} is converted from one commit only: leave out @{revision}")
     if selection.file:
@@ -133,14 +160,12 @@ def _from_hub(spec: re.Match[str], selection: Selection, offline: bool, update: 
         raise UserError(f"{STARTER} is converted to {STARTER_QUANT} only: leave out :{selection.quant}")
     if os.path.exists(starter_path()):  # noqa: PTH110
         return starter_path()
-    return _run_fetcher(STARTER, Selection(), offline)
+    return _run_fetcher(STARTER, offline)
 
 
-def _run_fetcher(
-    repo: str, selection: Selection, offline: bool, revision: str | None = None, update: bool = False
-) -> Path:
+def _run_fetcher(repo: str, offline: bool, **wanted: object) -> Path:
     """A child does the work, so that none of its libraries or buffers stay in this process."""
-    request = json.dumps({"repo": repo, "revision": revision, "update": update, **vars(selection)})
+    request = json.dumps({"repo": repo, **wanted})
     command = [sys.executable, "-P", "-m", "expertd.engine.models.download.fetcher", request]
     env = os.environ | {"HF_HUB_OFFLINE": "1"} if offline else None
     # Leaving this block, or dying, closes the child's stdin, which ends it.
@@ -188,8 +213,8 @@ def _check_is_file(path: Path) -> None:
         if path.is_file():
             return
         if path.is_dir():
-            found = gguf_names.models(file.name for file in path.iterdir())
-            example = f", such as {path / found[0]}" if found else ""
+            found = folder_model(path.name, gguf_names.models(sizes := sizes_in(path)), sizes)
+            example = f", such as {path / found}" if found else ""
             raise UserError(f"{path} is a folder: name a .gguf file{example}")
     except OSError as error:
         raise UserError(

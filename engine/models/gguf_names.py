@@ -9,9 +9,10 @@ _SPLIT = re.compile(r"(.*)-(\d{5})(-of-(\d{5})\.gguf)", re.IGNORECASE | re.DOTAL
 _QUANT = re.compile(r"(?:^|[-./_])((?:UD-)?(?:[IT]?Q\d|B?F16|F32|MXFP4|NVFP4)\w*)", re.IGNORECASE)
 _HEADS = r"mtp|dflash\d?|eagle\d|dspark|lilicorr"
 _SIDECAR = re.compile(rf"mmproj|(^|/)({_HEADS})(/|-[^/]*$)|(^|/)(eagle|draft)/", re.IGNORECASE)
-_HEAD_WORD = re.compile(rf"(?<![a-z0-9])(?:{_HEADS}|eagle|draft)(?![a-z0-9])", re.IGNORECASE)
+_HEAD_WORD = re.compile(rf"(?<![a-z0-9])(?:{_HEADS}|eagle|draft|assistant)(?![a-z0-9])", re.IGNORECASE)
 # By kind of head, the words that mark its files, best first. Some kinds are published as plain DFlash.
 _MARKS = {
+    "mtp": ("mtp", "assistant"),
     "eagle3": ("eagle3", "eagle"),
     "dflash": ("dflash", "dflash2"),
     "dflash2": ("dflash2", "dflash"),
@@ -27,25 +28,30 @@ def splits(name: str) -> list[str]:
     return [f"{match[1]}-{number:05}{match[3]}" for number in range(1, int(match[4]) + 1)]
 
 
+def all_splits(names: Iterable[str]) -> list[str]:
+    return [split for name in names for split in splits(name)]
+
+
 def stem(name: str) -> str:
     """`name` without its split number and suffix."""
     match = _SPLIT.fullmatch(name)
     return match[1] if match else re.sub(r"(?i)\.gguf$", "", name)
 
 
+def first_splits(files: Iterable[str]) -> list[str]:
+    """The first file of each GGUF that `files` holds a part of."""
+    return sorted({splits(name)[0] for name in files if name.lower().endswith(".gguf")})
+
+
 def ggufs(files: Iterable[str]) -> list[str]:
     """The first file of each GGUF of any kind that `files` holds in full."""
     present = set(files)
-    return sorted(
-        name
-        for name in present
-        if name.lower().endswith(".gguf") and splits(name)[0] == name and present.issuperset(splits(name))
-    )
+    return [name for name in first_splits(present) if present.issuperset(splits(name))]
 
 
 def models(files: Iterable[str]) -> list[str]:
     """The first file of each model that `files` holds in full: no projectors, draft heads or the like."""
-    names = [name for name in ggufs(files) if not _SIDECAR.search(name) and not _is_imatrix(name)]
+    names = [name for name in ggufs(files) if not is_sidecar(name)]
     # NAME-Q8_0-MTP.gguf is a head beside NAME-Q8_0.gguf, but a model where every file is named so.
     fewest = min((len(_HEAD_WORD.findall(name)) for name in names), default=0)
     names = [name for name in names if len(_HEAD_WORD.findall(name)) == fewest]
@@ -63,6 +69,14 @@ def heads(files: Iterable[str], kind: str) -> list[str]:
     return []
 
 
+def is_sidecar(name: str) -> bool:
+    return bool(_SIDECAR.search(name)) or _is_imatrix(name)
+
+
+def may_be_head(name: str) -> bool:
+    return bool(_HEAD_WORD.search(name))
+
+
 def projectors(files: Iterable[str]) -> list[str]:
     return [name for name in ggufs(files) if "mmproj" in name.lower()]
 
@@ -77,6 +91,21 @@ def quant(name: str) -> str:
     """What to write after the colon to ask for the file `name`."""
     found = _QUANT.findall(stem(name))
     return str(found[-1]) if found else stem(name)
+
+
+def is_quant(text: str) -> bool:
+    return bool(_QUANT.fullmatch(text))
+
+
+def words(name: str) -> set[str]:
+    """Those that tell one model from another, and so none for mmproj-model-f16.gguf."""
+    text = stem(name) if quant(name) == stem(name) else stem(name).replace(quant(name), "")
+    return set(re.findall(r"[^\W_]+", text.lower())) - {"mmproj", "model", "ggml"}
+
+
+def head_words(name: str) -> set[str]:
+    """Those that tell which model a head is for."""
+    return {word for word in words(name) if not may_be_head(word)} - {"shared"}
 
 
 def choose(names: list[str], wanted: str | None) -> str | None:

@@ -1,11 +1,11 @@
 """Which of the projectors beside a local model is its own. One folder may hold many models."""
 
 import logging
-import re
 from pathlib import Path
 
 from expertd.engine.models import gguf_names
 from expertd.engine.models.gguf_header import Header, read_header
+from expertd.engine.models.gguf_names import words
 from expertd.engine.models.selection import closest
 from expertd.engine.protocol.errors import UserError
 
@@ -21,12 +21,12 @@ def projector_beside(model: Path) -> Path | None:
     quant, folder = gguf_names.quant(model.name), model.parent
     if not gguf_names.projectors(_names(folder)) and folder.name.lower() == quant.lower():
         folder = folder.parent  # as in a repo, whose large quantizations each have a folder
-    names, own = _names(folder), _words(model.name)
+    names, own = _names(folder), words(model.name)
     # One that is named after another model is not opened, so its faults cost this model nothing.
-    candidates = [name for name in gguf_names.projectors(names) if _words(name) <= own]
+    candidates = [name for name in gguf_names.projectors(names) if words(name) <= own]
     candidates = [name for name in candidates if sees(read_header(folder / name))]
-    others = [folder / name for name in gguf_names.models(names) if _words(name) != own]
-    found = [name for name in candidates if _words(name) == own] or [
+    others = [folder / name for name in gguf_names.models(names) if words(name) != own]
+    found = [name for name in candidates if words(name) == own] or [
         name
         for name in candidates
         if _suits(folder / name, model) and not any(_suits(folder / name, other) for other in others)
@@ -46,15 +46,8 @@ def _names(folder: Path) -> list[str]:
     return [path.name for path in folder.glob("*")]
 
 
-def _words(name: str) -> set[str]:
-    """Those that tell one model from another, and so none for mmproj-model-f16.gguf."""
-    stem, quant = gguf_names.stem(name), gguf_names.quant(name)
-    words = re.findall(r"[^\W_]+", (stem if quant == stem else stem.replace(quant, "")).lower())
-    return set(words) - {"mmproj", "model", "ggml"}
-
-
 def _suits(projector: Path, model: Path) -> bool:
-    if not _words(projector.name) <= _words(model.name):
+    if not words(projector.name) <= words(model.name):
         return False
     try:
         metadata = read_header(model).metadata

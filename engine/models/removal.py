@@ -9,7 +9,7 @@ import huggingface_hub as hf
 from expertd.engine.models import gguf_names
 from expertd.engine.models.files import STARTER, STARTER_QUANT, STARTER_REVISION, starter_path
 from expertd.engine.models.hub_cache import read_repo, repo_folder, repo_names
-from expertd.engine.models.selection import Selection
+from expertd.engine.models.selection import Selection, default_head
 from expertd.engine.protocol.errors import UserError
 
 
@@ -53,7 +53,7 @@ def plan_removal(spec: str) -> Removal:
     if repo.lower() == STARTER and tag.upper() in ("", STARTER_QUANT):
         going = {path for _, path in named if STARTER_REVISION in path.parts} | unfinished | _conversions()
     else:
-        names = _chosen(sorted({name for name, _ in named}), tag if colon else None)
+        names = _chosen({name: path.stat().st_size for name, path in named}, tag if colon else None)
         going = {path for name, path in named if name in names} | (set() if colon or at else unfinished)
     if not going:
         raise UserError(f"there is no model {spec} in the cache: see `expertd list`")
@@ -85,14 +85,21 @@ def _freed(folder: Path, contents: set[Path]) -> int:
     return sum(path.stat().st_size for path in contents if os.path.realpath(path) not in kept)
 
 
-def _chosen(names: list[str], tag: str | None) -> set[str]:
-    """A repo's projectors and heads go with its last model. A model that lacks a split counts too."""
-    ggufs = {each for name in names if name.lower().endswith(".gguf") for each in gguf_names.splits(name)}
+def _chosen(sizes: dict[str, int], tag: str | None) -> set[str]:
+    """A head goes with the last model that takes it, and all other sidecars with the repo's last model.
+
+    A model that lacks a split counts too.
+    """
+    ggufs = set(gguf_names.all_splits(gguf_names.first_splits(sizes)))
     if tag is None:
         return ggufs
     if not tag or not (first := Selection(tag).pick(sorted(ggufs))):
         return set()
-    return ggufs if gguf_names.models(ggufs) == [first] else set(gguf_names.splits(first))
+    heads = {model: default_head(model, sizes) for model in gguf_names.models(ggufs)}
+    if list(heads) == [first]:
+        return ggufs
+    head = heads.pop(first, None)
+    return set(gguf_names.all_splits([first, head] if head and head not in heads.values() else [first]))
 
 
 def _conversions() -> set[Path]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from expertd.engine.models import gguf_names
 from expertd.engine.models.gguf_names import quant
 from expertd.engine.models.hub_cache import Snapshot, read_repo, repo_folder
-from expertd.engine.models.selection import PROJECTOR, Selection
+from expertd.engine.models.selection import PROJECTOR, Selection, snapshot_of
 from expertd.engine.system.files import SHARED, write_whole
 
 MAIN = "main"
@@ -41,15 +41,12 @@ class Snapshots:
         """A projector is that of the model's commit."""
         snapshots = read_repo(self._repo)
         if selection.head == PROJECTOR and (model := self.find(Selection(selection.quant, selection.file))):
-            snapshots = [each for each in snapshots if each.commit == self.commit_of(model)]
+            snapshots = [each for each in snapshots if each.commit == snapshot_of(model).name]
         elif self._revision == MAIN:
             snapshots = [each for each in snapshots if not named_revision(each.refs)]
         else:
             snapshots = [each for each in snapshots if each.commit == (self.commit or self._revision)]
         return _pick(selection, snapshots)
-
-    def commit_of(self, path: Path) -> str:
-        return path.relative_to(self._folder).parts[1]
 
     def move_to(self, commit: str) -> None:
         old = self._at(self._revision)
@@ -78,7 +75,7 @@ class Snapshots:
 
 def _pick(selection: Selection, snapshots: list[Snapshot]) -> Path | None:
     def among(names: Iterable[str]) -> str | None:
-        return selection.pick([split for name in names for split in gguf_names.splits(name)])
+        return selection.pick(gguf_names.all_splits(names))
 
     if not (best := among(name for each in snapshots for name in each.ggufs)):
         return None

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from expertd.engine.models import gguf_names
 from expertd.engine.protocol.errors import UserError
+from expertd.server.router.folders import models_in
 from expertd.server.settings.presets import SHARED, Keys, Preset, read_presets
 from expertd.server.settings.schema import Settings
 
@@ -27,7 +27,7 @@ def list_models(settings: Settings, flagged: Collection[str] = ()) -> list[Listi
     if settings.model:
         return [Listing("", Preset(settings))]
     settings, flagged = settings.model_copy(update={"alias": None}), set(flagged) - {"alias"}
-    found = _in_folder(settings.models_dir) if settings.models_dir else {}
+    found = models_in(settings.models_dir) if settings.models_dir else {}
     if not (settings.models_dir or settings.models_preset):
         found = dict(_in_cache())
     sections = read_presets(path) if (path := settings.models_preset) else {}
@@ -58,24 +58,6 @@ def _in_cache() -> Iterator[tuple[str, Keys]]:
     from expertd.engine.models.catalog import cached_models  # a single model needs no hub client here
 
     return ((model.name, {"model": model.name}) for model in cached_models())
-
-
-def _in_folder(folder: Path) -> dict[str, Keys]:
-    """A model is a file, or a folder with its splits and its projector."""
-    try:
-        paths = sorted(folder.iterdir())
-    except OSError as error:
-        raise UserError(f"cannot read {folder} ({error.strerror}): check --models-dir") from None
-    files = [path.name for path in paths if not path.is_dir()]
-    # Judged one by one: the files here are different models, not a model and its heads.
-    names = [name for name in gguf_names.ggufs(files) if gguf_names.models(gguf_names.splits(name))]
-    found: dict[str, Keys] = {gguf_names.stem(name): {"model": str(folder / name)} for name in names}
-    for path in paths:
-        inside = [file.name for file in path.glob("*")]
-        if model := gguf_names.choose(gguf_names.models(inside), None):
-            projector = next((str(path / name) for name in gguf_names.projectors(inside)), "")
-            found[path.name] = {"model": str(path / model), "mmproj": projector}
-    return found
 
 
 def _as_repo(name: str, path: Path | None) -> Mapping[str, str]:

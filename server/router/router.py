@@ -109,12 +109,14 @@ class ModelRouter:
             raise UserError("The list of models cannot be read: see the server's log.") from None
 
     def find(self, name: str | None) -> Entry:
-        """By its name, else by an alias, else by either in another letter case."""
+        """By its name, else by an alias, else by either in another letter case or without a quant's UD-."""
         if self.sole:
             return self.entries[""]
         entries = self.entries.values()
         known = {alias: entry for entry in entries for alias in entry.listing.aliases} | self.entries
-        if name and (entry := known.get(name) or {k.lower(): v for k, v in known.items()}.get(name.lower())):
+        loosely = {key.lower(): entry for key, entry in known.items()}
+        loosely = {key.replace(":ud-", ":"): entry for key, entry in loosely.items()} | loosely
+        if name and (entry := known.get(name) or loosely.get(name.lower())):
             return entry
         if not name and len(entries) == 1:
             return next(iter(entries))

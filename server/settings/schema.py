@@ -310,7 +310,8 @@ class Settings(SettingsBase, Sampling):
 
     spec_type: Items[SpecType] = ()
     """How tokens are drafted. With auto, which is the default, expertd drafts from n-grams and from the
-    model's MTP head if it has one. With none, it does not draft."""
+    model's MTP head, which it looks for in the model's file, beside it and in its repo. With none, it does
+    not draft."""
     spec_default: bool = False
     """This is the same as --spec-type ngram-mod."""
     spec_draft_model: str | None = None

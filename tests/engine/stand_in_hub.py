@@ -25,6 +25,8 @@ class StandInHub(ThreadingHTTPServer):
         self.per_response = None  # bytes that it sends before one connection drops
         self.knows_ranges = True
         self.corrupts = False
+        self.stale_token = None  # one that it refuses
+        self.limit = lambda method, path: None  # the headers of a 429, if that request is to get one
         self.before_drop = lambda: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -50,13 +52,21 @@ class Handler(BaseHTTPRequestHandler):
             r"(/api/models|/cdn)?/([^/]+/[^/]+)(?:/(?:resolve|revision)/([^/]+)/?(.*))?", path
         )
         area, repo, revision, name = map(unquote, match.groups("") if match else [""] * 4)
+        if (headers := hub.limit(self.command, path)) is not None:
+            return self.reply(429, headers)
+        if self.headers["Authorization"] == f"Bearer {hub.stale_token}":
+            return self.reply(401, {"X-Error-Message": 'User Access Token "old" is expired'})
         if repo not in hub.repos:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})
         commit = hub.commit if revision in ("", "main") else hub.tags.get(revision, revision)
         if not (repos := (hub.history | {hub.commit: hub.repos}).get(commit)):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         if area == "/api/models":
-            siblings = [{"rfilename": name} for name in repos[repo]]
+            sized = "blobs=true" in self.path.lower()
+            siblings = [
+                {"rfilename": name} | ({"size": len(data)} if sized else {})
+                for name, data in repos[repo].items()
+            ]
             return self.reply(200, {}, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode())
         if repo in hub.gated and self.headers["Authorization"] != f"Bearer {hub.gated[repo]}":
             return self.reply(403, {"X-Error-Code": "GatedRepo"})

@@ -1,6 +1,6 @@
 """The child process that downloads a model, and converts the starter.
 
-Its argument is a JSON object with those of `main`. It prints one line of JSON: a path or an error.
+Its argument is a JSON object with those of `fetch`. It prints one line of JSON: a path or an error.
 """
 
 import errno
@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from typing import Any
 
 from expertd.engine.models.download import hub
 from expertd.engine.models.files import STARTER, STARTER_REVISION, starter_path
@@ -18,9 +19,17 @@ from expertd.engine.models.snapshots import MAIN
 from expertd.engine.protocol.errors import UserError
 
 
-def fetch(repo: str, selection: Selection, revision: str, update: bool) -> Path:
+def fetch(
+    repo: str,
+    revision: str | None = None,
+    update: bool = False,
+    head_of: str | None = None,
+    **selection: str | None,
+) -> Path:
+    if head_of:
+        return hub.fetch_head(repo, Path(head_of), patient=update)
     if repo != STARTER:
-        return hub.fetch_gguf(repo, selection, revision, update)
+        return hub.fetch_gguf(repo, Selection(**selection), revision or MAIN, update)
     from expertd.engine.models.download import (
         conversion,  # loads llama.cpp, which a plain download does not need
     )
@@ -35,12 +44,12 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def main(repo: str, revision: str | None, update: bool, **selection: str | None) -> None:
+def main(repo: str, **wanted: Any) -> None:
     # Stopping at any moment is safe: nothing is published before it is whole.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        reply = {"path": str(fetch(repo, Selection(**selection), revision or MAIN, update))}
+        reply = {"path": str(fetch(repo, **wanted))}
     except UserError as error:
         reply = {"error": str(error)}
     except OSError as error:

@@ -4,20 +4,22 @@ import hashlib
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import BinaryIO
 
 import huggingface_hub as hf
 from httpx2 import HTTPError
-from huggingface_hub import constants, errors
+from huggingface_hub import constants
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from expertd.engine.models import gguf_names
+from expertd.engine.models.download.faults import FAULTS, explained, refused_token, status, wait_out_limits
 from expertd.engine.models.download.storage import progress_bar, require_space, wait_for_lock
 from expertd.engine.models.hub_cache import repo_folder
-from expertd.engine.models.selection import Selection
+from expertd.engine.models.selection import Selection, default_head, snapshot_of
 from expertd.engine.models.snapshots import MAIN, Snapshots
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system.files import publish
@@ -25,7 +27,6 @@ from expertd.engine.system.files import publish
 _LISTING_TIMEOUT_S = 10
 _RANGE_BYTES = 1 << 30  # the hub will not send a file of over 50 GB in one response
 _RETRY_DELAYS_S = (0, 1, 4)  # between attempts that bring no new bytes
-_FAULTS = (HTTPError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 
 
 def fetch_gguf(repo: str, selection: Selection, revision: str, update: bool) -> Path:
@@ -35,22 +36,22 @@ def fetch_gguf(repo: str, selection: Selection, revision: str, update: bool) -> 
     """
     snapshots = Snapshots(repo, revision)
     cached = None if update and not constants.HF_HUB_OFFLINE else snapshots.find(selection)
-    pinned = (
-        snapshots.commit_of(cached) if cached else None if update or revision == MAIN else snapshots.commit
-    )
-    with _explained(repo):
+    pinned = snapshot_of(cached).name if cached else None if update or revision == MAIN else snapshots.commit
+    with explained(repo):
         try:
-            info = hf.model_info(repo, revision=pinned or revision, timeout=_LISTING_TIMEOUT_S)
+            listing = partial(hf.model_info, repo, revision=pinned or revision, timeout=_LISTING_TIMEOUT_S)
+            info = wait_out_limits(listing, patient=not cached)
             files = [sibling.rfilename for sibling in info.siblings or ()]
             if not (name := selection.pick(files)):
                 raise selection.refusal(repo, files)
             commit = pinned or info.sha
-            path, *_ = (download(repo, commit or revision, split) for split in gguf_names.splits(name))
-        except _FAULTS:
+            path, *_ = _download_all(repo, commit or revision, gguf_names.splits(name))
+        except FAULTS as error:
             if not cached:
                 raise
             if not constants.HF_HUB_OFFLINE:
-                print(f"The hub is not serving {repo}: using the cached {cached.name}", file=sys.stderr)
+                why = refused_token(error) or f"the hub is not serving {repo}"
+                print(f"Using the cached {cached.name}, as {why}", file=sys.stderr)
             path, commit = cached, pinned
     if commit and not (pinned and snapshots.commit):
         snapshots.move_to(commit)
@@ -58,11 +59,28 @@ def fetch_gguf(repo: str, selection: Selection, revision: str, update: bool) -> 
     return path
 
 
+def fetch_head(repo: str, model: Path, patient: bool) -> Path:
+    """Download the MTP head of the cached model's commit, if there is one. Returns that commit's folder."""
+    root = snapshot_of(model)
+    if constants.HF_HUB_OFFLINE:
+        return root
+    listing = partial(hf.model_info, repo, revision=root.name, timeout=_LISTING_TIMEOUT_S)
+    with explained(repo):
+        info = wait_out_limits(partial(listing, files_metadata=True), patient)
+        sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or ()}
+        if name := default_head(str(model.relative_to(root)), sizes):
+            _download_all(repo, root.name, gguf_names.splits(name), patient)
+    return root
+
+
 def fetch_files(repo: str, revision: str, names: tuple[str, ...]) -> Path:
     """Download top-level files of one commit, with no request if they are cached. Returns their folder."""
-    with _explained(repo):
-        paths = [download(repo, revision, name) for name in names]
-    return paths[0].parent
+    with explained(repo):
+        return _download_all(repo, revision, names)[0].parent
+
+
+def _download_all(repo: str, revision: str, names: Iterable[str], patient: bool = True) -> list[Path]:
+    return [wait_out_limits(partial(download, repo, revision, name), patient) for name in names]
 
 
 def download(repo: str, revision: str, name: str) -> Path:
@@ -77,23 +95,23 @@ def download(repo: str, revision: str, name: str) -> Path:
 
 
 def _download_blob(url: str, blob: Path, size: int, name: str) -> None:
-    partial = blob.with_suffix(".incomplete")
+    unfinished = blob.with_suffix(".incomplete")
     locks = Path(constants.HF_HUB_CACHE) / ".locks" / blob.parents[1].name
     with wait_for_lock(locks / f"{blob.name}.lock", f"downloading {name}"):
         if blob.exists():
             return
         blob.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("ab") as file:
+        with unfinished.open("ab") as file:
             require_space(blob.parent, size - file.tell(), "HF_HOME")
             with progress_bar(name, size, "B", initial=file.tell()) as progress:
                 _append_rest(url, file, size, lambda: progress.update(file.tell() - progress.n))
         print(f"Checking {name}", file=sys.stderr)
-        with partial.open("rb") as written:
+        with unfinished.open("rb") as written:
             digest = hashlib.file_digest(written, "sha256").hexdigest()
         if digest != blob.name:
-            partial.unlink()
+            unfinished.unlink()
             raise UserError(f"{name} was damaged on the way (wrong SHA-256): run again to download it afresh")
-        publish(partial, blob)
+        publish(unfinished, blob)
 
 
 def _append_rest(url: str, file: BinaryIO, size: int, on_progress: Callable[[], object]) -> None:
@@ -105,7 +123,9 @@ def _append_rest(url: str, file: BinaryIO, size: int, on_progress: Callable[[], 
                 on_progress()
             if file.tell() <= furthest:
                 raise HTTPError("the download does not advance")
-        except HTTPError:
+        except HTTPError as error:
+            if status(error) in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.UNAUTHORIZED):
+                raise
             if file.tell() <= furthest:
                 if (delay := next(delays, None)) is None:
                     raise
@@ -126,36 +146,3 @@ def _next_range(url: str, file: BinaryIO, size: int) -> Iterator[bytes]:
             file.seek(0)
             file.truncate()
         yield from response.iter_bytes()
-
-
-@contextmanager
-def _explained(repo: str) -> Iterator[None]:
-    try:
-        yield
-    except errors.GatedRepoError:
-        raise UserError(
-            f"{repo} is gated: accept its terms at https://huggingface.co/{repo}, "
-            "then run `hf auth login` or set HF_TOKEN"
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise UserError(
-            f"{repo} is neither a file nor a Hugging Face repo that you can read: check the spelling, "
-            "and for a private repo run `hf auth login` or set HF_TOKEN"
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise UserError(
-            f"{repo} has no such revision: after the @, put a branch, a tag or a commit"
-        ) from None
-    except errors.OfflineModeIsEnabled:
-        raise UserError(
-            f"that model of {repo} is not cached: "
-            "to download it, leave out --offline and unset HF_HUB_OFFLINE"
-        ) from None
-    except _FAULTS as error:
-        reason = str(error).partition("\n")[0]
-        if isinstance(error, errors.HfHubHTTPError):
-            reason = f"HTTP {error.response.status_code}"
-        raise UserError(
-            f"cannot download {repo} ({reason or type(error).__name__}): "
-            "check the name and the network, then run again to resume"
-        ) from None

@@ -19,13 +19,14 @@ def run(args: argparse.Namespace) -> int:
     models = cached_models(lambda error: print(f"Left out of the list: {printable(error)}", file=sys.stderr))
     capacity = find_capacity("cpu" if args.device == "none" else args.device)
     if args.json:
-        entries = [vars(model) | {"fits": not capacity.shortfall(model.size)} for model in models]
+        entries = [vars(model) | {"fits": not capacity.shortfall(model.total_size)} for model in models]
         print(json.dumps(entries, default=str))
     elif not models:
         print("There are no models yet: `expertd pull owner/name` downloads one.")
     else:
         rows = [
-            (printable(each.name), readable_size(each.size), capacity.verdict(each.size)) for each in models
+            (printable(each.name), readable_size(each.total_size), capacity.verdict(each.total_size))
+            for each in models
         ]
         width = max(len(row[0]) for row in rows)
         for name, size, verdict in [("MODEL", "SIZE", "FITS"), *rows]:

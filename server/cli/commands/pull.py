@@ -1,4 +1,4 @@
-"""Download or update MODEL, and the projector and draft model that `serve` would use with the same flags."""
+"""Download or update MODEL, and the projector, head or draft that `serve` would use with the same flags."""
 
 import argparse
 

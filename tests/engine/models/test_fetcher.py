@@ -26,6 +26,7 @@ from expertd.server.cli.program import parse
 from expertd.server.engine_config import engine_config
 from expertd.server.settings.flags import add_flags
 from expertd.server.settings.sources import load_settings
+from tests.engine.outlines import outline
 from tests.engine.stand_in_hub import StandInHub
 
 RESOLVE = (
@@ -104,13 +105,14 @@ def test_a_file_that_cannot_be_had_says_why(hub):
     assert "leave out --hf-file" in refusal(STARTER, file="x.gguf")
 
 
-def configured(*flags):
+def configured(*flags, model=()):
     add_flags(parser := argparse.ArgumentParser())
-    return engine_config(load_settings(parser.parse_args(flags)), ())
+    settings = load_settings(parser.parse_args(flags))
+    return engine_config(settings, model)
 
 
-def draft_files(*flags):
-    return [path.name for path in configured(*flags, "--no-mmproj").drafts.paths]
+def draft_files(*flags, model=()):
+    return [path.name for path in configured(*flags, "--no-mmproj", model=model).drafts.paths]
 
 
 def test_a_repos_projector_comes_with_its_model(hub, tmp_path):
@@ -135,33 +137,78 @@ def test_a_draft_repo_gives_its_head_and_not_its_model(hub, with_head):
     assert draft_files("-hfd", "acme/m") == ["m-Q4_K_M.gguf"]
 
 
-@pytest.mark.parametrize("flag", ["-hfd", "-hf"])
-def test_offline_holds_for_drafts(hub, flag):
-    with pytest.raises(UserError, match="is not cached"):
-        draft_files(flag, "acme/m", "--spec-type", "draft-mtp", "--offline")
+def test_offline_holds_for_drafts(hub, synthetic):
+    for flag in ("-hfd", "-hf"):
+        with pytest.raises(UserError, match="is not cached"):
+            draft_files(flag, "acme/m", "--spec-type", "draft-mtp", "--offline", model=(synthetic("tiny"),))
     assert hub.requests == []
 
 
-@pytest.mark.parametrize("model", ["acme/m", "acme/m:m-Q4_K_M.gguf", "acme/m:Q8_0 -hff m-Q4_K_M.gguf"])
-def test_a_model_with_no_head_takes_its_repos(hub, with_head, model):
-    flags = ("-hf", *model.split(), "--spec-type", "draft-mtp")
-    assert draft_files(*flags) == []
-    hub.repos["acme/m"]["mtp-m-Q8_0.gguf"] = with_head
-    assert draft_files(*flags) == ["mtp-m-Q8_0.gguf"]
+def test_a_model_with_no_head_takes_its_repos(hub, with_head):
+    model = resolve("acme/m").paths
+    for added in ({}, {"mtp-m-Q8_0.gguf": with_head}):
+        hub.repos["acme/m"] |= added
+        for name in ("acme/m", "acme/m:m-Q4_K_M.gguf", "acme/m:Q8_0 -hff m-Q4_K_M.gguf"):
+            assert draft_files("-hf", *name.split(), "--spec-type", "draft-mtp", model=model) == list(added)
 
 
 def test_each_type_of_head_finds_its_own_file(hub, with_head):
     hub.repos["acme/m"] |= dict.fromkeys(["eagle3-m-Q8_0.gguf", "DFlash/m-Q8_0.gguf"], with_head)
-    assert draft_files("-hf", "acme/m", "--spec-type", "draft-eagle3") == ["eagle3-m-Q8_0.gguf"]
+    model = resolve("acme/m").paths
+    assert draft_files("-hf", "acme/m", "--spec-type", "draft-eagle3", model=model) == ["eagle3-m-Q8_0.gguf"]
     assert draft_files("-hfd", "acme/m", "--spec-type", "draft-dflash2") == ["m-Q8_0.gguf"]
     with pytest.raises(UserError, match="name one with -md"):
-        draft_files("-hf", "acme/m", "--spec-type", "draft-dspark")
+        draft_files("-hf", "acme/m", "--spec-type", "draft-dspark", model=model)
 
 
 def test_a_model_with_a_head_downloads_no_other(hub, weights, with_head):
     hub.repos["acme/m"] = {"m-Q4_K_M.gguf": with_head, "mtp-m-Q4_K_M.gguf": weights}
-    assert draft_files("-hf", "acme/m", "--spec-type", "draft-mtp") == []
+    model = resolve("acme/m").paths
+    for type in ("draft-mtp", "auto"):
+        assert draft_files("-hf", "acme/m", "--spec-type", type, model=model) == []
     assert hub.sent == len(with_head)
+
+
+@pytest.fixture
+def headless(hub):
+    """A model that was downloaded without the head that its repo has."""
+    hub.repos["acme/m"] = {
+        "big/m-UD-Q4_K_XL.gguf": outline("model"),
+        "m-MTP-UD-Q4_K_XL.gguf": outline("both"),
+        "MTP/mtp-m-Q4_0.gguf": outline("head"),
+        "MTP/mtp-m-shared-Q8_0.gguf": outline("shared"),
+    }
+    model = resolve("acme/m:Q4_K_XL").paths
+    hub.sent, hub.requests = 0, []
+    return model
+
+
+def test_by_default_the_head_of_the_models_commit_is_fetched_once(hub, headless):
+    hub.upload("acme/m", {"MTP/mtp-m-shared-Q8_0.gguf": b"newer"})
+    assert configured("acme/m", "--no-mmproj", "--spec-type", "none", model=headless).drafts is None
+    for flags in ("--offline", "--spec-type ngram-simple", "--spec-default"):
+        assert draft_files("acme/m", *flags.split(), model=headless) == []
+    assert hub.requests == []
+    assert draft_files("acme/m", model=headless) == ["mtp-m-shared-Q8_0.gguf"]
+    assert hub.sent == len(outline("shared"))
+    hub.requests.clear()
+    for flags in ([], ["--offline"]):
+        assert draft_files("acme/m", *flags, model=headless) == ["mtp-m-shared-Q8_0.gguf"]
+    assert hub.requests == []
+
+
+def test_a_head_that_cannot_be_had_stops_a_pull_and_no_start(hub, headless, caplog):
+    hub.limit = lambda method, path: {"Retry-After": 300}
+    assert draft_files("acme/m", model=headless) == []
+    assert "starts without its MTP head" in caplog.text and "HTTP 429" in caplog.text
+    hub.limit, hub.corrupts = lambda method, path: None, True
+    with pytest.raises(UserError, match=r"wrong SHA-256.*do without the MTP head"):
+        pull("acme/m:Q4_K_XL", "--no-mmproj")
+
+
+def test_a_whole_model_with_a_head_is_not_fetched_as_a_head(hub, headless):
+    del hub.repos["acme/m"]["MTP/mtp-m-Q4_0.gguf"], hub.repos["acme/m"]["MTP/mtp-m-shared-Q8_0.gguf"]
+    assert (draft_files("acme/m", model=headless), hub.sent) == ([], 0)
 
 
 def prune():
@@ -332,6 +379,32 @@ def test_a_gated_repo_opens_with_a_token(hub, weights, monkeypatch):
     assert "accept its terms" in refusal("acme/m")
     monkeypatch.setenv("HF_TOKEN", "letmein")
     assert resolve("acme/m").paths[0].read_bytes() == weights
+
+
+def test_a_429_is_waited_out_unless_the_model_is_cached(hub, weights):
+    limited = set()
+
+    def once_for_each(method, path):
+        if (method, path) in limited:
+            return None
+        limited.add((method, path))
+        return {"ratelimit": '"api";r=0;t=0'} if "/api/" in path else {"Retry-After": 0}
+
+    hub.limit = once_for_each
+    found = resolve("acme/m")
+    assert (found.paths[0].read_bytes(), len(limited)) == (weights, 4)  # the list, HEAD, GET and the CDN
+    hub.limit, hub.requests = lambda method, path: {"Retry-After": 0}, []
+    assert resolve("acme/m") == found and len(hub.requests) == 1
+    assert "(HTTP 429): run again later" in refusal("acme/m:Q8_0")
+
+
+def test_a_stale_token_is_named_by_where_it_is(hub, tmp_path, monkeypatch, capfd):
+    found, hub.stale_token = resolve("acme/m"), "hf_old"
+    (path := tmp_path / "cache/huggingface/token").write_text("hf_old")
+    assert f"the token in {path} has expired" in refusal("acme/m:Q8_0")
+    monkeypatch.setenv("HF_TOKEN", "hf_old")
+    assert resolve("acme/m") == found
+    assert "the token in HF_TOKEN has expired" in (told := capfd.readouterr().err) and "hf_old" not in told
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from expertd.engine.protocol.errors import UserError
 @pytest.fixture(autouse=True)
 def no_hub(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(files, "_run_fetcher", lambda *asked: pytest.fail(f"{asked} went to the hub"))
+    monkeypatch.setattr(files, "_run_fetcher", lambda *asked, **_: pytest.fail(f"{asked} went to the hub"))
 
 
 @pytest.fixture

@@ -87,6 +87,12 @@ def test_the_head_is_the_nearest_in_bits(quant, expected):
     assert Selection(quant, head="mtp").pick(files) == expected
 
 
+def test_a_shared_head_comes_first_and_gemmas_assistant_is_a_head():
+    files = ["m-Q4_0.gguf", "MTP/mtp-m-Q4_0.gguf", "MTP/mtp-m-shared-Q8_0.gguf", "m-assistant-Q4_K_M.gguf"]
+    assert Selection("Q4_0", head="mtp").pick(files) == files[2]
+    assert [Selection(head=head).pick(files[::3]) for head in (None, "mtp")] == files[::3]
+
+
 def test_a_repo_with_no_head_gives_the_model_which_may_hold_one():
     assert Selection("Q8_0", head="mtp").pick(["m-MTP-Q4_0.gguf", "m-MTP-Q8_0.gguf"]) == "m-MTP-Q8_0.gguf"
 

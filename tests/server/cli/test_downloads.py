@@ -107,6 +107,20 @@ def test_rm_takes_every_copy_of_a_model_and_the_sidecars_with_the_last(cache):
     assert left(folder) == ["model.safetensors"]
 
 
+def test_a_head_counts_in_the_list_and_goes_with_the_last_model_that_takes_it(cache):
+    models, heads = ["m-Q4_0.gguf", "m-Q4_1.gguf", "m-Q8_0.gguf"], ["mtp-m-Q4_0.gguf", "mtp-m-Q8_0.gguf"]
+    folder = put(cache, "acme/m", *models, *heads)
+    for name in models:
+        next(folder.rglob(name)).write_bytes(bytes(1000))
+    assert [(model.head[0].name, model.total_size) for model in cached_models()] == [
+        (heads[index], 1056) for index in (0, 0, 1)
+    ]
+    rm("acme/m:Q4_0", "-y")
+    assert left(folder) == [*models[1:], *heads]
+    rm("acme/m:Q4_1", "-y")
+    assert left(folder) == [models[2], heads[1]]
+
+
 def test_rm_of_a_repo_takes_its_unfinished_downloads_and_spares_a_fork(cache):
     folders = [put(cache, repo, "m-Q8_0.gguf", "m-Q4_0.gguf") for repo in ("a/m", "b/m", "c/m")]
     (cache / "models--d--m" / "blobs").mkdir(parents=True)

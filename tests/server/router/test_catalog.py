@@ -1,11 +1,13 @@
 """Which models are listed, and with which settings."""
 
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
 from expertd.engine.protocol.errors import UserError
 from expertd.server.router.catalog import list_models
+from expertd.server.router.router import ModelRouter
 from expertd.server.settings.schema import Settings
 
 
@@ -33,6 +35,63 @@ def test_a_folder_holds_files_splits_and_folders_with_projectors(listed, tmp_pat
     assert found["kimi"].preset.settings.model == str(tmp_path / "kimi" / splits[0])
     assert found["sees"].preset.settings.mmproj == tmp_path / "sees/mmproj-F16.gguf"
     assert found["a"].preset.settings.mmproj is None
+
+
+def scan(folder, sizes):
+    for name, size in sizes.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(bytes(size))
+    found = list_models(Settings(models_dir=folder))
+    return {each.name: each.preset.settings.model.removeprefix(f"{folder}/") for each in found}
+
+
+@pytest.mark.parametrize(
+    ("model", "others"),
+    [
+        ("Pond", {"Pond-0.6B-Q8_0": 60, "Pond-Q4_K_M": 900}),
+        ("Pond-30B-UD-Q4_K_XL", {"Pond-0.6B-Q8_0": 60, "Pond-0.6B-Q4_K_M": 30}),
+        ("Pond-30B-IQ2_M", {"Pond-4B-BF16": 800}),
+        ("Pond-MTP-Q6_K", {"Pond-0.6B-Q8_0": 60}),
+        ("Pond-Q6_K", {"Pond-Q8_0-MTP": 60, "Pond-assistant-Q8_0": 60, "Pond-vision-projector-f16": 200}),
+        ("Pond-Q6_K", {"mmproj-F32": 90_000, "mtp-Pond-Q8_0": 60, "._Pond-Q4_K_M": 4}),
+        ("Pond-Q4_K_M", {"Pond-Q8_0": 1800, "Pond-BF16": 3300, "Pond-IQ1_S": 400}),
+    ],
+)
+def test_a_folders_model_is_never_its_draft(tmp_path, caplog, model, others):
+    caplog.set_level("INFO")
+    sizes = {f"Pond/{name}.gguf": size for name, size in (others | {model: 1000}).items()}
+    assert scan(tmp_path, sizes) == {"Pond": f"Pond/{model}.gguf"}
+    assert {name for name in (*others, model) if f"/{name}.gguf is not listed" in caplog.text} == set(others)
+
+
+def test_a_draft_does_not_answer_for_a_model_that_is_unfinished_or_in_a_subfolder(tmp_path, caplog):
+    caplog.set_level("INFO")
+    sizes = {"a/a-Q6_K-00002-of-00002.gguf": 1000, "b/Q6_K/b-Q6_K.gguf": 1000}
+    assert scan(tmp_path, sizes | {"a/a-1B-Q8_0.gguf": 60, "b/b-1B-Q8_0.gguf": 60}) == {
+        "b/Q6_K": "b/Q6_K/b-Q6_K.gguf"
+    }
+    assert "a-Q6_K-00001-of-00002.gguf is missing" in caplog.text
+
+
+def test_nested_folders_are_listed_by_their_paths(tmp_path):
+    (top := tmp_path / "models").mkdir()
+    (top / "linked").symlink_to(tmp_path / "disk")
+    (top / "loop").symlink_to(top)
+    files = ["acme/Brook-GGUF/Brook-Q4_K_M.gguf", "acme/a.gguf", ".Trash/files/x.gguf", "../disk/b/b.gguf"]
+    assert scan(top, dict.fromkeys(files, 1)) == {
+        "acme": files[1],
+        "acme/Brook-GGUF": files[0],
+        "linked/b": "linked/b/b.gguf",
+    }
+
+
+def test_a_cached_model_answers_without_its_ud_as_in_llama_server(monkeypatch):
+    names = ["acme/a:UD-Q4_K_XL", "acme/b:Q4_K_XL", "acme/b:UD-Q4_K_XL"]
+    cached = [SimpleNamespace(name=name) for name in names]
+    monkeypatch.setattr("expertd.engine.models.catalog.cached_models", lambda: cached)
+    with closing(ModelRouter(Settings())) as router:
+        asked = ("acme/a:Q4_K_XL", "acme/b:q4_k_xl", "acme/b:ud-q4_k_xl")
+        assert [router.find(name).name for name in asked] == names
 
 
 def test_the_cache_is_served_only_where_nothing_is_named(listed, tmp_path):
