@@ -10,7 +10,7 @@ import pytest
 from bench.machines import MACHINES, variables
 from bench.models.shapes import SHAPES
 from bench.turns.timing_mode import generated_trace, hollow_model, simulate
-from expertd.engine.protocol.config import MIB
+from expertd.engine.protocol.config import MIB, DraftConfig
 from expertd.engine.protocol.routing import LOOKUP, Step
 from expertd.tuning.routing_log.trace import read_trace
 from tests.engine.engines import ask, running, text
@@ -129,3 +129,22 @@ async def test_a_full_size_model_follows_the_trace_in_little_ram(monkeypatch, lo
     assert most < 2048 * MIB < engine.layout.host_bytes / 20
     assert routed(records, shape)[-8:].tolist() == routed(read_trace(trace), shape)[8:].tolist()
     assert engine.counters.stats().hits > 0 and clock.read().device > 0
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(("acceptance", "accepted"), [("0.8,0.4,0.1", 1.3), ("0.5", 0.875), ("0", 0)])
+async def test_a_head_is_right_at_the_given_rates_and_changes_no_text(monkeypatch, acceptance, accepted):
+    shape, tokens = SHAPES["tiny-mtp"], 1000
+    drafts = DraftConfig(("draft-mtp",), n_max=3, fixed=True)
+    with simulate({"acceptance": acceptance}, generated_trace(shape)) as (env, _):
+        for name, value in env.items():
+            monkeypatch.setenv(name, value)
+        async with running(hollow_model(shape), device="emulated", drafts=drafts) as engine:
+            reply = await ask(engine, text(1, 40), tokens, top_logprobs=0)
+            # Its tokens come straight from prompts, which no draft has a part in.
+            firsts = [await ask(engine, text(seed, 40 + seed), 1) for seed in range(2, 12)]
+
+    timings = reply.timings
+    assert timings.accepted_tokens / (tokens - timings.accepted_tokens) == pytest.approx(accepted, rel=0.1)
+    assert [each.tokens[0] for each in firsts] == reply.tokens[2:12]
+    assert bytes(reply.tokens).islower() and len(set(reply.tokens)) == 26
