@@ -7,7 +7,7 @@ from typing import Any
 
 from expertd.engine.llama.bridge import NativeError
 from expertd.engine.protocol.text import BadInput, Chat, Json, is_unfinished
-from expertd.engine.text import history
+from expertd.engine.text.history.turns import normalize
 from expertd.engine.text.templates import Rendering
 
 # Takes the place of the unfinished text while the template renders. The reply's parser then sees only this
@@ -60,7 +60,7 @@ def split(chat: Chat, escape: Callable[[Any], Any]) -> tuple[Chat, Prefill]:
         if not is_unfinished(chat.messages):
             message = "Only a last message from the assistant, with no tool calls, can be continued."
             raise BadInput(message, "continue_final_message")
-        (last,) = history.normalize(chat.messages[-1:], escape)
+        (last,) = normalize(chat.messages[-1:], escape)
         chat = replace(chat, messages=chat.messages[:-1] or [{"role": "user", "content": ""}])
     if not isinstance(part, str):
         part = "reasoning_content" if "reasoning_content" in last and not last["content"] else "content"

@@ -9,7 +9,15 @@ from expertd.engine.llama.bridge import NativeError
 from expertd.engine.protocol.config import Vision
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.text import BadInput, Chat, Json, Options, Prompt, Raw, TextInfo
-from expertd.engine.text import constraints, history, prefills, repairs
+from expertd.engine.text import constraints, prefills
+from expertd.engine.text.history import repairs
+from expertd.engine.text.history.turns import (
+    TOOL_RESPONSE,
+    as_user_turns,
+    normalize,
+    with_instructions,
+    with_results_matched,
+)
 from expertd.engine.text.images import ImagePlacer, with_markers
 from expertd.engine.text.templates import Rendering, Template
 from expertd.engine.text.vocabulary import Vocabulary, well_formed
@@ -129,13 +137,13 @@ class Prompter:
 
     def _request(self, chat: Chat, unenforced: list[str]) -> Json:
         template, escape = self._template, self.vocabulary.escape
-        turns = history.with_results_matched(history.normalize(chat.messages, escape))
+        turns = with_results_matched(normalize(chat.messages, escape))
         tools = escape(constraints.tools(chat, unenforced))
         uses_tools = bool(tools) or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
         if adds_calls := uses_tools and not template.caps["supports_tool_calls"]:
-            turns = history.as_user_turns(turns, "tool", history.TOOL_RESPONSE)
+            turns = as_user_turns(turns, "tool", TOOL_RESPONSE)
         if instructions := template.tool_instructions(tools):
-            turns = history.with_instructions(turns, instructions)
+            turns = with_instructions(turns, instructions)
         turns = repairs.repaired(turns, (template.with_calls if adds_calls else template).shows)
 
         must_call = chat.tool_name is not None or chat.tool_choice == "required"

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 from expertd.engine.llama import bridge
 from expertd.engine.protocol.text import Json, Message
-from expertd.engine.text import history, repairs, schemas
+from expertd.engine.text import schemas
+from expertd.engine.text.history import repairs
+from expertd.engine.text.history.turns import as_user_turns
 from expertd.engine.text.vocabulary import Vocabulary
 
 # Goes before a template that cannot show a tool call, and writes each one into its turn's content.
@@ -135,7 +137,7 @@ class Template:
         in_order = re.compile(".*".join(texts), re.DOTALL)
         offers = ([], [_PLAIN_TOOL]) if self.caps["supports_tool_calls"] else ([],)
         if isinstance(self, _TemplateWithCalls):
-            messages = history.as_user_turns(messages, "tool")
+            messages = as_user_turns(messages, "tool")
         try:
             prompts = [self._apply(messages=messages, tools=tools).text for tools in offers]
         except bridge.NativeError:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from expertd.engine.protocol.text import Json
-from expertd.engine.text import history
+from expertd.engine.text.history.turns import TOOL_RESPONSE, as_user_turns, exchanges, joined
 
 Turns = list[Json]
 
@@ -75,13 +75,13 @@ def example(outline: str) -> tuple[Turns, list[str]]:
 
 
 def _system_as_user(turns: Turns) -> Turns:
-    return history.as_user_turns(turns, "system")
+    return as_user_turns(turns, "system")
 
 
 def _system_in_first_turn(turns: Turns) -> Turns:
     if turns[0]["role"] != "system" or len(turns) == 1 or turns[1]["role"] != "user":
         return turns
-    return [history.joined(turns[0], turns[1]) | {"role": "user"}, *turns[2:]]
+    return [joined(turns[0], turns[1]) | {"role": "user"}, *turns[2:]]
 
 
 def _system_before_calls(turns: Turns) -> Turns:
@@ -99,7 +99,7 @@ def _strays_as_user(turns: Turns) -> Turns:
         elif turn.get("tool_call_id") in waiting:
             waiting.remove(turn["tool_call_id"])
         else:
-            turn = {"role": "user", "content": history.TOOL_RESPONSE.format(turn["content"])}
+            turn = {"role": "user", "content": TOOL_RESPONSE.format(turn["content"])}
         result.append(turn)
     return result
 
@@ -107,7 +107,7 @@ def _strays_as_user(turns: Turns) -> Turns:
 def _runs_joined(role: str) -> Callable[[Turns], Turns]:
     def change(turns: Turns) -> Turns:
         runs = itertools.groupby(turns, lambda turn: turn["role"] == role)
-        return [turn for joins, run in runs for turn in ([history.joined(*run)] if joins else run)]
+        return [turn for joins, run in runs for turn in ([joined(*run)] if joins else run)]
 
     return change
 
@@ -157,7 +157,7 @@ def _one_call_a_turn(turns: Turns) -> Turns:
             turn = {"role": "assistant", "content": ""}
 
     result: Turns = []
-    for turn, results in history.exchanges(turns):
+    for turn, results in exchanges(turns):
         if len(calls := turn.get("tool_calls", ())) > 1:
             result += apart(turn, results)
             answered = {call["id"] for call in calls} & {each.get("tool_call_id") for each in results}
