@@ -74,6 +74,7 @@ class Chat:
     continue_final_message: Continuation | None = None  # None takes the server's default
     strict_schema: bool = False  # whether `Prompt.relaxed` covers `json_schema`
     keeps_text: bool = False  # asks for `Prompt.text`
+    add_generation_prompt: bool = True  # False ends that text with the last message, and is not for a reply
 
     @property
     def constrained(self) -> bool:

@@ -11,13 +11,8 @@ from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.text import BadInput, Chat, Json, Options, Prompt, Raw, TextInfo
 from expertd.engine.text import constraints, prefills
 from expertd.engine.text.history import repairs
-from expertd.engine.text.history.turns import (
-    TOOL_RESPONSE,
-    as_user_turns,
-    normalize,
-    with_instructions,
-    with_results_matched,
-)
+from expertd.engine.text.history.results import with_results_matched
+from expertd.engine.text.history.turns import normalize, results_as_user, with_instructions
 from expertd.engine.text.images import ImagePlacer, with_markers
 from expertd.engine.text.templates import Rendering, Template
 from expertd.engine.text.vocabulary import Vocabulary, well_formed
@@ -141,10 +136,10 @@ class Prompter:
         tools = escape(constraints.tools(chat, unenforced))
         uses_tools = bool(tools) or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
         if adds_calls := uses_tools and not template.caps["supports_tool_calls"]:
-            turns = as_user_turns(turns, "tool", TOOL_RESPONSE)
+            turns = results_as_user(turns)
         if instructions := template.tool_instructions(tools):
             turns = with_instructions(turns, instructions)
-        turns = repairs.repaired(turns, (template.with_calls if adds_calls else template).shows)
+        turns = repairs.repaired(turns, (template.with_calls if adds_calls else template).probe, bool(tools))
 
         must_call = chat.tool_name is not None or chat.tool_choice == "required"
         schema = None if must_call else constraints.answer_schema(chat.json_schema, unenforced)
@@ -152,6 +147,7 @@ class Prompter:
             "owner": chat.options.owner,  # or a quick answer from `render` would show what another sent
             "adds_calls": adds_calls,
             "messages": turns,
+            "add_generation_prompt": chat.add_generation_prompt,
             "tools": tools,
             "strict_tools": escape(constraints.strict_tools(chat)),
             "tool_choice": "required" if must_call else "auto",

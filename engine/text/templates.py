@@ -5,20 +5,20 @@ import json
 import re
 import string
 import weakref
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from expertd.engine.llama import bridge
 from expertd.engine.protocol.text import Json, Message
 from expertd.engine.text import schemas
-from expertd.engine.text.history import repairs
-from expertd.engine.text.history.turns import as_user_turns
+from expertd.engine.text.history.examples import TOOL, Probe, example
+from expertd.engine.text.history.turns import Turns, results_as_user
 from expertd.engine.text.vocabulary import Vocabulary
 
 # Goes before a template that cannot show a tool call, and writes each one into its turn's content.
 # llama-common then derives the grammar and the parser from the whole, as it does for any template.
 _CALLS_AS_CONTENT = """
-{%- set rewritten = namespace(messages=[]) -%}
+{%- set rewritten = [] -%}
 {%- for message in messages -%}
   {%- if message.tool_calls -%}
     {%- set text -%}
@@ -28,15 +28,17 @@ _CALLS_AS_CONTENT = """
         {{- '' if loop.last else ', ' -}}
       {%- endfor -%}]$closing
     {%- endset -%}
-    {%- set rewritten.messages = rewritten.messages + [{'role': message.role, 'content': text}] -%}
+    {%- set thought = {'reasoning_content': message.reasoning_content}
+        if message.reasoning_content else {} -%}
+    {%- set _ = rewritten.append(dict(role=message.role, content=text, **thought)) -%}
   {%- elif message.role == 'tool' -%}
     {#- Only llama-common's probes have this role. A strict template would fail them. -#}
-    {%- set rewritten.messages = rewritten.messages + [{'role': 'user', 'content': message.content}] -%}
+    {%- set _ = rewritten.append({'role': 'user', 'content': message.content}) -%}
   {%- else -%}
-    {%- set rewritten.messages = rewritten.messages + [message] -%}
+    {%- set _ = rewritten.append(message) -%}
   {%- endif -%}
 {%- endfor -%}
-{%- set messages = rewritten.messages -%}
+{%- set messages = rewritten -%}
 """
 _MARKER = "<tool_call>"
 
@@ -63,14 +65,6 @@ _KNOWN_FORMS = {
 }
 
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
-_PLAIN_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "listed",
-        "description": "A tool.",
-        "parameters": {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}},
-    },
-}
 _CALL_TOKEN = re.compile(r"[<\[|]+(tool|function)_calls?[|\]>]+", re.IGNORECASE)
 
 
@@ -107,7 +101,7 @@ class Template:
         self.source: str = opened["source"]
         self.caps: Json = opened["caps"]
         self._vocabulary, self._native = vocabulary, opened["templates"]
-        self.shows = cache(self._shows)
+        self.probe = Probe(self._text_of, self.caps["supports_tool_calls"])
 
     def render(self, **request: Any) -> Rendering:
         """A tool that the template cannot print is shown in a plainer form. Its grammar stays the same."""
@@ -125,25 +119,14 @@ class Template:
 
     def _printable(self, tool: Json) -> Json:
         try:
-            self._apply(messages=repairs.example("user")[0], tools=[_PLAIN_TOOL], shown_tools=[tool])
+            self._apply(messages=example("user")[0], tools=[TOOL], shown_tools=[tool])
         except bridge.NativeError:
             function = tool["function"]
             return tool | {"function": function | {"parameters": schemas.printable(function["parameters"])}}
         return tool
 
-    def _shows(self, outline: str) -> bool:
-        """Whether it renders this example of `repairs`, with all of its text in order, with tools or not."""
-        messages, texts = repairs.example(outline)
-        in_order = re.compile(".*".join(texts), re.DOTALL)
-        offers = ([], [_PLAIN_TOOL]) if self.caps["supports_tool_calls"] else ([],)
-        if isinstance(self, _TemplateWithCalls):
-            messages = as_user_turns(messages, "tool")
-        try:
-            prompts = [self._apply(messages=messages, tools=tools).text for tools in offers]
-        except bridge.NativeError:
-            return False
-        # Between tags a reply has JSON, so a history must not have Python's form of an object there.
-        return all(in_order.search(prompt) and ">{'text" not in prompt for prompt in prompts)
+    def _text_of(self, messages: Turns, **request: Any) -> str:
+        return self._apply(messages=messages, **request).text
 
     def nearest_effort(self, effort: Any) -> Any:
         """In place of a level that the template refuses. Of two as near, the higher."""
@@ -172,13 +155,16 @@ class Template:
             ]
         if tools and not self.caps["supports_tool_calls"]:
             form = self._call_form
-            example = f"{form.opening}[{form.example}]{form.closing}"
-            lines.append(f"To call tools, reply with {example}. If none is needed, answer directly.")
+            written = f"{form.opening}[{form.example}]{form.closing}"
+            lines.append(f"To call tools, reply with {written}. If none is needed, answer directly.")
         return "\n".join(lines)
 
 
 class _TemplateWithCalls(Template):
     """Takes the model's own token for a call, where it has one, as another spelling of the marker."""
+
+    def _text_of(self, messages: Turns, **request: Any) -> str:
+        return super()._text_of(results_as_user(messages), **request)
 
     def render(self, **request: Any) -> Rendering:
         rendering = super().render(**request)

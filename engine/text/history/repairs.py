@@ -8,74 +8,37 @@ import hashlib
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from expertd.engine.protocol.text import Json
-from expertd.engine.text.history.turns import TOOL_RESPONSE, as_user_turns, exchanges, joined
-
-Turns = list[Json]
+from expertd.engine.text.history import asides
+from expertd.engine.text.history.examples import ROUND, Probe
+from expertd.engine.text.history.results import no_result
+from expertd.engine.text.history.turns import Turns, exchanges, joined
 
 NOTHING_SAID = "..."
-NO_RESULT = "(no result)"
-LATER_SYSTEM = "system user assistant system user"
 _SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
 
 
 @dataclass(frozen=True)
 class Repair:
-    """`examples` are conversations as `example` reads them."""
+    """`examples` are outlines of conversations."""
 
     change: Callable[[Turns], Turns]
     examples: tuple[str, ...]
 
 
-def repaired(turns: Turns, shows: Callable[[str], bool]) -> Turns:
-    """`turns` have their results matched. `shows` says whether the template passes an example."""
+def repaired(turns: Turns, probe: Probe, with_tools: bool) -> Turns:
+    """`turns` have their results matched."""
+    if not probe.shows("user"):  # it has a reason of its own, so its examples say nothing
+        return turns
+    turns = asides.placed(turns, probe, with_tools)
     for repair in _REPAIRS:
         changed = repair.change(turns)
-        # A template that fails on one user turn has a reason of its own, so its examples say nothing.
-        if changed != turns and not all(map(shows, repair.examples)) and shows("user"):
+        if changed != turns and not probe.shows(*repair.examples):
             turns = changed
     return turns
-
-
-def example(outline: str) -> tuple[Turns, list[str]]:
-    """A conversation, and the texts that its prompt must hold.
-
-    Each word is a turn: a role, and after `+` what it has. Without a `+` it has text.
-    """
-    turns: Turns = []
-    texts: list[str] = []
-    unanswered: Turns = []
-
-    def text() -> str:
-        texts.append(f"text{len(texts)}z")
-        return texts[-1]
-
-    for word in outline.split():
-        role, *parts = word.split("+") if "+" in word else (word, "text")
-        turn: Json = {"role": role, "content": text() if "text" in parts else ""}
-        if "thought" in parts:
-            turn["reasoning_content"] = "thought"
-        if "named" in parts:
-            texts.append("tool_called")
-        for _ in range(parts.count("call")):
-            call_id = f"call_{len(texts):024}" if "long" in parts else f"call{len(texts):05}"
-            function = {
-                "name": "tool_called",
-                "arguments": {"a": {text(): text()} if "nested" in parts else text()},
-            }
-            unanswered.append({"type": "function", "id": call_id, "function": function})
-            turn["tool_calls"] = [*turn.get("tool_calls", ()), unanswered[-1]]
-        if role == "tool":
-            turn["tool_call_id"] = unanswered.pop(0)["id"] if unanswered else "call_long_gone"
-        turns.append(turn)
-    return turns, texts
-
-
-def _system_as_user(turns: Turns) -> Turns:
-    return as_user_turns(turns, "system")
 
 
 def _system_in_first_turn(turns: Turns) -> Turns:
@@ -87,21 +50,6 @@ def _system_in_first_turn(turns: Turns) -> Turns:
 def _system_before_calls(turns: Turns) -> Turns:
     """Only beside calls: a template that shows none fails this repair's example, whatever else it does."""
     return _system_in_first_turn(turns) if any("tool_calls" in turn for turn in turns) else turns
-
-
-def _strays_as_user(turns: Turns) -> Turns:
-    """A result whose call the client has cut from the history."""
-    result: Turns = []
-    waiting: set[str] = set()
-    for turn in turns:
-        if turn["role"] != "tool":
-            waiting = {call["id"] for call in turn.get("tool_calls", ())}
-        elif turn.get("tool_call_id") in waiting:
-            waiting.remove(turn["tool_call_id"])
-        else:
-            turn = {"role": "user", "content": TOOL_RESPONSE.format(turn["content"])}
-        result.append(turn)
-    return result
 
 
 def _runs_joined(role: str) -> Callable[[Turns], Turns]:
@@ -145,26 +93,20 @@ def _calls_after_text(before: Json, turn: Json) -> bool:
 
 
 def _one_call_a_turn(turns: Turns) -> Turns:
-    def apart(turn: Json, results: Turns) -> Iterator[Json]:
-        answers = {result.get("tool_call_id"): result for result in reversed(results)}
-        for call in turn["tool_calls"]:
-            yield turn | {"tool_calls": [call]}
-            yield answers.get(call["id"]) or {
-                "role": "tool",
-                "content": NO_RESULT,
-                "tool_call_id": call["id"],
-            }
-            turn = {"role": "assistant", "content": ""}
-
     result: Turns = []
     for turn, results in exchanges(turns):
         if len(calls := turn.get("tool_calls", ())) > 1:
-            result += apart(turn, results)
-            answered = {call["id"] for call in calls} & {each.get("tool_call_id") for each in results}
-            result += results[len(answered) :]
+            for call, answer in zip(calls, results or map(no_result, calls), strict=False):
+                result += [turn | {"tool_calls": [call]}, answer]
+                turn = {"role": "assistant", "content": ""}
+            result += results[len(calls) :]
         else:
             result += [turn, *results]
     return result
+
+
+def _last_calls_answered(turns: Turns) -> Turns:
+    return [*turns, *map(no_result, turns[-1].get("tool_calls", ()))]
 
 
 def _text_before_calls(turns: Turns) -> Turns:
@@ -243,28 +185,23 @@ def _id_with_name(call: Json, index: int) -> str:
     return old if old.startswith(prefix) else f"{prefix}{index}"
 
 
-_ROUND = "user assistant+call tool"
-
 # An earlier repair can leave work for a later one.
 _REPAIRS = [
-    Repair(_system_as_user, (LATER_SYSTEM,)),
-    Repair(_strays_as_user, ("user tool", f"{_ROUND} tool", f"{_ROUND} assistant tool assistant user")),
     Repair(_user_first, ("system", "assistant user", "system assistant user", "system assistant+call tool")),
     Repair(_runs_joined("user"), ("user user", "system user user assistant user user")),
-    Repair(
-        _runs_joined("assistant"), ("user assistant assistant user", f"{_ROUND} assistant assistant user")
-    ),
+    Repair(_runs_joined("assistant"), ("user assistant assistant user", f"{ROUND} assistant assistant user")),
     Repair(_with_text("user"), ("user+", "user assistant user+")),
     Repair(_with_text("assistant"), ("user assistant+ user", "user assistant+thought user")),
     Repair(_system_in_first_turn, ("system user", "system user assistant user")),
-    Repair(_system_before_calls, (f"system {_ROUND}",)),
+    Repair(_system_before_calls, (f"system {ROUND}",)),
     Repair(_without_thoughts, ("user assistant+thought+text user",)),
     Repair(_one_call_a_turn, ("user assistant+call+call tool tool",)),
+    Repair(_last_calls_answered, ("user assistant+call",)),
     Repair(_text_before_calls, ("user assistant+text+call tool",)),
     Repair(_past_text_before_calls, ("user assistant+text+call tool assistant user",)),
     Repair(_text_as_thought, ("user assistant+thought+text+call tool",)),
     Repair(_inserted("user", _calls_after_text), ("user assistant assistant+call tool assistant user",)),
-    Repair(_inserted("assistant", _interrupts), (f"{_ROUND} user", "user assistant+call user")),
+    Repair(_inserted("assistant", _interrupts), (f"{ROUND} user", "user assistant+call user")),
     Repair(_nested_as_text, ("user assistant+call+nested tool",)),
     Repair(_ids(_short_id), ("user assistant+call+long tool",)),
     Repair(_ids(_id_with_name), ("user assistant+call+named tool",)),

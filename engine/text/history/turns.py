@@ -1,11 +1,14 @@
 """A conversation as clients send it, brought into the one shape that every chat template can render."""
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from expertd.engine.protocol.text import BadInput, Json
+
+Turns = list[Json]
 
 TOOL_RESPONSE = "<tool_response>\n{}\n</tool_response>"  # a result, in a user's turn
 
@@ -15,11 +18,11 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:(?: ?\w+=[^;\s]*(?:;|\r?$))+\s*", re.MULTILINE)
 
 
-def normalize(messages: Sequence[Json], escape: Callable[[Any], Any]) -> list[Json]:
+def normalize(messages: Sequence[Json], escape: Callable[[Any], Any]) -> Turns:
     """Content is a string, nothing is null, and at most one system message comes first."""
     if not messages:
         raise BadInput("`messages` is empty: send at least one.", "messages")
-    turns: list[Json] = []
+    turns: Turns = []
     for index, message in enumerate(messages):
         try:
             turn = escape(_turn(message, escape))
@@ -37,22 +40,29 @@ def normalize(messages: Sequence[Json], escape: Callable[[Any], Any]) -> list[Js
     return turns or [{"role": "system", "content": ""}]
 
 
-def as_user_turns(turns: list[Json], role: str, wrapping: str = "{}") -> list[Json]:
-    """Gives a role's turns to the user, keeping roles alternating. The system prompt stays."""
-    result: list[Json] = []
-    moved_last = False
-    for turn in turns:
-        if moved := turn["role"] == role and (role != "system" or bool(result)):
-            turn = {"role": "user", "content": wrapping.format(turn["content"])}
-        if (moved or moved_last) and result and turn["role"] == result[-1]["role"] == "user":
-            result[-1] = joined(result[-1], turn)
-        else:
-            result.append(turn)
-        moved_last = moved
+def results_as_user(turns: Turns) -> Turns:
+    """For a template that has no role for them. The roles keep alternating."""
+    result: Turns = []
+    for before, turn in itertools.pairwise([{"role": ""}, *turns]):
+        said = as_user(turn) if turn["role"] == "tool" else turn
+        add(result, said, joins="tool" in (before["role"], turn["role"]))
     return result
 
 
-def with_instructions(turns: list[Json], text: str) -> list[Json]:
+def as_user(turn: Json) -> Json:
+    wrapping = TOOL_RESPONSE if turn["role"] == "tool" else "{}"
+    return {"role": "user", "content": wrapping.format(turn["content"])}
+
+
+def add(turns: Turns, turn: Json, joins: bool) -> None:
+    """With `joins`, a user's turn after another becomes part of it."""
+    if joins and turns and turn["role"] == turns[-1]["role"] == "user":
+        turns[-1] = joined(turns[-1], turn)
+    else:
+        turns.append(turn)
+
+
+def with_instructions(turns: Turns, text: str) -> Turns:
     instructions = {"role": "system", "content": text}
     if turns[0]["role"] == "system":
         return [joined(turns[0], instructions), *turns[1:]]
@@ -69,37 +79,11 @@ def joined(*turns: Json) -> Json:
     return turns[0] | {name: value for name, value in fields.items() if value}
 
 
-def exchanges(turns: list[Json]) -> Iterator[tuple[Json, list[Json]]]:
+def exchanges(turns: Turns) -> Iterator[tuple[Json, Turns]]:
     """Each turn, with the tool results that follow it."""
     starts = [index for index, turn in enumerate(turns) if not index or turn["role"] != "tool"]
     for start, end in zip(starts, [*starts[1:], len(turns)], strict=True):
         yield turns[start], turns[start + 1 : end]
-
-
-def with_results_matched(turns: list[Json]) -> list[Json]:
-    """Each call of a turn has an id of its own, and the results follow in the calls' order, under their ids.
-
-    Templates match the two either by id or by place. A result with an unknown id answers an unanswered call.
-    """
-    matched: list[Json] = []
-    for turn, results in exchanges(turns):
-        calls: dict[str, Json] = {}
-        for place, call in enumerate(turn.get("tool_calls", ())):
-            call_id = call["id"] if call["id"] and call["id"] not in calls else f"call_{len(matched)}_{place}"
-            calls[call_id] = call | {"id": call_id}
-        answers: dict[str, Json] = {}
-        others = []
-        for result in results:
-            if result.get("tool_call_id") in calls and result["tool_call_id"] not in answers:
-                answers[result["tool_call_id"]] = result
-            else:
-                others.append(result)
-        unanswered = [call_id for call_id in calls if call_id not in answers]
-        answers.update(zip(unanswered, others, strict=False))
-        matched.append(turn | {"tool_calls": list(calls.values())} if calls else turn)
-        matched += [answers[call_id] | {"tool_call_id": call_id} for call_id in calls if call_id in answers]
-        matched += others[len(unanswered) :]
-    return matched
 
 
 def _turn(message: Json, escape: Callable[[Any], Any]) -> Json:

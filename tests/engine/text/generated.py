@@ -107,13 +107,14 @@ def parameters(rng):
 class History:
     """Turns in any order: clients cut, retry, interrupt and merge. Each text is a word of its own."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, kinds=None):
         self.rng, self.texts, self.turns = rng, [], []
         self.tools = {f"tool{i}": parameters(rng) for i in range(rng.randrange(3))}
         self.effort = rng.choice([None, "none", "minimal", "low", "medium", "high", "xhigh", "max"])
         self._ids = itertools.count()
-        for _ in range(rng.randint(1, 6)):
-            self.extend(rng.choice(["system", "user", "user", "assistant", "calls", "calls", "stray"]))
+        any_kind = ["system", "user", "user", "assistant", "calls", "calls", "stray"]
+        for kind in kinds or rng.choices(any_kind, k=rng.randint(1, 6)):
+            self.extend(kind)
 
     def extend(self, kind):
         rng = self.rng
@@ -123,7 +124,7 @@ class History:
             self.turns.append({"role": kind, "text": self._text()})
         else:
             calls = {self._id(): {"a": self._text(1)} for _ in range(rng.randint(1, 3) * (kind == "calls"))}
-            thought = rng.choice(["", "Hm."])
+            thought = f"thought{len(self.turns)}x" * (rng.random() < 0.7)
             self.turns.append(
                 {"role": "assistant", "text": self._text(0.6), "thought": thought, "calls": calls}
             )

@@ -1,8 +1,12 @@
 import random
+import re
+from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
-from expertd.engine.protocol.text import Chat
+from expertd.engine.protocol.text import BadInput, Chat
+from expertd.engine.text import prompts
 from expertd.engine.text.prompts import Prompter
 from tests.engine.dialects import USER
 from tests.engine.text.generated import ROUNDS, TEMPLATES, History
@@ -10,6 +14,10 @@ from tests.engine.text.scripts import function, text_of
 
 MINISTRAL, MISTRAL = "mistralai-Ministral-3-14B-Reasoning-2512", "Mistral-Small-3.2-24B-Instruct-2506"
 LLAMA, QWEN = "meta-llama-Llama-3.1-8B-Instruct", "Qwen-Qwen3-0.6B"
+REMINDER = "<system-reminder>\n9000 tokens left\n</system-reminder>"
+DIALECTS = (History.as_chat, History.as_responses, History.as_messages)
+# After a finished reply, these ask for another only if a user's turn comes first.
+ONLY_ANSWER_USERS = ("deepseek-ai-DeepSeek-V3.2", "tencent-Hy3")
 
 LEVELS = """
 {%- set level = reasoning_effort | default('xhigh') -%}
@@ -51,12 +59,98 @@ def result(call_id, content):
 def test_any_history_renders_with_all_of_its_text(prompter_for, name):
     rng = random.Random(name)
     for _ in range(ROUNDS):
-        for dialect in (History.as_chat, History.as_responses, History.as_messages):
+        for dialect in DIALECTS:
             history = History(rng)
             text = text_of(prompter_for(name), dialect(history))
             assert [each for each in history.texts if each not in text] == [], history.turns
             assert [each for each in history.tools if each not in text] == []
             assert "expertd" not in text  # the stand-ins for schemas
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_no_repair_costs_a_thought(prompter_for, name, monkeypatch):
+    def thoughts(chat):
+        return set(re.findall(r"thought\d+x", text_of(prompter_for(name), chat)))
+
+    def unrepaired(chat):
+        """Where the template refuses the history, it gets the part that the user and the assistant wrote."""
+        with monkeypatch.context() as patch, suppress(BadInput):
+            patch.setattr(prompts, "with_results_matched", lambda turns: turns)
+            patch.setattr(prompts.repairs, "repaired", lambda turns, *_: turns)
+            return thoughts(chat)
+        ids = {call["id"] for each in chat.messages for call in each.get("tool_calls") or ()}
+        own = [m for m in chat.messages if m["role"] in ("user", "assistant") or m.get("tool_call_id") in ids]
+        return thoughts(replace(chat, messages=own))
+
+    rng = random.Random(name)
+    steps = ["calls", "calls", "system", "system", "stray", *["assistant"] * (name not in ONLY_ANSWER_USERS)]
+    for dialect in DIALECTS * ROUNDS:
+        history = History(rng, ["user", "calls", *rng.choices(steps, k=5)])
+        history.tools, history.effort = rng.choice([{}, {"tool0": {}}]), None
+        chat = dialect(history)
+        assert unrepaired(chat) <= thoughts(chat), history.turns
+        assert [each for each in history.texts if each not in text_of(prompter_for(name), chat)] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "aside", "expected"),
+    [
+        ("Qwen3.5-4B", said("system", "Hurry"), "r\n\n<system_message>\nHurry\n</system_message>\n</tool_r"),
+        (QWEN, said("system", "Hurry"), "<|im_start|>system\nHurry"),
+        (QWEN, said("user", REMINDER), f"r\n\n{REMINDER}\n</tool_response>"),
+        ("openai-gpt-oss-120b", said("system", "Hurry"), "<|start|>user<|message|>Hurry"),
+        ("openai-gpt-oss-120b", said("user", REMINDER), f"<|start|>user<|message|>{REMINDER}"),
+        ("google-gemma-4-31B-it", result("gone", "late"), 'response:unknown{value:<|"|>late'),
+    ],
+)
+def test_a_running_task_keeps_its_thoughts_and_its_prefix(prompter_for, name, aside, expected):
+    task = [*USER, calling("c") | {"reasoning_content": "PLAN"}, result("c", "r")]
+    text = text_of(prompter_for(name), Chat([*task, aside]))
+    assert expected in text and "PLAN" in text
+    longer = text_of(prompter_for(name), Chat([*task, aside, calling("d"), result("d", "r")]))
+    assert longer.startswith(text.partition(expected)[0] + expected)
+
+
+def test_the_users_own_words_beside_a_reminder_start_a_new_task(prompter_for):
+    words = f"{REMINDER} Stop. {REMINDER}"
+    text = text_of(prompter_for(QWEN), Chat([*USER, calling("c"), result("c", "r"), said("user", words)]))
+    assert f"<|im_start|>user\n{words}" in text
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_result_goes_to_no_call_but_its_own(prompter_for, name):
+    """A template pairs them by id or by place, so each call needs a result before any stray."""
+    late = [result("other", "STRAY"), said("system", "Hurry"), result("b", "second")]
+    again = [calling("a", "b"), result("b", "fourth"), result("a", "third")]
+    text = text_of(prompter_for(name), Chat([*USER, calling("a", "b"), *late, *again]))
+    expected = ["(no result)", "second", "STRAY", "Hurry", "third", "fourth"]
+    assert re.findall("|".join(map(re.escape, expected)), text.partition("Hello")[2]) == expected
+
+
+@pytest.mark.parametrize(
+    ("turns", "expected"),
+    [
+        ([calling("a"), result("b", "r")], ["(no result)", "r"]),
+        ([calling("a", "b"), result("a", "r"), result("a", "again")], ["r", "(no result)", "again"]),
+        ([calling("a", "b"), result(None, "2"), result("a", "1")], ["1", "2"]),
+        ([calling("", ""), result("x", "1"), result("y", "2")], ["1", "2"]),
+        ([calling("a"), result(None, "r") | {"name": "other"}], ["(no result)", "r"]),
+        ([calling("a"), calling("b"), result("b", "2"), result("a", "1")], ["1", "2"]),
+        ([calling("a", "b"), result("b", "2"), said("user", "Wait"), result("a", "1")], ["1", "2"]),
+    ],
+)
+def test_the_order_pairs_results_only_where_the_ids_do_not(prompter_for, turns, expected):
+    text = text_of(prompter_for(QWEN), Chat([*USER, *turns]))
+    assert re.findall("<tool_response>\n(.*)\n", text) == expected
+
+
+def test_a_template_without_calls_keeps_the_thought_of_a_call(prompter_for):
+    messages = [*USER, calling("c") | {"reasoning_content": "PLAN"}, result("c", "r")]
+    assert "PLAN" in text_of(prompter_for("Qwen3-ASR"), Chat(messages))
+
+
+def test_the_prompt_can_end_with_its_last_message(prompter_for):
+    assert text_of(prompter_for(QWEN), Chat(USER, add_generation_prompt=False)).endswith("Hello<|im_end|>\n")
 
 
 @pytest.mark.parametrize("name", [MINISTRAL, MISTRAL, LLAMA, "google-gemma-2-2b-it", "Qwen3-Coder"])
@@ -83,6 +177,7 @@ def test_a_repaired_history_keeps_its_prefix_as_it_grows(prompter_for, name):
         (MINISTRAL, [*USER, calling("c"), result("c", "r"), said("user", "b")], "r[/TOOL_RESULTS]..."),
         (MISTRAL, [*USER, calling("abcDEF123"), result("abcDEF123", "r")], "[TOOL_RESULTS]abcDEF123"),
         (MISTRAL, [*USER, result("gone", "r")], "Hello\n\n<tool_response>\nr\n</tool_response>"),
+        ("NVIDIA-Nemotron-Nano-v2", [*USER, calling("c")], "place0"),
         (QWEN, [said("user", "a"), said("user", "b")], "a<|im_end|>\n<|im_start|>user\nb"),
         (QWEN, [said("assistant", "Welcome"), *USER], "<|im_start|>assistant\nWelcome"),
     ],

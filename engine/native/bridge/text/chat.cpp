@@ -25,6 +25,7 @@ common_chat_templates_inputs read_inputs(const common_json & body) {
     inputs.tool_choice         = common_chat_tool_choice_parse_oaicompat(body.value("tool_choice", "auto"));
     inputs.parallel_tool_calls = body.value("parallel_tool_calls", false);
     inputs.reasoning_format    = common_reasoning_format_from_name(body.value("reasoning_format", "auto"));
+    inputs.add_generation_prompt = body.value("add_generation_prompt", true);
     if (body.contains("continued")) {
         inputs.messages.push_back(common_chat_msgs_parse_oaicompat(common_json::array({ body.at("continued") })).at(0));
         inputs.continue_final_message = common_chat_continuation_parse(body.at("part"));
