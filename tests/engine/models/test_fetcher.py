@@ -16,7 +16,7 @@ import psutil
 import pytest
 import safetensors.numpy
 
-from bench.synthetic import write_model, write_projector
+from bench.synthetic import write_model, write_mtp_head, write_projector
 from expertd.engine.models.catalog import cached_models
 from expertd.engine.models.download.storage import require_space
 from expertd.engine.models.files import STARTER, STARTER_REVISION, resolve, starter_path
@@ -26,7 +26,6 @@ from expertd.server.cli.program import parse
 from expertd.server.engine_config import engine_config
 from expertd.server.settings.flags import add_flags
 from expertd.server.settings.sources import load_settings
-from tests.engine.outlines import outline
 from tests.engine.stand_in_hub import StandInHub
 
 RESOLVE = (
@@ -170,13 +169,13 @@ def test_a_model_with_a_head_downloads_no_other(hub, weights, with_head):
 
 
 @pytest.fixture
-def headless(hub):
+def headless(hub, with_head, synthetic, tmp_path):
     """A model that was downloaded without the head that its repo has."""
     hub.repos["acme/m"] = {
-        "big/m-UD-Q4_K_XL.gguf": outline("model"),
-        "m-MTP-UD-Q4_K_XL.gguf": outline("both"),
-        "MTP/mtp-m-Q4_0.gguf": outline("head"),
-        "MTP/mtp-m-shared-Q8_0.gguf": outline("shared"),
+        "big/m-UD-Q4_K_XL.gguf": synthetic("tiny-hybrid").read_bytes(),
+        "m-MTP-UD-Q4_K_XL.gguf": with_head,
+        "MTP/mtp-m-Q4_0.gguf": b"it has the embeddings too",
+        "MTP/mtp-m-shared-Q8_0.gguf": write_mtp_head(tmp_path / "h", "tiny-hybrid", shared=True).read_bytes(),
     }
     model = resolve("acme/m:Q4_K_XL").paths
     hub.sent, hub.requests = 0, []
@@ -184,13 +183,14 @@ def headless(hub):
 
 
 def test_by_default_the_head_of_the_models_commit_is_fetched_once(hub, headless):
+    size = len(hub.repos["acme/m"]["MTP/mtp-m-shared-Q8_0.gguf"])
     hub.upload("acme/m", {"MTP/mtp-m-shared-Q8_0.gguf": b"newer"})
     assert configured("acme/m", "--no-mmproj", "--spec-type", "none", model=headless).drafts is None
     for flags in ("--offline", "--spec-type ngram-simple", "--spec-default"):
         assert draft_files("acme/m", *flags.split(), model=headless) == []
     assert hub.requests == []
     assert draft_files("acme/m", model=headless) == ["mtp-m-shared-Q8_0.gguf"]
-    assert hub.sent == len(outline("shared"))
+    assert hub.sent == size
     hub.requests.clear()
     for flags in ([], ["--offline"]):
         assert draft_files("acme/m", *flags, model=headless) == ["mtp-m-shared-Q8_0.gguf"]
