@@ -1,21 +1,17 @@
 #include "kv_cache.h"
 
-#include "llama-kv-cache-iswa.h"
-#include "llama-kv-cache.h"
-#include "llama-memory-hybrid-iswa.h"
-#include "llama-memory-hybrid.h"
-
 #include <algorithm>
 #include <cstring>
 #include <set>
 #include <stdexcept>
-#include <typeinfo>
+#include <tuple>
 #include <utility>
 
 namespace expertd {
 namespace {
 
 using sequence_set = llama_kv_cells::seq_set_t;
+using kv_layer     = llama_kv_cache::kv_layer;
 
 constexpr uint32_t max_gap = 32; // cells: copying this many for nothing is cheaper than starting another copy
 
@@ -29,10 +25,9 @@ std::set<const llama_kv_cache *> & narrowed() {
     return caches;
 }
 
-// Not a class derived from it, which may keep more by cell.
-template <typename Memory>
-Memory * exactly(llama_memory_i * memory) {
-    return memory && typeid(*memory) == typeid(Memory) ? static_cast<Memory *>(memory) : nullptr;
+std::set<llama_kv_cache *> & followers() {
+    static std::set<llama_kv_cache *> caches;
+    return caches;
 }
 
 sequence_set to_set(const std::vector<int32_t> & sequences) {
@@ -68,21 +63,34 @@ void permute(char * cells, size_t cell_bytes, const cell_moves & moves, std::vec
     }
 }
 
-// Cells move by way of the host: streams that decode side by side leave runs of one cell, too many to copy each.
+// The rows of a stream that may hold something.
+uint32_t used_rows(const kv_part & part, uint32_t stream) {
+    return part.tokens ? part.tokens->v_cells[stream].get_used() / part.ratio : part.cache->v_cells[stream].used_max_p1();
+}
+
+// Moves one stream's cells, by way of the host: sequences that decode side by side leave runs of one cell, too many to
+// copy each. Streams lie one behind the other, so all but the first start elsewhere when the size changes.
 class cell_mover {
   public:
-    cell_mover(const cell_moves & moves, uint32_t old_size, uint32_t new_size) :
-        moves_(moves), spans_(spans_of(moves)), old_size_(old_size), new_size_(new_size) {}
+    cell_mover(const cell_moves & moves, uint32_t stream, uint32_t n_rows, uint32_t old_size, uint32_t new_size) :
+        moves_(moves), spans_(spans_of(moves)), old_size_(old_size), new_size_(new_size),
+        old_start_(stream * old_size_), new_start_(stream * new_size_) {
+        if (old_start_ != new_start_ && n_rows > 0) {
+            spans_ = { { 0, std::max(n_rows, spans_.empty() ? 0 : spans_.back().second) } };
+        }
+    }
 
     void move_rows(ggml_tensor * tensor) {
         const size_t row = tensor->nb[1];
         image_.resize(spans_.empty() ? 0 : spans_.back().second * row);
         for (const auto & [first, end] : spans_) {
-            ggml_backend_tensor_get(tensor, &image_[first * row], first * row, (end - first) * row);
+            ggml_backend_tensor_get(tensor, &image_[first * row], (old_start_ + first) * row, (end - first) * row);
         }
         permute(image_.data(), row, moves_, scratch_);
         for (const auto & [first, end] : spans_) {
-            ggml_backend_tensor_set(tensor, &image_[first * row], first * row, (end - first) * row);
+            if (first < new_size_) {
+                ggml_backend_tensor_set(tensor, &image_[first * row], (new_start_ + first) * row, (std::min<size_t>(end, new_size_) - first) * row);
+            }
         }
     }
 
@@ -91,44 +99,76 @@ class cell_mover {
         const size_t      element = ggml_type_size(tensor->type);
         std::vector<char> result(new_size_ * tensor->nb[1]);
         image_.resize(old_size_ * tensor->nb[1]);
-        ggml_backend_tensor_get(tensor, image_.data(), 0, image_.size());
+        ggml_backend_tensor_get(tensor, image_.data(), old_start_ * tensor->nb[1], image_.size());
         for (int64_t i = 0; i < tensor->ne[0]; ++i) {
             char * row = &image_[i * old_size_ * element];
             permute(row, element, moves_, scratch_);
             std::memcpy(&result[i * new_size_ * element], row, std::min(old_size_, new_size_) * element);
         }
-        ggml_backend_tensor_set(tensor, result.data(), 0, result.size());
+        ggml_backend_tensor_set(tensor, result.data(), new_start_ * tensor->nb[1], result.size());
     }
 
   private:
-    const cell_moves &                               moves_;
-    const std::vector<std::pair<uint32_t, uint32_t>> spans_;
-    const size_t                                     old_size_, new_size_;
-    std::vector<char>                                image_, scratch_;
+    const cell_moves &                         moves_;
+    std::vector<std::pair<uint32_t, uint32_t>> spans_;
+    const size_t                               old_size_, new_size_, old_start_, new_start_; // in cells
+    std::vector<char>                          image_, scratch_;
 };
 
-// The tensors must hold both sizes. It allocates nothing on the device, so it cannot be refused.
-void rearrange(llama_kv_cache & kv, const cell_moves & moves, uint32_t n_cells) {
-    llama_kv_cells & cells = kv.v_cells[0];
-    cell_mover       mover(moves, cells.size(), n_cells);
-    for (const auto & layer : kv.layers) {
-        mover.move_rows(layer.k);
-        if (layer.v) {
-            kv.v_trans ? mover.move_columns(layer.v) : mover.move_rows(layer.v);
+void set_shape(ggml_tensor * tensor, uint32_t n_cells) {
+    tensor->ne[1] = n_cells;
+    tensor->nb[2] = tensor->nb[1] * n_cells;
+    tensor->nb[3] = tensor->nb[2] * tensor->ne[2];
+}
+
+// A layer's tensors always have the cache's size. The memory under them may be larger.
+void set_shape(const kv_layer & layer, uint32_t n_cells) {
+    for (const auto & [tensor, streams] : { std::tie(layer.k, layer.k_stream), std::tie(layer.v, layer.v_stream) }) {
+        for (size_t stream = 0; tensor && stream < streams.size(); ++stream) {
+            set_shape(tensor, n_cells);
+            set_shape(streams[stream], n_cells);
+            streams[stream]->view_offs = stream * tensor->nb[2];
+            streams[stream]->buffer    = nullptr;
+            ggml_backend_view_init(streams[stream]);
         }
     }
-    const llama_kv_cells moved = cells.cp(moves.from);
-    for (const uint32_t cell : moves.from) {
-        cells.rm(cell);
-    }
-    cells.set(moves.to, moved);
-    if (n_cells != cells.size()) {
-        const llama_kv_cells kept = cells.cp(0, cells.used_max_p1());
-        cells.resize(n_cells);
-        cells.set(0, kept);
-    }
-    kv.v_heads[0] = 0;
 }
+
+// With each stream's moves. The memory must hold both sizes. It allocates nothing on the device, so it cannot be refused.
+void rearrange(const kv_part & part, const std::vector<cell_moves> & moves, uint32_t n_cells) {
+    llama_kv_cache & kv       = *part.cache;
+    const uint32_t   old_size = kv.get_size();
+    for (const kv_layer & layer : kv.layers) {
+        set_shape(layer, std::max(old_size, n_cells));
+    }
+    for (uint32_t i = 0; i < kv.n_stream; ++i) {
+        const uint32_t   stream = n_cells > old_size ? kv.n_stream - 1 - i : i; // none overwrites one that has yet to move
+        llama_kv_cells & cells  = kv.v_cells[stream];
+        cell_mover       mover(moves[stream], stream, used_rows(part, stream), old_size, n_cells);
+        for (const kv_layer & layer : kv.layers) {
+            mover.move_rows(layer.k);
+            if (layer.v) {
+                kv.v_trans ? mover.move_columns(layer.v) : mover.move_rows(layer.v);
+            }
+        }
+        const llama_kv_cells moved = cells.cp(moves[stream].from);
+        for (const uint32_t cell : moves[stream].from) {
+            cells.rm(cell);
+        }
+        cells.set(moves[stream].to, moved);
+        if (n_cells != old_size) {
+            const llama_kv_cells kept = cells.cp(0, cells.used_max_p1());
+            cells.resize(n_cells);
+            cells.set(0, kept);
+        }
+        kv.v_heads[stream] = 0;
+    }
+    for (const kv_layer & layer : kv.layers) {
+        set_shape(layer, n_cells);
+    }
+}
+
+void enlarge(const kv_part & part, uint32_t n_cells) { rearrange(part, std::vector<cell_moves>(part.cache->n_stream), n_cells); }
 
 void copy_rows(ggml_tensor * from, ggml_tensor * to, int64_t n_rows) {
     const ggml_context_ptr views(ggml_init({ 2 * ggml_tensor_overhead(), nullptr, true }));
@@ -142,12 +182,24 @@ void copy_rows(ggml_tensor * from, ggml_tensor * to, int64_t n_rows) {
     }
 }
 
-void copy_layer(const llama_kv_cache & kv, const llama_kv_cache::kv_layer & from, const llama_kv_cache::kv_layer & to) {
-    const llama_kv_cells & cells = kv.v_cells[0];
-    copy_rows(from.k, to.k, cells.used_max_p1());
-    if (from.v) {
-        copy_rows(from.v, to.v, kv.v_trans ? cells.size() : cells.used_max_p1());
+// Copies the layer's rows into `next`, which takes its place.
+void replace_layer(const kv_part & part, kv_layer & layer, const kv_layer & next) {
+    const llama_kv_cache & kv = *part.cache;
+    set_shape(next, kv.get_size());
+    for (uint32_t stream = 0; stream < kv.n_stream && next.k != layer.k; ++stream) {
+        copy_rows(layer.k_stream[stream], next.k_stream[stream], used_rows(part, stream));
+        if (layer.v) {
+            copy_rows(layer.v_stream[stream], next.v_stream[stream], kv.v_trans ? kv.get_size() : used_rows(part, stream));
+        }
     }
+    for (llama_kv_cache * follower : followers()) {
+        for (kv_layer & shared : follower->layers) {
+            if (const uint32_t own_number = shared.il; shared.k == layer.k) {
+                (shared = next).il = own_number;
+            }
+        }
+    }
+    layer = next;
 }
 
 void free_unused_buffers(llama_kv_cache & kv) {
@@ -159,33 +211,28 @@ void free_unused_buffers(llama_kv_cache & kv) {
     owners.erase(std::remove_if(owners.begin(), owners.end(), is_unused), owners.end());
 }
 
-// Gives each layer tensors of this size, in a buffer of its own. A tensor may be larger than the cache says, so
-// all is well wherever this stops. False if the device refused.
-bool reallocate(llama_kv_cache & kv, uint32_t n_cells, const stand_ins & types = {}) {
-    for (auto & layer : kv.layers) {
-        if (layer.k->ne[1] == n_cells) {
-            continue;
+ggml_backend_buffer_type_t type_of(const kv_layer & layer) { return ggml_backend_buffer_get_type(layer.k->buffer); }
+
+// Gives the layer a buffer of its own, with room for this many cells. False if the device refused.
+bool reallocate(const kv_part & part, kv_layer & layer, uint32_t n_cells, ggml_backend_buffer_type_t type) {
+    llama_kv_cache & kv = *part.cache;
+    ggml_context_ptr owner(ggml_init({ 2 * (1 + kv.n_stream) * ggml_tensor_overhead(), nullptr, true }));
+    kv_layer         next = layer;
+    for (const auto & [tensor, streams] : { std::tie(next.k, next.k_stream), std::tie(next.v, next.v_stream) }) {
+        if (tensor) {
+            tensor = ggml_set_name(ggml_new_tensor_3d(owner.get(), tensor->type, tensor->ne[0], n_cells, kv.n_stream), tensor->name);
+            for (ggml_tensor *& stream : streams) {
+                stream = ggml_view_2d(owner.get(), tensor, tensor->ne[0], n_cells, tensor->nb[1], 0);
+            }
         }
-        ggml_context_ptr owner(ggml_init({ 4 * ggml_tensor_overhead(), nullptr, true }));
-        const auto       like = [&](const ggml_tensor * old) {
-            return old ? ggml_set_name(ggml_new_tensor_2d(owner.get(), old->type, old->ne[0], n_cells), old->name) : nullptr;
-        };
-        const auto stream_of = [&](ggml_tensor * tensor) {
-            return tensor ? ggml_view_2d(owner.get(), tensor, tensor->ne[0], n_cells, tensor->nb[1], 0) : nullptr;
-        };
-        auto next     = layer;
-        next.k_stream = { stream_of(next.k = like(layer.k)) };
-        next.v_stream = { stream_of(next.v = like(layer.v)) };
-        try {
-            ggml_backend_buffer_type_t type = ggml_backend_buffer_get_type(layer.k->buffer);
-            kv.ctxs_bufs.emplace(std::move(owner), types.count(type) ? types.at(type) : type, "kv cache");
-        } catch (const std::runtime_error &) {
-            return false;
-        }
-        copy_layer(kv, layer, next);
-        layer = std::move(next);
-        free_unused_buffers(kv);
     }
+    try {
+        kv.ctxs_bufs.emplace(std::move(owner), type, "kv cache");
+    } catch (const std::runtime_error &) {
+        return false;
+    }
+    replace_layer(part, layer, next);
+    free_unused_buffers(kv);
     return true;
 }
 
@@ -196,21 +243,38 @@ void trim_windows(llama_kv_cache & kv, uint32_t n_cells) {
         n_sequences += kv.seq_pos_max(sequence) >= 0;
     }
     for (uint32_t sequence = 0; sequence < kv.n_seq_max && n_sequences > 0; ++sequence) {
-        const llama_pos kept = std::max(n_cells / n_sequences, kv.n_swa);
+        const llama_pos kept = std::max(n_cells / (kv.n_stream > 1 ? 1 : n_sequences), kv.n_swa);
         kv.seq_rm(sequence, 0, std::max(0, kv.seq_pos_max(sequence) + 1 - kept));
+    }
+}
+
+// An image's cells may share a position, and an indexer then takes them in the order of the cells. So they move together.
+void move_ties_together(const llama_kv_cells & cells, std::vector<bool> & leaves) {
+    for (const auto & by_position : cells.seq_pos) {
+        for (auto first = by_position.begin(); first != by_position.end();) {
+            const auto end = std::find_if(first, by_position.end(), [&](const auto & cell) { return cell.first != first->first; });
+            const bool any = std::any_of(first, end, [&](const auto & cell) { return leaves[cell.second]; });
+            for (; first != end; ++first) {
+                leaves[first->second] = any;
+            }
+        }
     }
 }
 
 // The fewest moves that leave all of the sequences' cells below `own_end`, and no others below `others_from`.
 cell_moves plan_moves(const llama_kv_cells & cells, const sequence_set & sequences, uint32_t own_end, uint32_t others_from) {
     const auto is_own = [&](uint32_t cell) { return (cells.seq_get_all(cell) & sequences).any(); };
-    const auto stays  = [&](uint32_t cell) { return !cells.is_empty(cell) && (is_own(cell) ? cell < own_end : cell >= others_from); };
+    std::vector<bool> leaves(cells.size());
+    for (const uint32_t cell : cells.used) {
+        leaves[cell] = is_own(cell) ? cell >= own_end : cell < others_from;
+    }
+    move_ties_together(cells, leaves);
     cell_moves moves;
     uint32_t   next_own = 0, next_other = others_from;
-    for (uint32_t cell = 0; cell < cells.used_max_p1(); ++cell) {
-        if (!cells.is_empty(cell) && !stays(cell)) {
+    for (const uint32_t cell : cells.used) {
+        if (leaves[cell]) {
             uint32_t & next = is_own(cell) ? next_own : next_other;
-            while (stays(next)) {
+            while (!cells.is_empty(next) && !leaves[next]) {
                 ++next;
             }
             moves.from.push_back(cell);
@@ -220,82 +284,105 @@ cell_moves plan_moves(const llama_kv_cells & cells, const sequence_set & sequenc
     return moves;
 }
 
-// Only the cells: the tensors stay as large as they are.
-void shrink(llama_kv_cache & kv, uint32_t n_cells) {
-    const llama_kv_cells & cells = kv.v_cells[0];
-    if (kv.n_swa > 0 && cells.get_used() > n_cells) {
+// Only the cells: the memory stays as large as it is.
+void shrink(const kv_part & part, uint32_t n_cells) {
+    llama_kv_cache & kv = *part.cache;
+    if (kv.n_swa > 0 && used_cells(kv) > n_cells) {
         trim_windows(kv, n_cells);
     }
-    if (cells.get_used() > n_cells) {
+    if (used_cells(kv) > n_cells) {
         throw std::runtime_error("the KV cache holds more than would fit");
     }
-    rearrange(kv, plan_moves(cells, sequence_set().set(), n_cells, n_cells), n_cells);
+    std::vector<cell_moves> moves;
+    for (const llama_kv_cells & cells : kv.v_cells) {
+        moves.push_back(plan_moves(cells, sequence_set().set(), n_cells, n_cells));
+    }
+    rearrange(part, moves, n_cells);
+}
+
+using growths = std::vector<std::pair<kv_part, uint32_t>>; // with the new size
+
+// All of them or none, since an indexer must have the size of the cache that it indexes.
+void grow(const growths & wanted) {
+    std::vector<std::pair<kv_part, kv_layer *>> done;
+    for (const auto & [part, n_cells] : wanted) {
+        for (kv_layer & layer : part.cache->layers) {
+            if (!reallocate(part, layer, n_cells, type_of(layer))) {
+                for (const auto & [its_part, grown] : done) {
+                    reallocate(its_part, *grown, its_part.cache->get_size(), type_of(*grown));
+                }
+                throw std::runtime_error("failed to allocate buffer for kv cache");
+            }
+            done.emplace_back(part, &layer);
+        }
+    }
+    for (const auto & [part, n_cells] : wanted) {
+        enlarge(part, n_cells);
+    }
 }
 
 } // namespace
 
-std::vector<llama_kv_cache *> movable_caches(llama_memory_i * memory) {
-    if (const auto * hybrid = exactly<llama_memory_hybrid>(memory)) {
-        return movable_caches(hybrid->get_mem_attn());
-    }
-    if (const auto * hybrid = exactly<llama_memory_hybrid_iswa>(memory)) {
-        return movable_caches(hybrid->get_mem_attn());
-    }
-    if (const auto * both = exactly<llama_kv_cache_iswa>(memory); both && !movable_caches(both->get_base()).empty()) {
-        return { both->get_base(), both->get_swa() };
-    }
-    if (auto * kv = exactly<llama_kv_cache>(memory); kv && kv->n_stream == 1 && kv->v_cells_impl.use_count() == 1) {
-        return { kv };
-    }
-    return {};
-}
+bool is_indexer(const kv_part & part) { return !part.tokens && part.cache->swa_type == LLAMA_SWA_TYPE_NONE; }
 
 bool has_transposed_values(const llama_kv_cache & kv) { return kv.v_trans; }
 
-void resize(llama_kv_cache & kv, uint32_t n_cells) {
-    const llama_kv_cells & cells = kv.v_cells[0];
-    if (n_cells > cells.size()) {
-        if (!reallocate(kv, n_cells)) {
-            reallocate(kv, cells.size());
-            throw std::runtime_error("failed to allocate buffer for kv cache");
-        }
-        rearrange(kv, {}, n_cells);
-    } else if (n_cells < cells.size()) {
-        shrink(kv, n_cells);
-        reallocate(kv, n_cells);
+uint32_t used_cells(const llama_kv_cache & kv) {
+    uint32_t most = 0;
+    for (const llama_kv_cells & cells : kv.v_cells) {
+        most = std::max(most, cells.get_used());
     }
+    return most;
 }
 
+// A sliding window's size follows the chunk, so it may shrink while the full cache grows.
+void resize(const kv_parts & parts, const kv_parts & targets) {
+    growths wanted;
+    for (size_t i = 0; i < parts.size(); ++i) {
+        const uint32_t n_cells = targets[i].cache->get_size();
+        if (n_cells > parts[i].cache->get_size()) {
+            wanted.emplace_back(parts[i], n_cells);
+        } else if (n_cells < parts[i].cache->get_size()) {
+            shrink(parts[i], n_cells);
+            for (kv_layer & layer : parts[i].cache->layers) {
+                reallocate(parts[i], layer, n_cells, type_of(layer)); // if refused, it keeps the larger memory
+            }
+        }
+    }
+    grow(wanted);
+}
+
+void follow_source(llama_kv_cache & kv) { followers().insert(&kv); }
+
 struct borrowed_cells::own_memory {
-    uint32_t                              n_cells;
-    std::vector<llama_kv_cache::kv_layer> layers;
-    decltype(llama_memory_bufs::bufs)     buffers;
+    uint32_t                          n_cells;
+    std::vector<kv_layer>             layers;
+    decltype(llama_memory_bufs::bufs) buffers;
 };
 
 borrowed_cells::borrowed_cells(llama_kv_cache & kv, uint32_t n_cells, const stand_ins & types) :
     kv_(kv),
     own_(new own_memory{ kv.get_size(), kv.layers, std::exchange(kv.ctxs_bufs.bufs, {}) }) {
-    if (!reallocate(kv, n_cells, types)) {
-        swap_back();
-        throw std::runtime_error("failed to allocate buffer for kv cache");
+    for (kv_layer & layer : kv.layers) {
+        if (!reallocate({ &kv }, layer, n_cells, types.count(type_of(layer)) ? types.at(type_of(layer)) : type_of(layer))) {
+            swap_back();
+            throw std::runtime_error("failed to allocate buffer for kv cache");
+        }
     }
-    rearrange(kv, {}, n_cells);
+    enlarge({ &kv }, n_cells);
 }
 
 borrowed_cells::~borrowed_cells() = default;
 
 void borrowed_cells::give_back() {
-    shrink(kv_, own_->n_cells);
-    for (size_t i = 0; i < kv_.layers.size(); ++i) {
-        if (kv_.layers[i].k != own_->layers[i].k) {
-            copy_layer(kv_, kv_.layers[i], own_->layers[i]);
-        }
-    }
+    shrink({ &kv_ }, own_->n_cells);
     swap_back();
 }
 
 void borrowed_cells::swap_back() {
-    kv_.layers         = std::move(own_->layers);
+    for (size_t i = 0; i < kv_.layers.size(); ++i) {
+        replace_layer({ &kv_ }, kv_.layers[i], own_->layers[i]);
+    }
     kv_.ctxs_bufs.bufs = std::move(own_->buffers);
 }
 
@@ -327,7 +414,7 @@ kv_extent extent(const llama_kv_cache & kv, const std::vector<int32_t> & sequenc
 void gather(llama_kv_cache & kv, const std::vector<int32_t> & sequences, uint32_t n_free) {
     const llama_kv_cells & cells = kv.v_cells[0];
     const uint32_t         own   = extent(kv, sequences, 0).own;
-    rearrange(kv, plan_moves(cells, to_set(sequences), own, own + std::min(n_free, cells.size() - cells.get_used())), cells.size());
+    rearrange({ &kv }, { plan_moves(cells, to_set(sequences), own, own + std::min(n_free, cells.size() - cells.get_used())) }, cells.size());
 }
 
 void narrow_attention(const llama_kv_cache & kv) { narrowed().insert(&kv); }

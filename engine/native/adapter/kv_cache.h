@@ -9,15 +9,33 @@
 // Resizes and rearranges a KV cache where it is. Every sequence keeps its state. The device must be idle.
 namespace expertd {
 
-// The full cache, then the sliding window's if there is one. Empty for memory of a kind that cannot be moved.
-std::vector<llama_kv_cache *> movable_caches(llama_memory_i *);
+struct kv_part {
+    llama_kv_cache * cache;
+
+    // A compressed cache keeps no cells: each of its rows stands for `ratio` tokens of this one.
+    const llama_kv_cache * tokens = nullptr;
+    uint32_t               ratio  = 1;
+};
+
+// The caches of one memory. An indexer's has the same tokens in the same cells as the one before it, and must stay so.
+using kv_parts = std::vector<kv_part>;
+
+// Of a part that is not the first.
+bool is_indexer(const kv_part &);
 
 // Whether V is stored as attention wants it without flash attention.
 bool has_transposed_values(const llama_kv_cache &);
 
-// Takes the device's memory for one layer more than the larger size. Throws if a growth is refused, or if the cells
-// in use do not fit, and then the size stays. A window that shrinks keeps each sequence's newest cells.
-void resize(llama_kv_cache &, uint32_t n_cells);
+// Of the stream that has the most. There is one stream, or one for each sequence.
+uint32_t used_cells(const llama_kv_cache &);
+
+// To the sizes of `targets`, which need hold no data. Takes the device's memory for one layer more than the larger
+// size. Throws if a growth is refused, or if the cells in use do not fit, and then none has grown. A window that shrinks
+// keeps each sequence's newest cells.
+void resize(const kv_parts &, const kv_parts & targets);
+
+// From now on, a cache that points at another context's tensors follows them when they move.
+void follow_source(llama_kv_cache &);
 
 // More cells for a while, in other memory. The cache's own stays allocated, so that going back cannot be refused.
 class borrowed_cells {
@@ -53,6 +71,8 @@ struct kv_extent {
     uint32_t own;      // cells that hold one of the sequences
     uint32_t attended; // cells up to the last of those
 };
+
+// These two are for a cache of one stream.
 
 // As it would be with `n_more` cells added in the first free places.
 kv_extent extent(const llama_kv_cache &, const std::vector<int32_t> & sequences, uint32_t n_more);

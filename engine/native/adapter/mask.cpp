@@ -29,12 +29,12 @@ llama_pos window_start(const llama_kv_cache & kv, llama_pos position) {
 
 template <typename Value>
 void fill(const llama_kv_cache & kv, const llama_ubatch & batch, ggml_tensor * mask, const int32_t * rows, Value masked) {
-    const llama_kv_cells & cells     = kv.v_cells[0];
     const int64_t          n_columns = mask->ne[0], slice_tokens = batch.n_tokens / mask->ne[3];
     const bool             lists_own = rows && mask->ne[3] >= batch.n_seqs_unq; // so each list is of one sequence
     std::vector<llama_pos> positions(n_columns); // -1 where the column is not of the token's sequence
     for (int64_t token = 0; token < batch.n_tokens; ++token) {
-        const llama_seq_id sequence = batch.seq_id[token][0];
+        const llama_seq_id     sequence = batch.seq_id[token][0];
+        const llama_kv_cells & cells    = kv.get_cells(sequence);
         if (token % slice_tokens == 0 || sequence != batch.seq_id[token - 1][0]) {
             for (int64_t column = 0; column < n_columns; ++column) {
                 const int32_t cell = rows ? rows[token / slice_tokens * n_columns + column] : column;
@@ -52,12 +52,12 @@ void fill(const llama_kv_cache & kv, const llama_ubatch & batch, ggml_tensor * m
 
 bool can_fill(const llama_kv_cache & kv, const llama_ubatch & batch) {
     const bool is_text = batch.token && !batch.is_mixed(); // an image's tokens share positions
-    return is_text && kv.n_stream == 1 && !kv.hparams.use_alibi && kv.swa_type != LLAMA_SWA_TYPE_SYMMETRIC;
+    return is_text && !kv.hparams.use_alibi && kv.swa_type != LLAMA_SWA_TYPE_SYMMETRIC;
 }
 
 // A slice's list has room for one cell at each position. Gemma 4's graph copies rows out of the mask.
 bool can_slice(const llama_kv_cache & kv, const llama_ubatch & batch) {
-    return kv.swa_type != LLAMA_SWA_TYPE_NONE && batch.n_seqs_unq == 1 && can_fill(kv, batch) &&
+    return kv.swa_type != LLAMA_SWA_TYPE_NONE && batch.n_seqs_unq == 1 && kv.n_stream == 1 && can_fill(kv, batch) &&
            kv.hparams.n_pos_per_embd() == 1 && kv.model.arch != LLM_ARCH_GEMMA4 && enabled("window-slices");
 }
 
@@ -103,6 +103,17 @@ bool fill_causal_mask(const llama_kv_cache & kv, const llama_ubatch & batch, ggm
         fill(kv, batch, mask, rows, ggml_fp32_to_fp16(-INFINITY));
     } else {
         fill(kv, batch, mask, rows, -INFINITY);
+    }
+    return true;
+}
+
+bool unmask_positions(const llama_kv_cache & kv, const llama_ubatch & batch, ggml_tensor * mask) {
+    const auto is_whole = [&](llama_seq_id id) { return llama_pos(kv.get_cells(id).seq_n_cells(id)) == kv.seq_pos_max(id) + 1; };
+    if (kv.swa_type != LLAMA_SWA_TYPE_NONE || !std::all_of(batch.seq_id_unq, batch.seq_id_unq + batch.n_seqs_unq, is_whole)) {
+        return false;
+    }
+    for (int64_t token = 0; token < batch.n_tokens; ++token) {
+        std::fill_n(static_cast<float *>(mask->data) + token * mask->ne[0], batch.pos[token] + 1, 0.0f);
     }
     return true;
 }

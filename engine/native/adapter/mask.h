@@ -15,6 +15,9 @@ namespace expertd {
 // columns are the cells. False, with nothing written, for a batch that it leaves to llama.cpp.
 bool fill_causal_mask(const llama_kv_cache &, const llama_ubatch &, ggml_tensor * mask, const int32_t * rows);
 
+// The same for a mask whose columns are positions, and which is all masked so far.
+bool unmask_positions(const llama_kv_cache &, const llama_ubatch &, ggml_tensor * mask);
+
 struct attention_slices {
     uint32_t n_cells; // in each slice's list; 0 where attention takes no lists
     uint32_t count;

@@ -39,7 +39,16 @@ EXPERTD_API const char * expertd_memory_use(const llama_context * ctx, const cha
 }
 
 EXPERTD_API const char * expertd_is_movable(const llama_context * ctx, const char * request) {
-    return reply(request, [&](const common_json &) { return !movable_caches(ctx->get_memory()).empty(); });
+    return reply(request, [&](const common_json &) {
+        return !movable_parts(ctx->get_memory()).empty() || !sharing_caches(ctx->get_memory()).empty();
+    });
+}
+
+EXPERTD_API const char * expertd_finish_copies(llama_context * ctx, const char * request) {
+    return reply(request, [&](const common_json &) {
+        finish_copies(*ctx);
+        return nullptr;
+    });
 }
 
 EXPERTD_API const char * expertd_workspace_open(llama_context * ctx, const llama_context_params * made_with, const char * request) {
@@ -49,6 +58,7 @@ EXPERTD_API const char * expertd_workspace_open(llama_context * ctx, const llama
         return common_json{
             { "handle", address(opened) },
             { "movable", opened->full_cache() != nullptr },
+            { "has_streams", opened->full_cache() && opened->full_cache()->get_n_stream() > 1 },
             { "attends_to_all", opened->attends_to_all() },
         };
     });
@@ -56,7 +66,7 @@ EXPERTD_API const char * expertd_workspace_open(llama_context * ctx, const llama
 
 EXPERTD_API bool expertd_workspace_has_buffers(const workspace * space) { return space->has_buffers(); }
 
-EXPERTD_API uint32_t expertd_workspace_used_cells(const workspace * space) { return space->used_cells(); }
+EXPERTD_API uint32_t expertd_workspace_used_cells(const workspace * space) { return used_cells(*space->full_cache()); }
 
 EXPERTD_API const char * expertd_workspace_measure(workspace * space, const char * request) {
     return reply(request, [&](const common_json & args) {
@@ -105,9 +115,9 @@ EXPERTD_API const char * expertd_workspace_release(workspace * space, const char
     });
 }
 
-EXPERTD_API const char * expertd_workspace_narrow_attention(const workspace * space, const char * request) {
+EXPERTD_API const char * expertd_workspace_narrow_attention(workspace * space, const char * request) {
     return reply(request, [&](const common_json &) {
-        narrow_attention(*space->full_cache());
+        space->narrow_attention();
         return nullptr;
     });
 }
@@ -121,8 +131,7 @@ EXPERTD_API const char * expertd_workspace_extent(const workspace * space, const
 
 EXPERTD_API const char * expertd_workspace_gather(workspace * space, const char * request) {
     return reply(request, [&](const common_json & args) {
-        llama_synchronize(&space->context());
-        gather(*space->full_cache(), args.at("sequences").get<std::vector<int>>(), args.at("free").get<uint32_t>());
+        space->gather(args.at("sequences").get<std::vector<int>>(), args.at("free").get<uint32_t>());
         return nullptr;
     });
 }

@@ -58,15 +58,22 @@ inline size_t of_sort(const ggml_tensor * node) {
     return node->src[0]->ne[0] <= 1024 ? 0 : 4 * std::min<size_t>(ggml_nbytes(node->src[0]), 64 << 20);
 }
 
+// Sparse attention lists the cells that each token's mask keeps (launch_fattn).
+inline size_t of_attention(const ggml_tensor * node) {
+    const ggml_tensor * mask = node->src[3];
+    return mask ? node->op_params[4] * ggml_nrows(mask) * sizeof(int32_t) : 0;
+}
+
 } // namespace scratch
 
 inline size_t scratch_bytes(const ggml_tensor * node) {
     switch (node->op) {
-        case GGML_OP_MUL_MAT:    return scratch::of_product(node);
-        case GGML_OP_MUL_MAT_ID: return scratch::of_experts(node);
+        case GGML_OP_MUL_MAT:        return scratch::of_product(node);
+        case GGML_OP_MUL_MAT_ID:     return scratch::of_experts(node);
         case GGML_OP_ARGSORT:
-        case GGML_OP_TOP_K:      return scratch::of_sort(node);
-        default:                 return 0;
+        case GGML_OP_TOP_K:          return scratch::of_sort(node);
+        case GGML_OP_FLASH_ATTN_EXT: return scratch::of_attention(node);
+        default:                     return 0;
     }
 }
 

@@ -43,23 +43,51 @@ workspace::use_by_type memory_use(const llama_context & ctx) {
 workspace::workspace(llama_context & ctx, const llama_memory_params & params, uint32_t n_ctx, uint32_t n_batch) :
     ctx_(ctx),
     params_(params),
-    caches_(movable_caches(ctx.get_memory())) {
+    parts_(movable_parts(ctx.get_memory())) {
+    for (llama_kv_cache * cache : sharing_caches(ctx.get_memory())) {
+        follow_source(*cache);
+    }
     set_limits(ctx, n_ctx, n_batch);
 }
 
 // Given a list of cells, CUDA reads only those of an F16 cache. Any other type it first converts, from the first cell to
 // the last that attention may meet (launch_fattn in fattn-common.cuh).
 bool workspace::attends_to_all() const {
-    const bytes_by_type kv        = full_cache() ? full_cache()->memory_breakdown() : bytes_by_type{};
+    if (!full_cache() || full_cache()->get_n_stream() > 1) {
+        return false;
+    }
+    const bytes_by_type kv        = full_cache()->memory_breakdown();
     const bool          on_device = std::any_of(kv.begin(), kv.end(), [](const auto & part) { return !ggml_backend_buft_is_host(part.first); });
     const bool          converts  = on_device && (params_.type_k != GGML_TYPE_F16 || params_.type_v != GGML_TYPE_F16);
     const llm_arch      arch      = ctx_.get_model().arch; // these two have a mask for each head, which cannot go with a list of cells
     return !ctx_.get_cparams().fused_kv_rows || converts || arch == LLM_ARCH_INKLING2 || arch == LLM_ARCH_INKLING2_LOOP;
 }
 
-bool workspace::has_buffers() const { return ctx_.get_sched() != nullptr; }
+std::vector<llama_kv_cache *> workspace::full_caches() const {
+    std::vector<llama_kv_cache *> caches;
+    for (const kv_part & part : parts_) {
+        if (part.cache == full_cache() || is_indexer(part)) {
+            caches.push_back(part.cache);
+        }
+    }
+    return caches;
+}
 
-uint32_t workspace::used_cells() const { return full_cache()->get_cells(0).get_used(); }
+void workspace::narrow_attention() {
+    for (const llama_kv_cache * cache : full_caches()) {
+        expertd::narrow_attention(*cache);
+    }
+}
+
+void workspace::gather(const std::vector<int32_t> & sequences, uint32_t n_free) {
+    ctx_.synchronize();
+    forget_cells(ctx_.get_memory());
+    for (llama_kv_cache * cache : full_caches()) {
+        expertd::gather(*cache, sequences, n_free);
+    }
+}
+
+bool workspace::has_buffers() const { return ctx_.get_sched() != nullptr; }
 
 // As llama.cpp would make the memory for these sizes, with no data.
 llama_memory_ptr workspace::outline(sizes wanted) const {
@@ -79,17 +107,11 @@ workspace::use_by_type workspace::measure(sizes wanted, bool with_cache) {
     return use_of(memory, measure_compute(ctx_, *memory, wanted.n_chunk, with_cache));
 }
 
-// A sliding window's size follows the chunk, so it may shrink while the full cache grows.
 void workspace::resize_kv(sizes wanted) {
-    const llama_memory_ptr              memory  = outline(wanted);
-    const std::vector<llama_kv_cache *> targets = movable_caches(memory.get());
-    for (const bool shrinking : { true, false }) {
-        for (size_t i = 0; i < caches_.size(); ++i) {
-            if ((targets[i]->get_size() < caches_[i]->get_size()) == shrinking) {
-                resize(*caches_[i], targets[i]->get_size());
-            }
-        }
+    if (wanted.n_cells < full_cache()->get_size()) {
+        forget_cells(ctx_.get_memory());
     }
+    resize(parts_, movable_parts(outline(wanted).get()));
 }
 
 void workspace::keep_host_buffer(size_t size) {
@@ -123,9 +145,9 @@ void workspace::borrow(sizes wanted, arenas & lenders, const bytes_by_type & buf
             throw std::runtime_error("the backend takes no memory but its own");
         }
     }
-    const llama_memory_ptr memory = outline(wanted);
-    if (const uint32_t n_cells = movable_caches(memory.get()).back()->get_size(); n_cells > caches_.back()->get_size()) {
-        window_.emplace(*caches_.back(), n_cells, exact);
+    llama_kv_cache & window = *parts_.back().cache;
+    if (const uint32_t n_cells = movable_parts(outline(wanted).get()).back().cache->get_size(); n_cells > window.get_size()) {
+        window_.emplace(window, n_cells, exact);
     }
     reserve(wanted, roomy, exact);
     if (wanted.lookahead && !runtime_of(ctx_).uploads.has_lookahead()) {

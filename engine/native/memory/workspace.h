@@ -1,7 +1,7 @@
 #pragma once
 
 #include "../adapter/context.h"
-#include "../adapter/kv_cache.h"
+#include "../adapter/kv_memory.h"
 #include "arena.h"
 #include "ggml-cpp.h"
 
@@ -27,22 +27,23 @@ class workspace {
     // The context was made for less than `n_ctx` and `n_batch`, which are its limits from now on.
     workspace(llama_context &, const llama_memory_params &, uint32_t n_ctx, uint32_t n_batch);
 
-    llama_context & context() const { return ctx_; }
-
-    // Null where the memory cannot be moved.
-    llama_kv_cache * full_cache() const { return caches_.empty() ? nullptr : caches_[0]; }
+    // Null where the memory cannot be moved, or is another context's.
+    llama_kv_cache * full_cache() const { return parts_.empty() ? nullptr : parts_.front().cache; }
 
     // Whether attention reads the cells of other sequences too, only to mask them.
     bool attends_to_all() const;
 
-    bool     has_buffers() const;
-    uint32_t used_cells() const;
+    // As in adapter/kv_cache.h, for the full cache and its indexer.
+    void narrow_attention();
+    void gather(const std::vector<int32_t> & sequences, uint32_t n_free);
+
+    bool has_buffers() const;
 
     // All but `weights` and `cache`. It allocates nothing. A batch that no cache serves needs larger buffers.
     use_by_type measure(sizes, bool with_cache);
 
     // Between the two, the sequence's sliding window is as it was at `length` tokens, to be saved.
-    void rewind(int32_t sequence, int32_t length) { rewound_.emplace(*caches_.back(), sequence, length); }
+    void rewind(int32_t sequence, int32_t length) { rewound_.emplace(*parts_.back().cache, sequence, length); }
     void unwind() { rewound_.reset(); }
 
     // From now on the graphs' inputs go into one buffer of this size, so that no move pins or frees host memory.
@@ -61,13 +62,15 @@ class workspace {
     llama_memory_ptr outline(sizes) const;
     void             reserve(sizes, stand_ins buffers, const stand_ins & lookahead);
 
-    llama_context &                     ctx_;
-    const llama_memory_params           params_;
-    const std::vector<llama_kv_cache *> caches_;
-    std::optional<rewound_cells>        rewound_;
-    std::optional<borrowed_cells>       window_;
-    ggml_backend_buffer_ptr             host_buffer_;
-    std::optional<arena>                host_arena_;
+    std::vector<llama_kv_cache *> full_caches() const;
+
+    llama_context &               ctx_;
+    const llama_memory_params     params_;
+    const kv_parts                parts_;
+    std::optional<rewound_cells>  rewound_;
+    std::optional<borrowed_cells> window_;
+    ggml_backend_buffer_ptr       host_buffer_;
+    std::optional<arena>          host_arena_;
 };
 
 // What a context and its model hold. For a model that was loaded with no_alloc, it is what they would.

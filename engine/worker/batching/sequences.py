@@ -4,6 +4,7 @@ import ctypes
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from expertd.engine.llama import bridge
 from expertd.engine.llama.library import llama
 from expertd.engine.worker.batching.conversations import State, unfilled
 
@@ -41,6 +42,7 @@ class Sequences:
         # A rollback waits for its sequence's next batch. A saved state reflects it; a shared one does not.
         state = self.save(source, partial=True) if self._rolls_back else None
         llama.llama_memory_seq_cp(self._memory, source, target, -1, -1)
+        bridge.call("finish_copies", self._context)
         if state and not self.restore(target, state, partial=True):
             raise RuntimeError("a recurrent state could not be copied")
 

@@ -36,6 +36,7 @@ class MemoryManager:
             cache,
             counters,
         )
+        self._movable = [workspace for workspace in workspaces if workspace.movable]
         self._asked_mib = config.moe_cache_mib or 0  # this much lends nothing to a prompt's buffers
         self._gathering = Gathering(() if "kv-gathering" in config.disable else workspaces)
         chunk = placement.largest_chunk or placement.n_ubatch
@@ -51,7 +52,8 @@ class MemoryManager:
     def provide(self, request: MemoryRequest) -> BatchLimits:
         applier, cells, wanted, keeps = self.applier, 0, self.applier.least, self._keeps(request)
         if self._moves:
-            cells = min(self._workspace.used_cells + request.cells, request.limit)
+            needed = (each.cells_needed(request.sequences, request.cells) for each in self._movable)
+            cells = min(max(needed), request.limit)
             wanted = self._choose(cells, request, keeps)
         is_ready = wanted == applier.sizes and self._workspace.has_buffers
         if not is_ready or (self._moves and request.stages and applier.is_tight()):

@@ -41,6 +41,7 @@ class Workspace:
         opened = bridge.call("workspace_open", context, ctypes.addressof(params), **limits)
         self._handle = opened["handle"]
         self.movable: bool = opened["movable"]
+        self._has_streams: bool = opened["has_streams"]  # each sequence has all of the cells to itself
         self.attends_to_all: bool = opened["attends_to_all"]  # even to cells that it then masks
         self._used = bridge.function("workspace_used_cells", ctypes.c_uint32, ctypes.c_void_p)
         self._has_buffers = bridge.function("workspace_has_buffers", ctypes.c_bool, ctypes.c_void_p)
@@ -50,10 +51,14 @@ class Workspace:
         """False after `release`."""
         return bool(self._has_buffers(self._handle))
 
-    @property
-    def used_cells(self) -> int:
-        """One that several sequences share counts once."""
-        return int(self._used(self._handle))
+    def cells_needed(self, sequences: tuple[int, ...], more: int) -> int:
+        """Once these sequences have `more` between them. A cell that several share counts once."""
+        used = int(self._used(self._handle))
+        if not self._has_streams:
+            return used + more
+        memory = llama.llama_get_memory(self._context)
+        longest = max((llama.llama_memory_seq_pos_max(memory, each) + 1 for each in sequences), default=0)
+        return max(used, longest + more)
 
     def held(self) -> list[Use]:
         """On each device."""

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "kv_cache.h"
+
+// llama.cpp's kinds of memory, each as the KV caches that it is made of.
+namespace expertd {
+
+// The full cache comes first, and a sliding window's last. Empty for a kind that cannot be moved, or that shares
+// another context's caches.
+kv_parts movable_parts(llama_memory_i *);
+
+// The caches that only point at another context's, as those of Gemma 4's head do.
+std::vector<llama_kv_cache *> sharing_caches(llama_memory_i *);
+
+// After cells have moved: an indexer that pools its keys remembers which cells make up each pool.
+void forget_cells(llama_memory_i *);
+
+// Where each sequence has a stream of its own, `seq_cp` leaves the copying to the next batch. This does it now, before
+// anything saves, restores or moves what was copied.
+void finish_copies(llama_context &);
+
+// For the patches.
+
+// The compute buffers have room to score as many pools as the cache can hold. Sequences that share cells each score
+// them, so a large batch of several may not fit, and then goes one sequence at a time.
+bool outgrows_pools(const llama_kv_cache &, const llama_batch &, uint32_t n_ubatch);
+
+bool has_one_token_each(const llama_batch &);
+
+} // namespace expertd
