@@ -12,7 +12,7 @@ struct llama_context;
 
 namespace expertd {
 
-// The graphs of a context's last few small batches. All of them lie in the same compute buffers.
+// The graphs of a context's recent small batches. All of them lie in the same compute buffers.
 class recent_graphs {
   public:
     // Makes the context's graph the one that last ran a batch of this shape. llama.cpp then checks that it still fits.

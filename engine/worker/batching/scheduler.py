@@ -29,6 +29,7 @@ from expertd.engine.worker.batching.segments import NO_SEGMENTS, Segment, Segmen
 from expertd.engine.worker.batching.space import MemoryRequest
 
 HEADROOM = 32  # tokens of reply that must fit for a request to join others; the rest is reserved as it comes
+PADDING = -1  # at the end of a draft, to make it as long as the others: no guess, and never accepted
 NO_BUFFERS = "The model cannot run just now, since another program has taken its memory: close that one."
 NO_MEMORY = (
     "The context cannot grow past {} tokens just now, since another program holds the memory: "
@@ -98,7 +99,7 @@ class Chunk(NamedTuple):
 
     @property
     def with_draft(self) -> list[int]:
-        return [*self.tokens, *self.draft]
+        return [*self.tokens, *(self.tokens[-1] if guess == PADDING else guess for guess in self.draft)]
 
     @property
     def position(self) -> int:
@@ -247,7 +248,7 @@ class Scheduler:
             self._pool.advance(slot, [*tokens, *accepted])
             if len(accepted) < len(draft):
                 self._pool.take_back(slot)
-            request.drafted += len(draft)
+            request.drafted += len(draft) - draft.count(PADDING)
             request.accepted += len(accepted)
             request.stats = request.stats.plus(stats)
             if batch.phase == "prefill":

@@ -1,76 +1,110 @@
 """How many tokens to draft, from what drafts have yielded and what steps have cost. Pure."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
+from expertd.engine.worker.drafts.acceptance import Acceptance
+from expertd.engine.worker.drafts.costs import StepCosts
 
-HALF_LIFE = 32  # steps
-PRIOR = 0.8  # the acceptance to expect with no evidence; it weighs as much as one token
-TRIAL_EVERY = 32  # steps
-LEAST_WEIGHT = 0.2  # of a new measurement in a step's cost
-# Only the graphs of the last few batch sizes are kept, so lengths are few and change seldom.
-RUNGS = (0, 1, 2, 3, 7, 15)
-WORTH_A_CHANGE = 1.02
+TRIAL_PART = 0.006  # of the time, which trials may be expected to lose
+MOST_SAVED = 1.5  # steps' time that is put by for trials, as it is at the start
+TRIAL_GAP = 12  # steps; the first few come sooner
+TIMED_DRAFTS = 8
 
 
-def rung_below(found: int, wanted: int) -> int:
-    """How much to use of a draft that may have come out short."""
-    return wanted if found >= wanted else max(rung for rung in RUNGS if rung <= found)
+class Plan(NamedTuple):
+    """For one step. A price is a time, in the tokens that a stream would otherwise get in it."""
 
-
-class _Cost(NamedTuple):
-    seconds: float
-    step: int  # when it was last measured
+    length: int
+    prices: Sequence[float] = ()  # of the step, by length; none where the length is settled
+    guess_price: float = 0
 
 
 class DraftLength:
-    """Picks the length that should yield the most tokens a second.
+    """For one source of drafts, it picks the length that should yield the most tokens a second.
 
-    Evidence of acceptance fades, so drafts that stopped paying are tried again now and then.
+    Only a length that is used is measured, so others are tried now and then, the dearer the less often.
     """
 
-    def __init__(self) -> None:
-        self._accepted = self._rejected = 0.0
-        self._costs: dict[int, dict[int, _Cost]] = defaultdict(dict)  # by streams, then by batch size
-        self._step = 0
-        self._usual = 0  # the last length that was no trial
+    def __init__(self, costs: StepCosts, shortest: int = 0, *, by_token: bool = True) -> None:
+        """A source that does not guess `by_token` takes as long for a draft of any length."""
+        self.acceptance = Acceptance()
+        self._costs, self._shortest, self._by_token = costs, max(shortest, 1), by_token
+        self._guess_seconds: dict[int, deque[float]] = defaultdict(lambda: deque([0], TIMED_DRAFTS))
+        self._saved, self._trials, self._since_trial = MOST_SAVED, 0, 0
 
-    @property
-    def acceptance(self) -> float:
-        """The chance that a drafted token is accepted, once those before it have been."""
-        return (self._accepted + PRIOR) / (self._accepted + self._rejected + 1)
+    def plan(self, streams: int, limit: int) -> Plan:
+        """The length for each stream is from 0 to `limit`."""
+        if limit < self._shortest or not (checks := self._costs.by_length(streams)[: limit + 1]):
+            return Plan(0)
+        timed = sorted(self._guess_seconds[streams])
+        guess = timed[len(timed) // 4]  # a source that has rested is slow to start
+        seconds = {
+            length: checks[length] + guess * (length if self._by_token else length > 0)
+            for length in (0, *range(self._shortest, limit + 1))
+        }
+        tokens = [1 + each for each in self._yields(self.acceptance.chance(0), limit)]
+        best = max(seconds, key=lambda length: tokens[length] / seconds[length])
+        speed = tokens[best] / seconds[best]
+        losses = {length: (seconds[length] - tokens[length] / speed) / seconds[best] for length in seconds}
+        if (trial := self._trial(best, losses)) is not None:
+            return Plan(trial)
+        plan = Plan(best, [speed * each for each in checks], speed * guess)
+        return plan if best or not self._sure_guesses_pay(plan) else plan._replace(length=self._shortest)
 
-    @property
-    def step_seconds(self) -> dict[tuple[int, int], float]:
-        """By streams and batch size."""
-        return {(n, size): cost.seconds for n, costs in self._costs.items() for size, cost in costs.items()}
+    def judge(self, plan: Plan, confidences: Sequence[float]) -> int:
+        """How long a draft should be, now that these are its guesses: one less drops the last of them."""
+        if not plan.prices:
+            return plan.length
+        chance, kept = 1.0, len(confidences) - 1
+        for index, confidence in enumerate(confidences):
+            chance *= self.acceptance.chance(index, confidence)
+        gains = self._gains(plan, kept, chance)
+        return max(gains, key=gains.__getitem__)
 
-    def choose(self, streams: int, limit: int) -> int:
-        """The length for each stream, from 0 to `limit`."""
-        costs = self._costs[streams]
-        if streams not in costs:
-            return 0
-        lengths, sizes = [*(rung for rung in RUNGS if rung < limit), limit], sorted(costs)
-        rungs = np.array(lengths)
-        # A batch larger than any so far is taken to cost no more, so it gets measured.
-        seconds = np.interp(streams * (1 + rungs), sizes, [costs[size].seconds for size in sizes])
-        speeds = np.cumsum(self.acceptance ** np.arange(limit + 1))[rungs] / seconds
-        best = int(np.argmax(speeds * np.where(rungs == self._usual, WORTH_A_CHANGE, 1)))
-        trial, since = divmod(self._step, TRIAL_EVERY)
-        # Costs drift with the context and the cache, and only a length that is used is measured.
-        return lengths[best if since else (0, min(best + 1, len(lengths) - 1), max(best - 1, 0))[trial % 3]]
+    def time(self, streams: int, guesses: int, seconds: float) -> None:
+        """Of drafting so many tokens for each stream."""
+        self._guess_seconds[streams].append(seconds / (max(guesses, 1) if self._by_token else 1))
 
-    def record(self, outcomes: list[tuple[int, int]], seconds: float) -> None:
-        """One decode step, drafting included: the tokens drafted and accepted for each stream."""
-        if self._step % TRIAL_EVERY:
-            self._usual = max(drafted for drafted, _ in outcomes)
-        self._step += 1
-        fade = 0.5 ** (1 / HALF_LIFE)
-        self._accepted = fade * self._accepted + sum(accepted for _, accepted in outcomes)
-        self._rejected = fade * self._rejected + sum(accepted < drafted for drafted, accepted in outcomes)
+    def _yields(self, chance: float, most: int) -> list[float]:
+        """The tokens to expect from 0 to `most` guesses, of which the first has this chance."""
+        later, tokens = self.acceptance.chance(1), [0.0]
+        for _ in range(most):
+            tokens.append(tokens[-1] + chance)
+            chance *= later
+        return tokens
 
-        costs, size = self._costs[len(outcomes)], sum(1 + drafted for drafted, _ in outcomes)
-        old = costs.get(size, _Cost(seconds, self._step))
-        weight = max(LEAST_WEIGHT, 1 - fade ** (self._step - old.step))
-        costs[size] = _Cost(old.seconds + weight * (seconds - old.seconds), self._step)
+    def _gains(self, plan: Plan, kept: int, chance: float) -> dict[int, float]:
+        """By length, over stopping at `kept`. The next guess is paid for, and has this chance."""
+        gains = {
+            kept + more: tokens
+            - plan.prices[kept + more]
+            + plan.prices[kept]
+            - max(more - 1, 0) * plan.guess_price
+            for more, tokens in enumerate(self._yields(chance, len(plan.prices) - 1 - kept))
+        }
+        return {length: gain for length, gain in gains.items() if not 0 < length < self._shortest}
+
+    def _sure_guesses_pay(self, plan: Plan) -> bool:
+        """A source that is often wrong may still know when it is right."""
+        chances = self.acceptance.first_chances()
+        gain = sum(part * max(self._gains(plan, 0, chance).values()) for chance, part in chances)
+        return gain > plan.guess_price
+
+    def _trial(self, best: int, losses: dict[int, float]) -> int | None:
+        """In turn: no draft, twice the tokens, and half. With no draft, the cheapest one."""
+        self._saved = min(self._saved + TRIAL_PART, MOST_SAVED)
+        self._since_trial += 1
+        if self._since_trial <= min(2 * self._trials + 1, TRIAL_GAP):
+            return None
+        others = (0, min(2 * best + 1, max(losses)), (best - 1) // 2)
+        lengths = [length for length in others if length != best and length in losses]
+        trial = (
+            lengths[self._trials % len(lengths)] if best else min(losses.keys() - {0}, key=losses.__getitem__)
+        )
+        if losses[trial] > self._saved and self._saved < MOST_SAVED:
+            return None
+        self._saved -= losses[trial]
+        self._trials, self._since_trial = self._trials + 1, 0
+        return trial

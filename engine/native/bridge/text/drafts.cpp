@@ -1,13 +1,12 @@
-// llama-common's speculative decoding, for engine/worker/drafts/drafter.py. It proposes tokens; Python verifies them.
+// Speculative decoding, for engine/worker/drafts/drafter.py. It proposes tokens; Python verifies them.
 
 #include "bridge/reply.h"
+#include "draft_source.h"
 #include "llama-model.h"
-#include "speculative.h"
 
 #include <algorithm>
 #include <list>
 #include <memory>
-#include <stdexcept>
 
 using expertd::reply;
 
@@ -49,30 +48,26 @@ class ngram_drafters {
 
 struct sequence_state {
     llama_tokens           history; // every token but the last
-    llama_tokens           draft;
     ngram_drafters::shared ngrams;  // its owner's
-    bool                   from_ngrams = false;
 };
 
+// Told the probability of a stream's latest guess, it says how long the draft should be. Less than it is drops that guess.
+using judge = int (*)(llama_seq_id, float);
+
 struct drafter {
-    common_speculative_ptr      model; // a draft model's or a head's; null where only n-grams draft
-    ngram_drafters              ngrams;
-    std::vector<sequence_state> sequences;
-    int                         n_shared; // tokens that both models know: a vocabulary's padding may differ
-    llama_context *             eagle;    // the draft context, if it is EAGLE3's
+    std::unique_ptr<expertd::draft_source> source; // null where only n-grams draft
+    ngram_drafters                         ngrams;
+    std::vector<sequence_state>            sequences;
+    int                                    n_shared; // tokens that both models know: a vocabulary's padding may differ
 
     llama_token known(llama_token token) const { return token < n_shared ? token : 0; }
 
-    // Has the stream take part in the next `common_speculative_draft` of `source`.
-    void enter(common_speculative * source, const common_json & stream) {
-        const int sequence = stream.at("sequence").get<int>();
-        auto &    params   = common_speculative_get_draft_params(source, sequence);
-        params.drafting    = true;
-        params.n_max       = stream.at("length").get<int>();
-        params.pos0        = sequences[sequence].history.size();
-        params.id_last     = known(stream.at("last").get<llama_token>());
-        params.prompt      = &sequences[sequence].history;
-        params.result      = &sequences[sequence].draft;
+    void read_stream(const common_json & stream, llama_tokens & draft, common_speculative_draft_params & params) const {
+        params.n_max   = stream.at("length").get<int>();
+        params.pos0    = stream.at("position").get<int>();
+        params.id_last = stream.at("last").get<llama_token>();
+        params.prompt  = &sequences.at(stream.at("sequence").get<int>()).history;
+        params.result  = &draft;
     }
 };
 
@@ -80,7 +75,7 @@ common_params_speculative read_params(const common_json & args, const char * typ
     common_params_speculative params;
     params.types       = common_speculative_types_from_names(args.at(types).get<std::vector<std::string>>());
     params.draft.n_max = args.at("n_max").get<int>();
-    params.draft.n_min = args.at("n_min").get<int>();
+    params.draft.n_min = 0;
     params.draft.p_min = args.at("p_min").get<float>();
     // ngram-mod empties its table when little of what it drafts is accepted, so it drafts no more than is used.
     params.ngram_mod.n_max = params.ngram_mod.n_min = args.at("longest").get<int>();
@@ -109,17 +104,15 @@ bool fits_layers(const llama_model * target, const llama_model * head) {
            (!borrows || (llama_model_n_embd(head) == llama_model_n_embd(target) && head->vocab.n_tokens() == target->vocab.n_tokens()));
 }
 
-// EAGLE3 writes a position only once it sees the next token, so a text that comes back may lack its last
-// one. llama.cpp allows no gap, and one position of zeros costs a draft little.
-void fill_gap(llama_context * head, int sequence, llama_pos start, llama_token token) {
-    if (llama_memory_seq_pos_max(llama_get_memory(head), sequence) == start - 2) {
-        const std::vector<float> zeros(llama_model_n_embd(llama_get_model(head)));
-        common_batch             batch(head);
-        batch.set_embd(batch.add(token, start - 1, sequence, /* output = */ false), { zeros.data(), 1, zeros.size() });
-        if (llama_process(head, LLAMA_PROCESS_TYPE_DECODE, batch.get()) != 0) {
-            throw std::runtime_error("the draft context could not resume a text");
-        }
+std::unique_ptr<expertd::draft_source> open_source(llama_context * target, llama_context * source, common_params_speculative params) {
+    const bool is_head = params.types.at(0) == COMMON_SPECULATIVE_TYPE_DRAFT_MTP;
+    const bool is_plain_head = is_head && llama_model_n_layer_nextn(llama_get_model(source)) == 1 && llama_get_ctx_other(source) != target;
+    if (is_plain_head || params.types[0] == COMMON_SPECULATIVE_TYPE_DRAFT_SIMPLE) {
+        return expertd::make_lazy_source(target, source, is_head);
     }
+    params.draft.ctx_tgt = target;
+    params.draft.ctx_dft = source;
+    return expertd::make_eager_source(params);
 }
 
 } // namespace
@@ -141,23 +134,20 @@ EXPERTD_API const char * expertd_drafts_describe(const llama_model * target, con
 // `source` is null where only n-grams draft. Like the contexts, the drafter lasts until the process ends.
 EXPERTD_API const char * expertd_drafts_open(llama_context * target, llama_context * source, const char * request) {
     return reply(request, [&](const common_json & args) {
-        common_params_speculative params = read_params(args, "model_types");
-        params.draft.ctx_tgt             = target;
-        params.draft.ctx_dft             = source;
-        const uint32_t n_sequences       = llama_n_seq_max(target);
+        const uint32_t n_sequences = llama_n_seq_max(target);
         return expertd::address(new drafter{
-            common_speculative_ptr(source ? common_speculative_init(params, n_sequences) : nullptr),
+            source ? open_source(target, source, read_params(args, "model_types")) : nullptr,
             ngram_drafters(read_params(args, "ngram_types"), n_sequences),
             std::vector<sequence_state>(n_sequences),
             std::min(n_vocab(target), n_vocab(source ? source : target)),
-            source && llama_get_model(source)->arch == LLM_ARCH_EAGLE3 ? source : nullptr,
         });
     });
 }
 
-// Each stream brings its history from `start` on. A start of 0 begins a new text. N-grams go first.
-EXPERTD_API const char * expertd_drafts_propose(drafter * self, const char * request) {
+// Each stream brings its history from `start` on. A start of 0 begins a new text.
+EXPERTD_API const char * expertd_drafts_from_ngrams(drafter * self, const char * request) {
     return reply(request, [&](const common_json & args) {
+        common_json drafts = common_json::array();
         for (const common_json & stream : args.at("streams")) {
             const int        sequence = stream.at("sequence").get<int>();
             const int        start    = stream.at("start").get<int>();
@@ -165,60 +155,68 @@ EXPERTD_API const char * expertd_drafts_propose(drafter * self, const char * req
             sequence_state & state    = self->sequences.at(sequence);
             state.history.resize(start);
             state.history.insert(state.history.end(), added.begin(), added.end());
-            state.draft.clear();
             if (start == 0) {
                 state.ngrams = self->ngrams.of(stream.at("owner").get<std::string>());
                 common_speculative_begin(state.ngrams.get(), sequence, state.history);
-                common_speculative_begin(self->model.get(), sequence, state.history);
             }
-            if (state.ngrams) {
-                self->enter(state.ngrams.get(), stream);
-                common_speculative_draft(state.ngrams.get());
-            }
-            state.from_ngrams = !state.draft.empty();
-            if (self->model && !state.from_ngrams) {
-                self->enter(self->model.get(), stream);
-            }
-        }
-        common_speculative_draft(self->model.get());
-
-        common_json drafts = common_json::array();
-        for (const common_json & stream : args.at("streams")) {
-            llama_tokens & draft = self->sequences[stream.at("sequence").get<int>()].draft;
-            draft.erase(std::find_if(draft.begin(), draft.end(), [&](llama_token token) { return token >= self->n_shared; }), draft.end());
+            llama_tokens draft;
+            auto &       params = common_speculative_get_draft_params(state.ngrams.get(), sequence);
+            self->read_stream(stream, draft, params);
+            params.drafting = true;
+            common_speculative_draft(state.ngrams.get());
             drafts.push_back(draft);
         }
         return drafts;
     });
 }
 
-// Runs the target's last batch, entry for entry, through the draft context.
+EXPERTD_API void expertd_drafts_accept_ngrams(drafter * self, int sequence, int n_accepted) {
+    common_speculative_accept(self->sequences[sequence].ngrams.get(), sequence, n_accepted);
+}
+
+EXPERTD_API const char * expertd_drafts_from_source(drafter * self, judge wanted_length, const char * request) {
+    return reply(request, [&](const common_json & args) {
+        const size_t                                 n_streams = args.at("streams").size();
+        std::vector<llama_tokens>                    drafts(n_streams);
+        std::vector<common_speculative_draft_params> wanted(n_streams);
+        expertd::draft_requests                      requests;
+        for (const common_json & stream : args.at("streams")) {
+            const int sequence = stream.at("sequence").get<int>();
+            auto &    params   = wanted[requests.size()];
+            self->read_stream(stream, drafts[requests.size()], params);
+            params.id_last = self->known(params.id_last);
+            params.keeps   = [&params, sequence, wanted_length](float probability) {
+                params.n_max = wanted_length(sequence, probability);
+                return int(params.result->size()) < params.n_max;
+            };
+            requests.emplace_back(sequence, &params);
+        }
+        self->source->draft(requests);
+
+        common_json result = common_json::array();
+        for (llama_tokens & draft : drafts) {
+            draft.erase(std::find_if(draft.begin(), draft.end(), [&](llama_token token) { return token >= self->n_shared; }), draft.end());
+            result.push_back(draft);
+        }
+        return result;
+    });
+}
+
+// The model's last batch, entry for entry.
 EXPERTD_API const char * expertd_drafts_follow(drafter * self, const char * request) {
     return reply(request, [&](const common_json & args) {
-        common_batch batch;
+        std::vector<expertd::followed_chunk> chunks;
         for (const common_json & chunk : args.at("chunks")) {
-            llama_pos  position = chunk.at("start").get<int>();
-            const int  sequence = chunk.at("sequence").get<int>();
-            const auto tokens   = chunk.at("tokens").get<llama_tokens>();
-            if (self->eagle && !chunk.at("continues").get<bool>()) {
-                fill_gap(self->eagle, sequence, position, self->known(tokens.front()));
-            }
-            for (const llama_token token : tokens) {
-                batch.add(self->known(token), position++, sequence, /* output = */ false);
-            }
+            auto tokens = chunk.at("tokens").get<llama_tokens>();
+            std::transform(tokens.begin(), tokens.end(), tokens.begin(), [&](llama_token token) { return self->known(token); });
+            chunks.push_back({ chunk.at("sequence").get<int>(), chunk.at("start").get<int>(), std::move(tokens), chunk.at("drafted").get<int>(),
+                               chunk.at("rejected").get<int>(), chunk.at("outputs").get<int>(), chunk.at("continues").get<bool>() });
         }
-        if (!common_speculative_process(self->model.get(), batch)) {
-            throw std::runtime_error("the draft context could not follow a batch");
-        }
+        self->source->follow(chunks);
         return nullptr;
     });
 }
 
-EXPERTD_API void expertd_drafts_accept(drafter * self, int sequence, int n_accepted) {
-    if (const sequence_state & state = self->sequences[sequence]; state.from_ngrams) {
-        common_speculative_accept(state.ngrams.get(), sequence, n_accepted);
-    }
-    if (self->model) {
-        common_speculative_accept(self->model.get(), sequence, n_accepted);
-    }
-}
+EXPERTD_API void expertd_drafts_catch_up(drafter * self, int sequence) { self->source->catch_up(sequence); }
+
+EXPERTD_API void expertd_drafts_forget(drafter * self, int sequence, int from) { self->source->forget(sequence, from); }

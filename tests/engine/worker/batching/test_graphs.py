@@ -1,4 +1,4 @@
-"""A context keeps the graphs of its last few batch sizes, in one set of buffers."""
+"""A context keeps the graphs of its recent batch sizes, in one set of buffers."""
 
 import multiprocessing
 import os
@@ -17,7 +17,8 @@ MOVE = None
 BATCHES = [
     *[((1,), False), ((4,), False), ((1,), True), ((1, 1), False), ((4,), True), ((1, 1), True)],
     *[((3, 2), False), ((2,), False), ((1,), True)],
-    *[((8,), False), ((4,), False), ((3, 2), True)],  # the sixth size takes the oldest one's place
+    *[((size,), False) for size in (3, 5, 6, 7, 8)],
+    *[((size,), True) for size in range(1, 9)],  # every length of a draft
     *[((40,), False), ((4,), False), ((1,), False), ((4,), True)],  # a prompt forgets them
     *[(MOVE, None), ((1,), False), ((4,), False), ((1,), True)],
 ]
