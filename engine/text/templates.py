@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from expertd.engine.llama import bridge
 from expertd.engine.protocol.text import Json, Message
-from expertd.engine.text import schemas
+from expertd.engine.text import scans, schemas
 from expertd.engine.text.history.examples import TOOL, Probe, example
 from expertd.engine.text.history.turns import Turns, results_as_user
 from expertd.engine.text.vocabulary import Vocabulary
@@ -100,7 +100,10 @@ class Template:
         opened = bridge.call("template_open", vocabulary.model, source=source)
         self.source: str = opened["source"]
         self.caps: Json = opened["caps"]
-        self._vocabulary, self._native = vocabulary, opened["templates"]
+        self._vocabulary = vocabulary
+        self._native = self._native_with_tools = self._narrowed(self.source, opened["templates"])
+        if for_tools := opened["tool_use_source"]:  # some models have a second template
+            self._native_with_tools = self._narrowed(for_tools, opened["templates"])
         self.probe = Probe(self._text_of, self.caps["supports_tool_calls"])
 
     def render(self, **request: Any) -> Rendering:
@@ -113,8 +116,15 @@ class Template:
                 raise
         return self._apply(**request, shown_tools=shown)
 
+    def _narrowed(self, source: str, native: int) -> int:
+        if (narrowed := scans.narrowed(source)) != source:
+            # llama-common takes a last newline off each time.
+            native = bridge.call("template_open", self._vocabulary.model, source=narrowed + "\n")["templates"]
+        return native
+
     def _apply(self, **request: Any) -> Rendering:
-        applied = bridge.call("template_apply", self._vocabulary.model, self._native, **request)
+        native = self._native_with_tools if request.get("tools") else self._native
+        applied = bridge.call("template_apply", self._vocabulary.model, native, **request)
         return Rendering(applied, self._vocabulary)
 
     def _printable(self, tool: Json) -> Json:

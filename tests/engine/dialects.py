@@ -9,11 +9,11 @@ from contextlib import asynccontextmanager
 
 import gguf
 
+from bench.harness.templates import template_path
 from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.client.watched_files import WatchedFiles
 from expertd.engine.llama.library import llama
 from expertd.engine.protocol.text import Content, Raw, Reasoning, TextSetup
-from expertd.engine.system.paths import cache_dir, library_dir
 
 END = "<|endoftext|>"
 CONTROL = [END, "<|im_start|>", "<|im_end|>", "<|assistant|>", "<|user|>", "<|tool_call|>"]
@@ -46,17 +46,8 @@ def write_vocabulary(path, **metadata):
     return path
 
 
-def _templates():
-    backend = json.loads((library_dir() / "build.json").read_text())["backend"]
-    return cache_dir() / "build" / backend / "llama.cpp/models/templates"
-
-
-def template_names():
-    return sorted(path.stem for path in _templates().glob("*.jinja"))
-
-
 def template(name):
-    return (_templates() / f"{name}.jinja").read_text()
+    return template_path(name).read_text()
 
 
 def text_helper(path, chat_template=None, timeout=20, **setup):

@@ -4,15 +4,14 @@ import itertools
 import json
 import os
 
+from bench.harness.templates import template_names
 from expertd.server.api.anthropic.messages_request import MessagesRequest
 from expertd.server.api.openai.chat_request import ChatRequest
 from expertd.server.api.openai.responses.request import ResponsesRequest
-from tests.engine.dialects import template_names
 
 ROUNDS = int(os.environ.get("TEST_ROUNDS", "1"))  # more of them search further
 
-# These are for speech and music: they refuse any conversation, even one word.
-TEMPLATES = [name for name in template_names() if not name.endswith("-tts")]
+TEMPLATES = template_names()
 
 NAMES = ["path", "pattern", "p", "type", "items", "properties", "description", "dry-run", "Limit", "größe"]
 TEXTS = [

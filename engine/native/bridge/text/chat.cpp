@@ -138,6 +138,7 @@ EXPERTD_API const char * expertd_template_open(const llama_model * model, const 
         return common_json{
             { "templates", expertd::address(templates) },
             { "source", common_chat_templates_source(templates) },
+            { "tool_use_source", common_chat_templates_source(templates, "tool_use") },
             { "caps", common_chat_templates_get_caps(templates) },
         };
     });
