@@ -70,8 +70,9 @@ _LOOPS = {
         r" if loop_messages\[j\]\['role'\] != 'tool' ; set prev_nt\.role =… ; set prev_nt\.found = true"
     ): "[-1, loop.index0 - scan.reach] | max",
     _loop(
-        r"(?P<old>for prev_msg in messages ; if prev_msg\['role'\] == 'assistant' and prev_msg\['tool_calls'\]"
-        r" and loop\.index0 < outer_index ; set assistant_idx\.value = loop\.index0 ; endif ; endfor)"
+        r"(?P<old>for prev_msg in messages ; if prev_msg\['role'\] == 'assistant' and"
+        r" prev_msg\['tool_calls'\] and loop\.index0 < outer_index ;"
+        r" set assistant_idx\.value = loop\.index0 ; endif ; endfor)"
     ): "set assistant_idx.value = scan.last_caller[outer_index]",
     # Whether a reply comes later (gpt-oss).
     _loop(
