@@ -79,6 +79,7 @@ patches:
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/settings_page.py
+	$(BIN)/python -m bench.architectures --page docs/supported-models.md
 	$(BIN)/python docs/plot.py
 
 constraints: | $(BIN)/pip

@@ -32,6 +32,10 @@ def _repeat(*pattern: Any) -> Callable[[Shape], list[Any]]:
     return lambda shape: [pattern[layer % len(pattern)] for layer in range(shape.layers + shape.mtp_heads)]
 
 
+def _window(shape: Shape) -> int:
+    return shape.window or 32
+
+
 def _attends(shape: Shape) -> list[bool]:
     """For each layer of a hybrid model. A head's always does."""
     every = range(1, shape.layers + 1)
@@ -80,7 +84,7 @@ _SHARED = _SHARED_WIDTH | {
     "leading_dense_block_count": 1,
 }
 _WINDOW = {
-    "attention.sliding_window": lambda s: s.window or 32,
+    "attention.sliding_window": _window,
     "attention.sliding_window_pattern": _repeat(True, False),
 }
 _ROPE_SECTIONS = {"rope.dimension_sections": lambda s: [s.head_size // 4, *[s.head_size // 8] * 2, 0]}
@@ -117,7 +121,7 @@ _DEEPSEEK4 = (_SHARED | _INDEXER | _HYPER_CONNECTIONS) | {
     "expert_gating_func": _SQRT_SOFTPLUS,
     "swiglu_clamp_exp": 1.5,
     "rope.dimension_count": 32,
-    "attention.sliding_window": lambda s: s.window or 32,
+    "attention.sliding_window": _window,
     "attention.q_lora_rank": 64,
     "attention.indexer.key_length": 128,  # llama.cpp divides by zero if it is as long as a head
     "attention.output_group_count": 2,
@@ -135,10 +139,10 @@ _INKLING2 = _SITU | {
     "vocab_size_unpadded": lambda s: s.vocabulary,
     "attn_res.block_size": 1,
     "shortconv.l_cache": 4,
-    "attention.sliding_window": lambda s: s.window or 32,
+    "attention.sliding_window": _window,
     "attention.sliding_window_pattern": lambda s: [layer > 0 for layer in range(s.layers)],
     "attention.relative_length": _RANK,
-    "attention.relative_extent": lambda s: s.window or 32,
+    "attention.relative_extent": _window,
     "attention.log_scale_floor": lambda s: s.context,
     "attention.log_scale_alpha": 8.0,
     "attention.qk_clip": 8.0,
@@ -161,7 +165,97 @@ _PLAIN_GAINS = {"attn_q": 1.0, "attn_output": 1.0}
 # Gemma multiplies its embeddings by the root of their width, and does not scale its attention.
 _GEMMA_GAINS = {"token_embd": 0.1, "attn_q_norm": 0.3}
 
+_MAMBA = _HYBRID | {
+    "ssm.conv_kernel": 4,
+    "ssm.state_size": 16,
+    "ssm.inner_size": lambda s: 2 * s.embedding,
+    "ssm.time_step_rank": 4,
+    "ssm.group_count": 2,
+}
+_LAYER_NORM = {"attention.layer_norm_epsilon": 1e-6}
+_LOGIT_SCALE = {"logit_scale": 1.0}
+_LATENT = {"moe_latent_size": lambda s: s.embedding // 2}
+_EVERY_LAYER = {"interleave_moe_layer_step": 1}
+_FULL_KV = {"attention.head_count_kv": lambda s: s.heads}
+_ONE_EXPERT = {"expert_used_count": 1}
+_DEEPSEEK2 = _SHARED | _MLA
+_DEEPSEEK32 = _DEEPSEEK2 | _INDEXER | {"rope.scaling.yarn_log_multiplier": 0.0}
+_SHARED_INDEXERS = {"attention.indexer.types": _repeat(1, 0)}
+_KIMI_K3 = _DEEPSEEK2 | _KDA | _SITU | {"attn_res.block_size": 2, "expert_latent_length": 64}
+_QWEN3NEXT = _SHARED_WIDTH | _DELTA_NET
+_NEMOTRON_H = (_SHARED | _MAMBA | _LAYER_NORM) | {
+    "attention.head_count_kv": _repeat(0, 0, 1, 0),
+    "feed_forward_length": _repeat(0, 64),
+}
+
+
+def _alike(names: str, keys: Keys) -> dict[str, Architecture]:
+    return dict.fromkeys(names.split(), Architecture(keys))
+
+
 ARCHITECTURES = {
+    **_alike("arctic grok llama mistral3 olmoe phimoe", _FULL_KV),
+    **_alike("hunyuan-moe qwen2moe", _SHARED_WIDTH),
+    **_alike(
+        "bailingmoe bailingmoe2 deepseek deepseek2-ocr dots1 glm4moe hy_v3 minimax-m2", _SHARED | _FULL_KV
+    ),
+    **_alike("afmoe beam exaone-moe kolibri1 laguna mimo2 smallthinker step35", _SHARED | _WINDOW),
+    **_alike("granite granitemoe minicpm", _LOGIT_SCALE),
+    **_alike("deepseek2 mistral4", _DEEPSEEK2),
+    **_alike("deepseek32 glm-dsa", _DEEPSEEK32),
+    **_alike("bailingmoe3 kimi-linear", _DEEPSEEK2 | _KDA),
+    **_alike("nemotron_h nemotron_h_moe", _NEMOTRON_H),
+    "clover_moe": Architecture(_SHARED | _QWEN3NEXT),
+    "cohere2moe": Architecture(_SHARED | _WINDOW | _LOGIT_SCALE),
+    "dbrx": Architecture(_LAYER_NORM | {"attention.clamp_kqv": 8.0}),
+    "dots3note": Architecture(
+        (_DEEPSEEK32 | _WINDOW | {f"{key}_swa": value for key, value in _MLA.items()})
+        | {"rope.freq_base_swa": 10_000.0, "attention.indexer.types": _repeat(0, 1)}
+    ),
+    "ernie4_5-moe": Architecture(_SHARED | _EVERY_LAYER),
+    "flint": Architecture(_SHARED | _WINDOW | {"attention.rope_pattern": _repeat(1, 0)}),
+    "granite_swa": Architecture(_WINDOW | _LOGIT_SCALE),
+    "granitehybrid": Architecture(_MAMBA | _SHARED_WIDTH),
+    "grovemoe": Architecture({"expert_group_scale": 0.5, "experts_per_group": 2}),
+    "hy_v4": Architecture(
+        (_DEEPSEEK32 | _SHARED_INDEXERS | _HYPER_CONNECTIONS)
+        | {"hyper_connection.magnitude": 2.0, "swiglu_clamp_exp": 1.5}
+    ),
+    "inkling2": Architecture(_INKLING2, gains=_PLAIN_GAINS),
+    "jamba": Architecture(_MAMBA | {"ssm.group_count": None}),
+    "k2-horizon": Architecture(
+        _SHARED | {"attention.value_expert_count": 4, "attention.value_expert_used_count": 2}
+    ),
+    "kimi-k3": Architecture(_KIMI_K3),
+    "kimi-k31": Architecture(_KIMI_K3 | _INDEXER),
+    "lfm2moe": Architecture(_SHARED | _HYBRID | {"shortconv.l_cache": 3}),
+    "llama4": Architecture(_EVERY_LAYER | _ONE_EXPERT),
+    "maion-coder": Architecture(_WINDOW | _EVERY_LAYER | _LATENT),
+    "maple": Architecture(_WINDOW | {"swiglu_clamp_exp": 1.5}),
+    "mellum": Architecture(_WINDOW),
+    "metis16": Architecture(
+        (_SHARED_WIDTH | _MAMBA | _LATENT)
+        | {
+            "ssm.norm_epsilon": 1e-6,
+            "hyper_connection.count": 4,
+            "attention.pass_lora_rank": _RANK,
+            "metis.pass_count": 2,
+            "metis.memory_length": 64,
+            "metis.route_length": 32,
+            "metis.continuation_logit_limit": 4.0,
+        }
+    ),
+    "minimax-01": Architecture({"residual_scale": 1.0, "full_attention_interval": 2}),
+    "mistral-large4": Architecture(_DEEPSEEK32 | _SHARED_INDEXERS | _LAYER_NORM),
+    "muse-spark": Architecture(
+        (_SHARED | _WINDOW | _LATENT | _LOGIT_SCALE)
+        | {"post_norm_epsilon": 1e-6, "rope.freq_base_swa": 10_000.0, "final_logit_softcapping": 30.0}
+    ),
+    "qwen3next": Architecture(_QWEN3NEXT),
+    "qwen3vlmoe": Architecture(_ROPE_SECTIONS),
+    "xing4_0": Architecture(_DEEPSEEK2 | _HYPER_CONNECTIONS),
+    "zaya1": Architecture(_FULL_KV | _ONE_EXPERT | {"ssm.conv_kernel": 2, "router_hidden_size": 32}),
+    "zonos3": Architecture(_SHARED | _DELTA_NET | _LATENT | {"ssm.group_count": 2}),
     "deepseek4": Architecture(
         _DEEPSEEK4 | {"attention.compress_ratios": _repeat(0, 4, 128, 4), "hash_layer_count": 1}
     ),
@@ -186,7 +280,7 @@ ARCHITECTURES = {
         | {"attention.indexer.kpool": 4, "attention.indexer.kpool_select_tail": True},
         omit=_NO_BIASES,
     ),
-    "gpt-oss": Architecture(),
+    "gpt-oss": Architecture({"attention.sliding_window": _window}),
     "inkling2_loop": Architecture(_INKLING2 | _LOOP, "exp_probs_b", _PLAIN_GAINS),
     "minimax-m3": Architecture(
         (_SHARED | _INDEXER)
@@ -213,7 +307,15 @@ ARCHITECTURES = {
 }
 """Those with experts."""
 
-DENSE = {
+NOT_RUN = {
+    **dict.fromkeys(("llada-moe", "rnd1"), "it writes by diffusion, so the engine refuses it"),
+    **dict.fromkeys(("llama-embed", "nomic-bert-moe"), "an embedder has no cache"),
+    **dict.fromkeys(("ernie4_5", "lfm2", "paddleocr", "refact"), "llama.cpp computes it as a dense model"),
+}
+"""The others whose code in llama.cpp makes tensors of experts."""
+
+_OTHERS = {
+    "llada-moe": Architecture(),
     "bert": Architecture(
         _BERT, r"token_types|^cls\.[wb]|cls.output.bias|attn_qkv|(attn|ffn)_[a-z]+\.bias", _PLAIN_GAINS
     ),
@@ -223,7 +325,7 @@ DENSE = {
 
 
 def architecture_of(shape: Shape) -> Architecture:
-    return (ARCHITECTURES | DENSE)[shape.arch]
+    return (ARCHITECTURES | _OTHERS)[shape.arch]
 
 
 def add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:

@@ -54,6 +54,7 @@ def verdict(speeds: Speeds) -> str:
 
 
 def _report(config: EngineConfig, find_saved: FindSaved) -> Iterator[str]:
+    from expertd.engine.tools import features
     from expertd.engine.worker.loading import devices, loader, probe
 
     build = devices.build()
@@ -98,6 +99,9 @@ def _report(config: EngineConfig, find_saved: FindSaved) -> Iterator[str]:
         yield f"Placement of {config.paths[0].name}"
         placement = loader.propose(config, machine)
         yield from (f"  {line}" for line in _placement(config, machine, placement, links, find_saved))
+        if not config.pooling:
+            yield "What the model does not get"
+            yield from (f"  {line}" for line in features.explain(config, machine))
         if placement.disk:
             yield "Disk"
             gibs = disk_speed.read_gibs(max(config.paths, key=lambda path: path.stat().st_size))

@@ -1,10 +1,12 @@
-// What llama.cpp knows of its architectures, for the generator of models and its tests.
+// What llama.cpp knows of its architectures, for the generator of models and for `doctor`.
+#include <cstring>
 #include <stdexcept>
 
 #include "bridge/reply.h"
 #include "ggml-cpp.h"
+#include "llama-context.h"
 #include "llama-cpp.h"
-#include "llama-ext.h"
+#include "llama-memory.h"
 #include "llama-model.h"
 
 using expertd::reply;
@@ -30,16 +32,6 @@ struct error_log {
 };
 
 } // namespace
-
-EXPERTD_API const char * expertd_architectures(const char * request) {
-    return reply(request, [](const common_json &) {
-        common_json names = common_json::array();
-        for (const llm_arch arch : llama_arch_all()) {
-            names.push_back(llama_arch_name(arch));
-        }
-        return names;
-    });
-}
 
 // Every tensor that a model with this file's metadata can have, the optional ones too. The row length is last.
 EXPERTD_API const char * expertd_possible_tensors(const char * request) {
@@ -67,5 +59,25 @@ EXPERTD_API const char * expertd_possible_tensors(const char * request) {
             tensors[name] = dims;
         }
         return tensors;
+    });
+}
+
+// Counts nodes in the graph of a decode step. It goes by their names, as the scheduler has replaced their sources.
+EXPERTD_API const char * expertd_describe_step(llama_context * context, const char * request) {
+    return reply(request, [context](const common_json &) {
+        const uint32_t n_seqs = context->n_seq_max();
+        ggml_cgraph * graph = context->graph_reserve(n_seqs, n_seqs, n_seqs, context->get_memory()->init_full().get(), true);
+        int lookups = 0, cpu_parts = 0, uncached_products = 0;
+        for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
+            const ggml_tensor * node = ggml_graph_node(graph, i);
+            lookups += node->op == GGML_OP_CONT && std::strstr(node->src[0]->name, "moe_cache.routes");
+            cpu_parts += node->op == GGML_OP_GET_ROWS && std::strstr(node->src[0]->name, "moe_cache.merge");
+            uncached_products += node->op == GGML_OP_MUL_MAT_ID && !std::strstr(node->src[0]->name, "moe_cache.");
+        }
+        return common_json::object({
+            { "lookups", lookups },
+            { "cpu_parts", cpu_parts },
+            { "uncached_products", uncached_products },
+        });
     });
 }

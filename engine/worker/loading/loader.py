@@ -6,7 +6,7 @@ import os
 import re
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any
@@ -218,6 +218,11 @@ def describe(config: EngineConfig, machine: Machine | None = None) -> Model:
     projector = ProjectorNeeds()
     # Without its MTP head, whose experts so stay on the device: a draft context has no cache.
     model = _outline(replace(config, drafts=None, override_tensor=()), Machine((), 0, 0), Plan(0, 0)).model
+    if llama.llama_model_is_diffusion(model) and not config.pooling:
+        raise UserError(
+            f"{config.paths[0].name} writes by diffusion, and expertd writes one token after another: "
+            "run it with llama.cpp's llama-diffusion-cli."
+        )
     found = bridge.call("describe_model", model)
     recurrent, has_head = is_recurrent(model), llama.llama_model_n_layer_nextn(model) > 0
     if config.vision and machine:
@@ -231,7 +236,9 @@ def describe(config: EngineConfig, machine: Machine | None = None) -> Model:
     )
 
 
-def measure(config: EngineConfig, machine: Machine, plan: Plan) -> Needs:
+@contextmanager
+def trial_context(config: EngineConfig, machine: Machine, plan: Plan) -> Iterator[tuple[Any, Any]]:
+    """A model and its context as that plan would make them, with no memory behind either."""
     # Most trials differ from the last only in their context, so they share its outline.
     model = _outline(replace(config, ubatch_size=None), machine, replace(plan, n_ctx=0, cached=False)).model
     params = context_params(config, plan)
@@ -239,10 +246,15 @@ def measure(config: EngineConfig, machine: Machine, plan: Plan) -> Needs:
         params.moe_cache_size, params.moe_cache_cpu_share = 1 << 50, config.moe_cache_cpu_share != 0
     context = _new_context(config, model, params)
     try:
-        found = [_use(machine, context), *_draft_use(config, machine, plan, model, context)]
-        layout = find_layout(context)
+        yield model, context
     finally:
         llama.llama_free(context)
+
+
+def measure(config: EngineConfig, machine: Machine, plan: Plan) -> Needs:
+    with trial_context(config, machine, plan) as (model, context):
+        found = [_use(machine, context), *_draft_use(config, machine, plan, model, context)]
+        layout = find_layout(context)
     cacheable = {layer["layer"]: layer["device"] for layer in _cacheable(model)}
     *devices, host = together(uses for uses, _ in found)
     return Needs(

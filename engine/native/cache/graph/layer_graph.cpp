@@ -115,8 +115,8 @@ llama_moe_cache_lookup dispatcher::build_lookup(const llm_graph_context & g, con
     const int32_t  n_used = ids->ne[0], n_tokens = ids->ne[1], n_rows = n_used * n_tokens;
     ggml_backend_t device = banks_of(layer).backend();
 
-    // As upstream, the CPU takes no part with weights before the FFN, LoRAs or rotated experts.
-    const bool cpu_can  = !experts.weight_before_ffn && g.loras->empty() && !(g.hdmd && !g.hdmd->rot.empty()) && merges(g, device);
+    // The CPU's job takes one input for each token, and knows no LoRAs or rotated experts.
+    const bool cpu_can  = !(experts.weight_before_ffn && n_used > 1) && g.loras->empty() && !(g.hdmd && !g.hdmd->rot.empty()) && merges(g, device);
     const bool is_split = cpu_can && g.cparams.op_offload && splits(layer, n_tokens);
     const bool shares   = cpu_can && policy_.settings().has_cpu_part() && !policy_.layout().offloads(n_tokens);
     if (!(is_split || policy_.serves(layer, n_tokens, n_used)) || n_rows > max_rows_ ||
