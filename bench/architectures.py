@@ -139,7 +139,7 @@ def ask(prompt: list[int], max_tokens: int) -> Generate:
 
 
 def conversations(seed: int) -> Script:
-    """A short prompt fills the cache. Then come a split batch, two streams, and a turn that outgrows the KV cache."""
+    """One prompt fills the cache. Then a split batch, two streams, and a turn that outgrows the KV cache."""
     rng = random.Random(seed)
     letters = rng.sample(range(0x20, 0x7F), 0x5F)  # all that it may write, so that n-grams find drafts
     (short,) = yield [ask(letters[::-4], 1)]

@@ -160,11 +160,6 @@ _BERT = {
     "pooling_type": lambda s: int(gguf.PoolingType.NONE if s.labels else gguf.PoolingType.MEAN),
 }
 
-_NO_BIASES = r"attn_[qkv]\.bias|nextn\.(embed_tokens|shared_head)"
-_PLAIN_GAINS = {"attn_q": 1.0, "attn_output": 1.0}
-# Gemma multiplies its embeddings by the root of their width, and does not scale its attention.
-_GEMMA_GAINS = {"token_embd": 0.1, "attn_q_norm": 0.3}
-
 _MAMBA = _HYBRID | {
     "ssm.conv_kernel": 4,
     "ssm.state_size": 16,
@@ -187,6 +182,11 @@ _NEMOTRON_H = (_SHARED | _MAMBA | _LAYER_NORM) | {
     "attention.head_count_kv": _repeat(0, 0, 1, 0),
     "feed_forward_length": _repeat(0, 64),
 }
+
+_NO_BIASES = r"attn_[qkv]\.bias|nextn\.(embed_tokens|shared_head)"
+_PLAIN_GAINS = {"attn_q": 1.0, "attn_output": 1.0}
+# Gemma multiplies its embeddings by the root of their width, and does not scale its attention.
+_GEMMA_GAINS = {"token_embd": 0.1, "attn_q_norm": 0.3}
 
 
 def _alike(names: str, keys: Keys) -> dict[str, Architecture]:

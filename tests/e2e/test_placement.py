@@ -124,6 +124,7 @@ def test_doctor_says_whether_the_share_pays_and_how_a_model_is_placed(
     assert (result.returncode, result.stderr) == (0, "")
     for words in ("Speed (emulated)", "RAM: ", "pageable: ", "pinned: ", verdict, "The cache has 4 MiB"):
         assert words in result.stdout
+    assert result.stdout.endswith("What the model does not get\n  Nothing is missing.\n")
 
 
 def test_doctor_needs_neither_a_model_nor_a_gpu():
