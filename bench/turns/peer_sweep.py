@@ -52,6 +52,8 @@ STARTS = (
     PeerSetting(device_biases=True),
     PeerSetting(share=0, device_biases=True),
     PeerSetting(cache_part=0),
+    PeerSetting(device_head=False),
+    PeerSetting(draft=0),
 )
 
 
