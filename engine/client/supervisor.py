@@ -31,7 +31,7 @@ class Engine(EngineClient):
         began = time.monotonic()
         self._enter(State.LOADING)
         try:
-            await self._launch(self.config)
+            await self._first_launch()
         except BaseException:
             self._enter(State.UNLOADED)
             await self.process.reap()
@@ -43,6 +43,19 @@ class Engine(EngineClient):
         self._tasks = [
             asyncio.create_task(each) for each in (self._supervise(timeout_seconds), watch_files(self))
         ]
+
+    async def _first_launch(self) -> None:
+        """A head that was found and not named never stops a start, not even by making llama.cpp abort."""
+        try:
+            await self._launch(self.config)
+        except UserError as error:
+            if not ((drafts := self.config.drafts) and drafts.optional and drafts.paths):
+                raise
+            self.config = replace(self.config, drafts=drafts.only_ngrams)
+            await self._launch(self.config)
+            log.warning(
+                "The MTP head %s is left out, as the start failed with it. %s", drafts.paths[0].name, error
+            )
 
     async def stop(self, reason: str = SHUTTING_DOWN) -> None:
         tasks, self._tasks = self._tasks, ()

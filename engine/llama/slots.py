@@ -34,10 +34,17 @@ def cache_shape(layout: Layout | None) -> CacheShape:
 
         return _first_mib(layout, _FEWEST_SLOTS, is_enough)
 
+    def unless_head(group: Group, slots: int) -> int:
+        """A head whose experts are of their own type has few slots, and runs on the CPU with too few."""
+        return 0 if group.layers[0] in layout.head_layers else slots
+
     return CacheShape(
         parts={group.device: group.split / group.split_sum for group in layout.groups if group.split},
-        one_token_mib=mib_for(lambda _: layout.n_used),
-        prompts_mib=2 * mib_for(lambda group: group.n_expert),  # one layer's are the least
+        one_token_mib=max(
+            mib_for(lambda group: unless_head(group, layout.n_used)), smallest_mib(layout, _FEWEST_SLOTS)
+        ),
+        prompts_mib=2
+        * mib_for(lambda group: unless_head(group, group.n_expert)),  # one layer's are the least
         complete_mib=mib_for(lambda group: group.n_expert * len(group.layers)),
     )
 

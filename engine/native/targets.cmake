@@ -12,7 +12,7 @@ function(add_to target)
     endforeach()
 endfunction()
 
-file(GLOB_RECURSE step_sources CONFIGURE_DEPENDS ${here}/adapter/*.cpp ${here}/cache/*.cpp ${here}/memory/*.cpp)
+file(GLOB_RECURSE step_sources CONFIGURE_DEPENDS ${here}/adapter/*.cpp ${here}/cache/*.cpp ${here}/head/*.cpp ${here}/memory/*.cpp)
 list(REMOVE_ITEM step_sources ${here}/adapter/parser.cpp ${here}/adapter/projector.cpp)
 add_to(llama ${step_sources} INSTEAD_OF src/llama-moe-cache.cpp src/llama-grammar.cpp)
 set_source_files_properties(${step_sources} TARGET_DIRECTORY llama PROPERTIES

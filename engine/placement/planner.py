@@ -105,7 +105,9 @@ class Planner:
     def _candidates(self) -> Iterator[Plan]:
         config, moe_layers = self.config, frozenset(self.model.experts)
         n_cpu_moe = self.model.n_layer if config.cpu_moe else config.n_cpu_moe
-        asked = frozenset(layer for layer in moe_layers if layer < (n_cpu_moe or 0))
+        asked = moe_layers.intersection(
+            [*range(min(n_cpu_moe, self.model.n_layer)), *self.model.head_layers] if n_cpu_moe else ()
+        )
         plans = [Plan(n_ctx, self._gpu_layers(), asked, self._tensor_split()) for n_ctx in self.contexts()]
         placed = n_cpu_moe is not None or (config.override_tensor and self.measure(plans[0]).cacheable)
         if placed or not moe_layers or not self.machine.devices:
@@ -122,6 +124,8 @@ class Planner:
         asked = self.config.n_gpu_layers
         if not self.machine.devices:
             return 0
+        if asked and asked > 0 and self.config.drafts and self.config.drafts.paths:
+            asked += len(self.model.head_layers)  # -ngl counts the layers of the model's own file
         return self.all_layers if asked is None or asked < 0 else min(asked, self.all_layers)
 
     def _tensor_split(self) -> tuple[float, ...]:

@@ -1,7 +1,7 @@
 """What the engine is asked to run. None means that expertd chooses."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from expertd.engine.protocol.hot_set import HotSetFile
@@ -115,6 +115,10 @@ class DraftConfig:
     @property
     def ngram_types(self) -> tuple[str, ...]:
         return tuple(name for name in self.types if name.startswith("ngram-"))
+
+    @property
+    def only_ngrams(self) -> "DraftConfig":
+        return replace(self, types=self.ngram_types, paths=())
 
     @property
     def reads_layers(self) -> str | None:

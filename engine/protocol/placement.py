@@ -84,6 +84,7 @@ class Model:
     recurrent: bool = False  # in some layers or all
     has_head: bool = False  # for MTP, by its metadata
     projector: ProjectorNeeds = ProjectorNeeds()
+    head_layers: range = range(0)  # of the MTP head that is loaded with it
 
     def experts_bytes(self, layers: Iterable[int]) -> int:
         return sum(self.experts[layer].size for layer in layers)

@@ -40,6 +40,7 @@ class Layout:
     n_used: int
     groups: tuple[Group, ...]
     offload_from: int = 32  # batches of this many tokens or more never run on the CPU; 0: no such limit
+    head_layers: tuple[int, ...] = ()  # an MTP head's, which only drafting reads
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
@@ -47,7 +48,7 @@ class Layout:
             Group(**g | {"layers": tuple(g["layers"]), "tensor_bytes": tuple(g["tensor_bytes"])})
             for g in data["groups"]
         )
-        return cls(data["n_layer"], data["n_used"], groups, data["offload_from"])
+        return cls(data["n_layer"], data["n_used"], groups, data["offload_from"], tuple(data["head_layers"]))
 
     @property
     def host_bytes(self) -> int:
@@ -75,7 +76,7 @@ class Step:
     n_tokens: int
     n_sequences: int
     depth: int  # tokens of context under the batch, summed over its sequences
-    seconds: float  # from the start of the batch until its logits were ready
+    seconds: float  # from the start of the batch, or of a cached head's drafts, until its logits were ready
     stats: CacheStats
     lookups: bytes
     background: bool = False  # only a tuning job's own traffic was in the batch

@@ -1,11 +1,14 @@
 """The engine process: loads the model, then takes steps until the front end hangs up."""
 
+import logging
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
 from expertd.engine.llama.bridge import clock
-from expertd.engine.llama.library import llama
+from expertd.engine.llama.library import llama, quiet
 from expertd.engine.protocol.config import MIB
-from expertd.engine.protocol.counters import Counters
+from expertd.engine.protocol.counters import CacheStats, Counters
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import (
     Cancel,
@@ -23,7 +26,7 @@ from expertd.engine.worker.batching.encoder import ImageEncoder
 from expertd.engine.worker.batching.pauses import PauseLimit
 from expertd.engine.worker.batching.pool import Memory, Pool
 from expertd.engine.worker.batching.runner import BuffersRefused, Runner
-from expertd.engine.worker.batching.scheduler import Batch, Scheduler
+from expertd.engine.worker.batching.scheduler import Batch, Chunk, Scheduler
 from expertd.engine.worker.batching.sequences import Sequences, is_recurrent
 from expertd.engine.worker.batching.space import MemoryRequest
 from expertd.engine.worker.cache.hot_set_saver import HotSetSaver
@@ -43,6 +46,13 @@ from expertd.engine.worker.saving.folder import make_folder
 DECODING_POLL_SECONDS = 0.005
 
 
+class _Drafting(NamedTuple):
+    """A head's lookups count towards the step that checks its drafts."""
+
+    before: CacheStats | None = None
+    seconds: float = 0.0
+
+
 class Worker:
     def __init__(self, parent: Parent, setup: Setup) -> None:
         if setup.config.slot_save_path:
@@ -55,7 +65,8 @@ class Worker:
         images = ImageEncoder(loaded.projector, placement.n_ubatch) if loaded.projector else None
         self._images = images
         self._runner = runner = Runner(model, context, images)
-        self._drafter = drafter = Drafter(placement.drafts, loaded) if placement.drafts else None
+        with quiet(logging.WARNING):  # llama.cpp warns that on the CPU a head's input is in host memory
+            self._drafter = drafter = Drafter(placement.drafts, loaded) if placement.drafts else None
         memory = drafter.memory if drafter else Sequences(model, context)
         config = setup.config
         self._memory = MemoryManager(loaded.workspaces, placement, self._cache, config, self._counters)
@@ -63,7 +74,8 @@ class Worker:
         pool = _make_pool(loaded, memory, self._memory)
         self._archive = open_archive(config, placement, pool)
         self._pause = None if config.ubatch_size else PauseLimit(config.max_pause_seconds)
-        propose = drafter.propose if drafter else None
+        self._drafting = _Drafting()
+        propose = partial(self._propose, drafter) if drafter else None
         chunk = placement.largest_chunk or placement.n_ubatch
         self._scheduler = Scheduler(
             pool,
@@ -132,7 +144,7 @@ class Worker:
                 )
 
     def _step(self) -> None:
-        began = clock()
+        began, self._drafting = clock(), _Drafting()
         batch = self._scheduler.schedule(max(1, self._cache.max_batch))
         self._report_moves()
         self._reporter.scheduled(batch)
@@ -152,6 +164,15 @@ class Worker:
         elif self._images and self._images.is_decoding:
             self._parent.has_message(DECODING_POLL_SECONDS)
 
+    def _propose(self, drafter: Drafter, chunks: list[Chunk], limits: list[int]) -> list[list[int]]:
+        if not (self._cache.layout and self._cache.layout.head_layers):
+            return drafter.propose(chunks, limits)
+        self._report_moves()  # their checkpoint must not yet have the head's lookups in it
+        before, began = self._counters.stats(), clock()
+        drafts = drafter.propose(chunks, limits)
+        self._drafting = _Drafting(before, clock() - began)
+        return drafts
+
     def _encode(self, batch: Batch) -> bool:
         """False where the batch's image failed, which ends its request and no other."""
         try:
@@ -167,7 +188,10 @@ class Worker:
             self._reporter.moved(move.vram, resized=move.resized)
 
     def _run(self, batch: Batch) -> tuple[list[list[Token | Failed]], StepCost]:
-        before, piped = self._counters.stats(), self._counters.totals().pipelined_bytes
+        before, piped = (
+            self._drafting.before or self._counters.stats(),
+            self._counters.totals().pipelined_bytes,
+        )
         results, seconds = self._runner.run(batch, self._reporter.send_due)
         stats = self._counters.stats().minus(before)
         if batch.phase == "decode":
@@ -185,12 +209,15 @@ class Worker:
             return results, StepCost(seconds, stats, b"", False, rejected)
         lookups, retimed = self._cache.take_lookups(), self._cache.follow_timers()
         pipelined = self._counters.totals().pipelined_bytes > piped
-        return results, StepCost(seconds, stats, lookups, retimed, rejected, pipelined=pipelined)
+        return results, StepCost(
+            seconds + self._drafting.seconds, stats, lookups, retimed, rejected, pipelined=pipelined
+        )
 
 
 def _make_pool(loaded: Loaded, memory: Memory, manager: MemoryManager) -> Pool:
-    placement, (workspace, *drafts) = loaded.placement, loaded.workspaces
-    rewinds = workspace.movable and not (drafts or is_recurrent(loaded.model))
+    placement, workspace = loaded.placement, loaded.workspaces[0]
+    has_more_cells = loaded.draft is not None and loaded.draft.has_cells
+    rewinds = workspace.movable and not (has_more_cells or is_recurrent(loaded.model))
     return Pool(
         memory,
         llama.llama_n_seq_max(loaded.context),

@@ -17,16 +17,17 @@ _HEAD = LOOKUP.size // 2  # in ids
 
 def find_loops(layout: Layout, steps: Sequence[Step]) -> NDArray[np.bool_]:
     """For each step, whether one of its streams is repeating itself."""
-    n_layers = sum(len(group.layers) for group in layout.groups)
+    n_layers = sum(len(group.layers) for group in layout.groups) - len(layout.head_layers)
     n_expert = max(group.n_expert for group in layout.groups)
     layers = np.unique(np.linspace(0, n_layers - 1, LAYERS).round().astype(int))
     # A stream keeps its row of the batch for as long as the batch keeps its members.
     streams: dict[int, list[tuple[int, NDArray[np.uint16]]]] = {}  # each token's step and experts
     for index, step in enumerate(steps):
         width = _HEAD + step.n_tokens * layout.n_used
-        n_lookups, rest = divmod(len(step.lookups), 2 * width)  # a looped model has more than layers
-        if step.phase == "decode" and n_lookups >= n_layers and not rest:
-            ids = np.frombuffer(step.lookups, "<u2").reshape(n_lookups, width)[layers, _HEAD:]
+        lookups = _after_drafts(layout, step.lookups)
+        n_lookups, rest = divmod(len(lookups), 2 * width)  # a looped model has more than layers
+        if step.phase == "decode" and n_lookups >= n_layers > 0 and not rest:
+            ids = np.frombuffer(lookups, "<u2").reshape(n_lookups, width)[layers, _HEAD:]
             for row, stream in enumerate(_streams_by_row(step)):
                 experts = ids[:, row * layout.n_used : (row + 1) * layout.n_used]
                 streams.setdefault(stream, []).append((index, experts))
@@ -37,6 +38,14 @@ def find_loops(layout: Layout, steps: Sequence[Step]) -> NDArray[np.bool_]:
             indices, chosen = zip(*tokens, strict=True)
             looping[np.array(indices)[_repeats(np.stack(chosen), n_expert)]] = True
     return looping
+
+
+def _after_drafts(layout: Layout, lookups: bytes) -> bytes:
+    """A head's lookups come before the model's own."""
+    at = 0
+    while at < len(lookups) and (header := LOOKUP.unpack_from(lookups, at))[0] in layout.head_layers:
+        at += LOOKUP.size + 2 * header[2]
+    return lookups[at:]
 
 
 def _streams_by_row(step: Step) -> Sequence[int]:

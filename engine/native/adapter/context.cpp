@@ -1,8 +1,10 @@
 #include "context.h"
 
 #include "../cache/context/runtime.h"
+#include "head.h"
 #include "llama-model.h"
 
+#include <algorithm>
 #include <stdexcept>
 #include <utility>
 
@@ -31,6 +33,18 @@ llama_moe_cache_ptr outline_cache(const llama_context & ctx) {
     return std::make_unique<llama_moe_cache>(ctx.model, true, ctx.backend_ptrs, ctx.backend_buft, SIZE_MAX, 1.0f);
 }
 
+void forget_graphs(llama_context & ctx) {
+    for (auto & graph : ctx.gf_res_prev) {
+        graph->reset();
+    }
+    ctx.gf_res_prev_active = nullptr;
+}
+
+// The batches that need the largest buffers, in tokens. A head only fills its cells from a chunk, so its drafts count too.
+std::vector<uint32_t> largest_batches(const llama_context & ctx, uint32_t n_chunk) {
+    return ctx.runtime->drafts_for ? std::vector{ std::min<uint32_t>(max_cached_batch, n_chunk), n_chunk } : std::vector{ n_chunk };
+}
+
 } // namespace
 
 expert_runtime & runtime_of(const llama_context & ctx) { return *ctx.runtime; }
@@ -44,10 +58,10 @@ llama_moe_cache * cache_of(const llama_context & ctx) { return ctx.moe_cache.get
 llama_moe_cache_ptr exchange_cache(llama_context & ctx, llama_moe_cache_ptr cache) {
     ctx.synchronize();
     ctx.runtime->uploads.finish_prefetches();
-    for (auto & graph : ctx.gf_res_prev) {
-        graph->reset();
+    forget_graphs(ctx);
+    if (ctx.runtime->head) {
+        forget_graphs(*ctx.runtime->head);
     }
-    ctx.gf_res_prev_active     = nullptr;
     ctx.cparams.moe_cache_size = cache ? cache->policy()->settings().size : 0;
     return std::exchange(ctx.moe_cache, std::move(cache));
 }
@@ -63,6 +77,8 @@ void release_buffers(llama_context & ctx) {
     ctx.synchronize();
     ctx.runtime->uploads.release();
     ctx.sched.reset();
+    ctx.buf_h_nextn_dev.reset();
+    ctx.h_nextn_dev        = nullptr;
     ctx.sched_need_reserve = true;
 }
 
@@ -83,8 +99,10 @@ void reserve_buffers(llama_context & ctx, uint32_t n_chunk, const stand_ins & ty
     ctx.sched_new({ max_nodes, cparams.pipeline_parallel, cparams.op_offload });
     ctx.backend_buft = own;
 
-    if (!ctx.graph_reserve(n_chunk, cparams.n_seq_max, std::min(n_chunk, cparams.n_outputs_max), ctx.memory->init_full().get())) {
-        throw std::runtime_error("failed to allocate the compute buffers");
+    for (const uint32_t n_tokens : largest_batches(ctx, n_chunk)) {
+        if (!ctx.graph_reserve(n_tokens, cparams.n_seq_max, std::min(n_tokens, cparams.n_outputs_max), ctx.memory->init_full().get())) {
+            throw std::runtime_error("failed to allocate the compute buffers");
+        }
     }
     for (size_t i = 0; i < own.size(); ++i) {
         ctx.backend_buf_exp_size[i] = ggml_backend_sched_get_buffer_size(ctx.sched.get(), ctx.backend_ptrs[i]);
@@ -98,7 +116,7 @@ ggml_backend_buffer_type_t host_type_of(const llama_context & ctx) { return ctx.
 
 compute_memory held_compute(const llama_context & ctx) {
     const bool     is_outline = ctx.model.no_alloc();
-    compute_memory held{ {}, {}, is_outline ? measured_scratch(ctx) : by_type(ctx.runtime->scratch()) };
+    compute_memory held{ {}, {}, ctx.sched ? state_bytes(ctx, ctx.n_ubatch()) : bytes_by_type{}, is_outline ? measured_scratch(ctx) : by_type(ctx.runtime->scratch()) };
     for (size_t i = 0; ctx.sched && i < ctx.backend_ptrs.size(); ++i) {
         held.buffers[ctx.backend_buft[i]] +=
             is_outline ? ctx.backend_buf_exp_size[i] : ggml_backend_sched_get_buffer_size(ctx.sched.get(), ctx.backend_ptrs[i]);
@@ -116,8 +134,12 @@ compute_memory measure_compute(llama_context & ctx, llama_memory_i & memory, uin
         ctx.sched, ggml_backend_sched_ptr(ggml_backend_sched_new(ctx.backend_ptrs.data(), ctx.backend_buft.data(), bytes.size(),
                                                                  ctx.graph_max_nodes(), cparams.pipeline_parallel, cparams.op_offload)));
     llama_moe_cache_ptr cache = std::exchange(ctx.moe_cache, with_cache ? outline_cache(ctx) : nullptr);
-    ctx.graph_reserve(n_chunk, cparams.n_seq_max, std::min(n_chunk, cparams.n_outputs_max), memory.init_full().get(), true, bytes.data());
-    compute_memory measured{ {}, ctx.runtime->uploads.lookahead_bytes(ctx.model, n_chunk), measured_scratch(ctx) };
+    for (const uint32_t n_tokens : largest_batches(ctx, n_chunk)) {
+        std::vector<size_t> its(bytes.size());
+        ctx.graph_reserve(n_tokens, cparams.n_seq_max, std::min(n_tokens, cparams.n_outputs_max), memory.init_full().get(), true, its.data());
+        std::transform(its.begin(), its.end(), bytes.begin(), bytes.begin(), [](size_t a, size_t b) { return std::max(a, b); });
+    }
+    compute_memory measured{ {}, ctx.runtime->uploads.lookahead_bytes(ctx.model, n_chunk), state_bytes(ctx, n_chunk), measured_scratch(ctx) };
     ctx.moe_cache = std::move(cache);
     ctx.sched     = std::move(serving);
     for (size_t i = 0; i < bytes.size(); ++i) {

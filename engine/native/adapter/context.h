@@ -32,6 +32,7 @@ ggml_backend_buffer_type_t host_type_of(const llama_context &);
 struct compute_memory {
     bytes_by_type buffers;
     bytes_by_type lookahead; // for pipelining a large batch's uploads
+    bytes_by_type states;    // for an MTP head
     bytes_by_type scratch;   // see memory/scratch.h
 };
 

@@ -34,9 +34,12 @@ cache_layout read_layout(const common_json & json) {
     return layout;
 }
 
-common_json write_layout(const cache_layout & layout) {
-    common_json groups = common_json::array();
+// The layers from `first_of_head` on are an MTP head's.
+common_json write_layout(const cache_layout & layout, int32_t first_of_head) {
+    common_json          groups = common_json::array();
+    std::vector<int32_t> head_layers;
     for (const group_layout & group : layout.groups) {
+        std::copy(std::lower_bound(group.layers.begin(), group.layers.end(), first_of_head), group.layers.end(), std::back_inserter(head_layers));
         groups.push_back({
             { "device", group.device },
             { "n_expert", group.n_expert },
@@ -54,6 +57,7 @@ common_json write_layout(const cache_layout & layout) {
         { "n_used", layout.n_used },
         { "groups", groups },
         { "offload_from", layout.offload_from },
+        { "head_layers", head_layers },
     };
 }
 
@@ -87,7 +91,9 @@ EXPERTD_API const char * expertd_configure(const char * request) {
 }
 
 EXPERTD_API const char * expertd_cache_layout(const llama_context * ctx, const char * request) {
-    return reply(request, [&](const common_json &) { return write_layout(find_layout(ctx->get_model(), backends_of(*ctx))); });
+    return reply(request, [&](const common_json &) {
+        return write_layout(find_layout(ctx->get_model(), backends_of(*ctx)), llama_model_n_layer(&ctx->get_model()));
+    });
 }
 
 EXPERTD_API const char * expertd_cache_open(llama_context * ctx, counters * counts, const char * request) {

@@ -1,5 +1,6 @@
 #include "workspace.h"
 
+#include "../adapter/head.h"
 #include "../cache/context/runtime.h"
 #include "llama-kv-cache.h"
 #include "llama-model.h"
@@ -11,13 +12,14 @@ namespace {
 
 void enter(workspace::use_by_type & uses, size_t workspace::use::*field, const bytes_by_type & sizes) {
     for (const auto & [type, bytes] : sizes) {
-        uses[type].*field = bytes;
+        uses[type].*field += bytes;
     }
 }
 
 workspace::use_by_type use_of(const llama_memory_i * memory, const compute_memory & compute) {
     workspace::use_by_type uses;
     enter(uses, &workspace::use::kv, memory ? memory->memory_breakdown() : bytes_by_type{});
+    enter(uses, &workspace::use::kv, compute.states);
     enter(uses, &workspace::use::buffers, compute.buffers);
     enter(uses, &workspace::use::lookahead, compute.lookahead);
     enter(uses, &workspace::use::scratch, compute.scratch);
@@ -131,6 +133,7 @@ void workspace::reserve(sizes wanted, stand_ins buffers, const stand_ins & looka
     }
     runtime_of(ctx_).uploads.lend(wanted.lookahead, lookahead);
     reserve_buffers(ctx_, wanted.n_chunk, buffers);
+    reserve_states(ctx_, lookahead);
 }
 
 void workspace::borrow(sizes wanted, arenas & lenders, const bytes_by_type & buffer_sizes) {

@@ -9,13 +9,22 @@ from expertd.engine.protocol.config import LAYER_READERS, DraftConfig, EngineCon
 from expertd.engine.protocol.counters import MAX_CACHED_BATCH
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import Machine, Plan
-from expertd.engine.worker.loading.params import MODEL_DRAFT_TOKENS, context_params, model_params
+from expertd.engine.worker.loading.params import (
+    MODEL_DRAFT_TOKENS,
+    architecture,
+    context_params,
+    model_params,
+)
+
+GEMMA_HEAD = "gemma4-assistant"  # its architecture
+HEAD_CHUNK = 128  # tokens of a prompt that a head reads at a time: its buffers are the cache's loss
 
 
 @dataclass(frozen=True)
 class Draft:
-    model: Any  # the served model itself, where the head is in its file
+    model: Any  # the served model itself, where that holds the head
     context: Any
+    has_cells: bool  # in a KV cache of its own; Gemma 4's head attends to the model's
     params: Any = field(repr=False)  # a model of its own points into it
 
 
@@ -25,7 +34,9 @@ def model_params_for(
     """By default all of it is on the devices, experts included."""
     layers = -1 if drafts.n_gpu_layers is None else drafts.n_gpu_layers
     plan = replace(plan, n_gpu_layers=layers if machine.devices else 0, host_layers=frozenset())
-    params = model_params(_inherited(drafts, config), machine, plan, "none" if no_alloc else "auto")
+    params = model_params(
+        replace(_inherited(drafts, config), drafts=None), machine, plan, "none" if no_alloc else "auto"
+    )
     params.load_mtp, params.no_alloc = drafts.uses_head, no_alloc
     return params
 
@@ -34,7 +45,7 @@ def context_params_for(drafts: DraftConfig, config: EngineConfig, plan: Plan, ta
     """`target` is the model's context, from which some heads borrow tensors."""
     params = context_params(_inherited(drafts, config), plan)
     ahead = min(drafts.n_max or MODEL_DRAFT_TOKENS, MAX_CACHED_BATCH)
-    if drafts.reads_layers:
+    if drafts.reads_layers or drafts.uses_head:
         params.ctx_other = target
     if drafts.reads_layers == "dflash":  # each stream's whole block goes in one batch
         params.n_outputs_max_per_seq = ahead + 1
@@ -46,7 +57,13 @@ def context_params_for(drafts: DraftConfig, config: EngineConfig, plan: Plan, ta
     params.n_ctx += -params.n_ctx % 256 + config.parallel * ahead
     if drafts.uses_head:
         params.ctx_type = llama.LLAMA_CONTEXT_TYPE_MTP
+        params.n_ubatch = min(params.n_ubatch, max(HEAD_CHUNK, config.parallel))
+        params.op_offload = False  # or its buffers would have room for a copy of its experts
     return params
+
+
+def has_cells(drafts: DraftConfig) -> bool:
+    return not (drafts.paths and architecture(drafts.paths[0]) == GEMMA_HEAD)
 
 
 def _inherited(drafts: DraftConfig, config: EngineConfig) -> EngineConfig:
@@ -60,11 +77,13 @@ def check(drafts: DraftConfig, name: str, source: Any, target: Any) -> None:
     if drafts.reads_layers or found["architecture"] in LAYER_READERS.values():
         _check_layer_reader(drafts, name, found)
         return
-    if drafts.uses_head and not found["has_head"]:
+    is_gemmas = found["architecture"] == GEMMA_HEAD
+    if drafts.uses_head and not (found["has_head"] or is_gemmas):
         raise UserError(f"{name} has no MTP head: use a GGUF that kept it, or --spec-type ngram-simple.")
-    if not drafts.uses_head and not found["has_layers"]:
+    if not drafts.uses_head and (is_gemmas or not found["has_layers"]):
         raise UserError(f"{name} is only an MTP head: add --spec-type draft-mtp.")
-    if not found["same_vocabulary"] or (drafts.uses_head and not found["same_width"]):
+    fits = found["same_width"] and (not is_gemmas or bridge.call("head_fits_cells", source, target))
+    if not found["same_vocabulary"] or (drafts.uses_head and not fits):
         raise UserError(f"{name} cannot draft for this model: give -md one from the same family.")
 
 

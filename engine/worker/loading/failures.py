@@ -32,7 +32,7 @@ _FIXES = {
     "alloc|out of memory|OutOf(Device|Host)Memory": "free some memory, raise --fit-target or lower -c",
     "(CUDA|ROCm) error|vk::": CHECK_THE_DRIVER,
     "flash_attn|cache type|V cache|K cache": "change -ctk, -ctv or -fa",
-    "ctx_other": "this kind of draft model is not supported, so leave out -md",
+    "ctx_other": "it is a head that drafts for another model, so give it with -md",
     "n_seq_max": "lower -np",
     "MoE cache": "change --moe-cache-mib or leave it out",
 }

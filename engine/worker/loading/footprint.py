@@ -14,6 +14,7 @@ from expertd.engine.protocol.placement import (
     RAM,
     Footprint,
     Machine,
+    Placement,
     round_up,
 )
 from expertd.engine.system.child import Parent
@@ -29,15 +30,19 @@ DRIVER_CONTEXT_MIB = 512  # an estimate: no backend tells what its context takes
 def footprint(config: EngineConfig, machine: Machine) -> Footprint:
     model = loader.describe(config, machine)
     config = replace(config, min_ubatch_size=max(config.min_ubatch_size, model.projector.batch))
-    placement = place_with_drafts(
-        config, model, lambda trial: place(trial, machine, model, partial(loader.measure, trial, machine))
-    )
+
+    def place_with(trial: EngineConfig) -> Placement:
+        return place(trial, machine, loader.with_head(trial, model), partial(loader.measure, trial, machine))
+
+    placement = place_with_drafts(config, model, place_with)
     config, plan, size_mib = (
         replace(config, drafts=placement.drafts),
         placement.plan,
         placement.cache.size_mib,
     )
-    planner = Planner(config, machine, model, partial(loader.measure, config, machine))
+    planner = Planner(
+        config, machine, loader.with_head(config, model), partial(loader.measure, config, machine)
+    )
     needs, room_mib = planner.measure(plan), planner.cache_room(plan) // MIB
     if config.moe_cache_mib is None or config.moe_cache_flexible:
         smallest_mib = needs.cache.one_token_mib

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 from expertd.engine.llama import bridge
@@ -48,7 +49,13 @@ from expertd.engine.worker.loading.devices import find_machine
 from expertd.engine.worker.loading.disk_tier import ExpertRam
 from expertd.engine.worker.loading.draft_model import Draft
 from expertd.engine.worker.loading.failures import aborts_reported, explain
-from expertd.engine.worker.loading.params import allow_drafts, context_params, experts_of, model_params
+from expertd.engine.worker.loading.params import (
+    allow_drafts,
+    context_params,
+    experts_of,
+    holds_head,
+    model_params,
+)
 from expertd.engine.worker.loading.pinning import MappedWeights
 from expertd.engine.worker.loading.read_ahead import ReadAhead
 from expertd.engine.worker.memory.workspace import Workspace, memory_use
@@ -123,9 +130,10 @@ def _load_as_placed(config: EngineConfig, machine: Machine, placement: Placement
         on_failure.callback(llama.llama_free, context)
         draft = _load_draft(config, machine, at_start, model, context)
         on_failure.pop_all()
+    bridge.call("attach_threads", context, threads=placement.threads, threads_batch=placement.threads_batch)
     if draft:
         llama.llama_set_n_threads(draft.context, placement.threads, placement.threads_batch)
-    bridge.call("attach_threads", context, threads=placement.threads, threads_batch=placement.threads_batch)
+        _join_head(config, draft, context)
     ctypes.CDLL(None).malloc_trim(0)  # measuring built the vocabulary several times over
     # llama.cpp rounds the context up, and keeps a batch within it.
     n_ctx, n_batch = round_up(placement.n_ctx), min(placement.n_batch, placement.n_ctx)
@@ -140,7 +148,9 @@ def _load_as_placed(config: EngineConfig, machine: Machine, placement: Placement
         workspaces.append(
             open_workspace(draft.context, its, extra_cells=extra_cells, owns_model=draft.model != model)
         )
-    ram = ExpertRam(context, config.paths, placement.disk) if placement.disk else None
+    ram = (
+        ExpertRam(context, (*config.paths, *_head_paths(config)), placement.disk) if placement.disk else None
+    )
     return Loaded(
         model, context, placement, params, draft, tuple(workspaces), serving.n_outputs_max, projector, ram
     )
@@ -177,6 +187,7 @@ def propose(config: EngineConfig, machine: Machine) -> Placement:
 
 def _place(config: EngineConfig, machine: Machine, model: Model) -> Placement:
     with quiet(logging.WARNING):  # each trial would repeat the real load's warnings
+        model = with_head(config, model)
 
         def place_with(chunk: int | None) -> Placement:
             trial = replace(config, ubatch_size=chunk)
@@ -214,19 +225,31 @@ def _speeds(config: EngineConfig, machine: Machine, placement: Placement, weight
 
 
 def describe(config: EngineConfig, machine: Machine | None = None) -> Model:
-    """With a `machine`, the projector is measured too."""
+    """Without its MTP head. With a `machine`, the projector is measured too."""
     projector = ProjectorNeeds()
-    # Without its MTP head, whose experts so stay on the device: a draft context has no cache.
     model = _outline(replace(config, drafts=None, override_tensor=()), Machine((), 0, 0), Plan(0, 0)).model
     if llama.llama_model_is_diffusion(model) and not config.pooling:
         raise UserError(
             f"{config.paths[0].name} writes by diffusion, and expertd writes one token after another: "
             "run it with llama.cpp's llama-diffusion-cli."
         )
-    found = bridge.call("describe_model", model)
-    recurrent, has_head = is_recurrent(model), llama.llama_model_n_layer_nextn(model) > 0
     if config.vision and machine:
         projector = vision.measure(config.vision, config, machine, model)
+    return _describe(model, projector)
+
+
+def with_head(config: EngineConfig, model: Model) -> Model:
+    """With the layers of the MTP head that the drafts load into it, if they do."""
+    if not holds_head(config):
+        return model
+    outline = _outline(replace(config, override_tensor=()), Machine((), 0, 0), Plan(0, 0)).model
+    model = _describe(outline, model.projector)
+    return replace(model, head_layers=range(llama.llama_model_n_layer(outline), model.n_layer))
+
+
+def _describe(model: Any, projector: ProjectorNeeds) -> Model:
+    found = bridge.call("describe_model", model)
+    recurrent, has_head = is_recurrent(model), llama.llama_model_n_layer_nextn(model) > 0
     experts = {
         layer["layer"]: Experts(layer["kind"], layer["each"], layer["count"], layer["type"])
         for layer in found["experts"]
@@ -253,7 +276,7 @@ def trial_context(config: EngineConfig, machine: Machine, plan: Plan) -> Iterato
 
 def measure(config: EngineConfig, machine: Machine, plan: Plan) -> Needs:
     with trial_context(config, machine, plan) as (model, context):
-        found = [_use(machine, context), *_draft_use(config, machine, plan, model, context)]
+        found = _uses(config, machine, plan, model, context)
         layout = find_layout(context)
     cacheable = {layer["layer"]: layer["device"] for layer in _cacheable(model)}
     *devices, host = together(uses for uses, _ in found)
@@ -274,12 +297,23 @@ def _use(machine: Machine, context: Any, with_weights: bool = True) -> tuple[lis
     return memory_use(context, names, with_weights=with_weights), bridge.call("is_movable", context)
 
 
-def _draft_use(config: EngineConfig, machine: Machine, plan: Plan, model: Any, context: Any) -> Iterator[Any]:
-    if draft := _load_draft(config, machine, plan, model, context, no_alloc=True):
-        yield _use(machine, draft.context, with_weights=draft.model != model)
-        llama.llama_free(draft.context)
-        if draft.model != model:
-            llama.llama_model_free(draft.model)
+def _uses(
+    config: EngineConfig, machine: Machine, plan: Plan, model: Any, context: Any
+) -> list[tuple[list[Use], bool]]:
+    """The model's, then its draft context's."""
+    if not (draft := _load_draft(config, machine, plan, model, context, no_alloc=True)):
+        return [_use(machine, context)]
+    _join_head(config, draft, context)
+    found = [_use(machine, context), _use(machine, draft.context, with_weights=draft.model != model)]
+    llama.llama_free(draft.context)
+    if draft.model != model:
+        llama.llama_model_free(draft.model)
+    return found
+
+
+def _join_head(config: EngineConfig, draft: Draft, context: Any) -> None:
+    if config.drafts and config.drafts.uses_head:
+        bridge.call("head_join", draft.context, context)
 
 
 def _load_draft(
@@ -290,20 +324,23 @@ def _load_draft(
     if not drafts or not (drafts.paths or drafts.uses_head):
         return None
     source, params = model, None
-    if drafts.paths:
+    if drafts.paths and not holds_head(config):
         config = replace(config, paths=drafts.paths, override_tensor=())
         params = draft_model.model_params_for(drafts, config, machine, plan, no_alloc)
-        source = _load_model(config, params)
+        source = _load_model(replace(config, drafts=None), params)
     try:
-        draft_model.check(drafts, config.paths[0].name, source, model)
+        draft_model.check(drafts, (drafts.paths or config.paths)[0].name, source, model)
         if drafts.uses_head or drafts.reads_layers:
             config = replace(config, drafts=None)  # a head has no recurrent state to roll back
-        context = _new_context(config, source, draft_model.context_params_for(drafts, config, plan, target))
+        with quiet(logging.WARNING):  # Gemma 4's head has one for each layer whose cells it shares
+            context = _new_context(
+                config, source, draft_model.context_params_for(drafts, config, plan, target)
+            )
     except UserError:
         if source != model:
             llama.llama_model_free(source)  # the load may be tried again
         raise
-    return Draft(source, context, params)
+    return Draft(source, context, draft_model.has_cells(drafts), params)
 
 
 def _settle(
@@ -358,9 +395,15 @@ class _Outline:
 _outline = lru_cache(1)(_Outline)  # each one builds the vocabulary, which is most of a trial's time
 
 
+def _head_paths(config: EngineConfig) -> tuple[Path, ...]:
+    return config.drafts.paths if config.drafts and holds_head(config) else ()
+
+
 def _load_model(config: EngineConfig, params: Any) -> Any:
     recent_errors.clear()
-    paths = (ctypes.c_char_p * len(config.paths))(*map(os.fsencode, config.paths))
+    head = _head_paths(config)
+    names = [*config.paths, "", *head] if head else config.paths  # as native/head/file.h says
+    paths = (ctypes.c_char_p * len(names))(*map(os.fsencode, names))
     return llama.llama_model_load_from_splits(paths, len(paths), params) or _fail(config)
 
 
@@ -380,5 +423,9 @@ def _new_context(config: EngineConfig, model: Any, params: Any) -> Any:
 def _fail(config: EngineConfig) -> Any:
     cause = " ".join(next(iter(recent_errors), "llama.cpp gave no reason").split())
     cause = re.sub(r"^(\w+: )?(error loading model[a-z ]*: )*", "", cause)
+    if head := _head_paths(config):  # without it, the model has been seen to load
+        raise explain(
+            f"{head[0].name} cannot draft for this model", cause, "give -md one from the same family"
+        )
     fix = "check that the file is a complete GGUF of a text model, or download it again"
     raise explain(f"{config.paths[0].name} does not load", cause, fix)

@@ -2,10 +2,13 @@
 
 import ctypes
 from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from expertd.engine.llama import bridge
 from expertd.engine.llama.library import llama
+from expertd.engine.models.gguf_header import read_header
 from expertd.engine.placement.choices import batch_sizes
 from expertd.engine.protocol.config import POOLINGS, DraftConfig, EngineConfig
 from expertd.engine.protocol.counters import MAX_CACHED_BATCH
@@ -27,6 +30,23 @@ class _Override(ctypes.Structure):
     _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
 
 
+def holds_head(config: EngineConfig) -> bool:
+    """Whether the MTP head is loaded as the model's last layers, from whichever file.
+
+    Otherwise it is a model of its own: Gemma 4's, or one that -ngld 0 keeps off the GPU.
+    """
+    if not (drafts := config.drafts) or not drafts.uses_head:
+        return False
+    return not drafts.paths or (
+        drafts.n_gpu_layers != 0 and architecture(drafts.paths[0]) == architecture(config.paths[0])
+    )
+
+
+@cache
+def architecture(path: Path) -> object:
+    return read_header(path).metadata.get("general.architecture")
+
+
 def model_params(config: EngineConfig, machine: Machine, plan: Plan, load_mode: str) -> Any:
     """The result owns the arrays that it points at, so it must outlive the model."""
     bridge.call("configure", disable=config.disable, cpus=host.cpus())  # the structs have no field for them
@@ -45,7 +65,7 @@ def model_params(config: EngineConfig, machine: Machine, plan: Plan, load_mode: 
     params.load_mode = _look_up("--load-mode", load_mode, _LOAD_MODES)
     params.no_host = config.no_host
     params.use_extra_bufts = False
-    params.load_mtp = bool(config.drafts and config.drafts.uses_head and not config.drafts.paths)
+    params.load_mtp = holds_head(config)
     params.progress_callback = llama.llama_progress_callback(lambda *_: True)  # the default logs dots
     return params
 

@@ -35,7 +35,9 @@ int32_t live_cache::max_batch() const {
         --n_tokens;
     }
     for (size_t i = 0; i < layout_.groups.size(); ++i) {
-        while (n_tokens > 1 && cache->n_slots(i) > 0 && !cache->serves(layout_.groups[i].layers[0], n_tokens, layout_.n_used)) {
+        const int32_t layer   = layout_.groups[i].layers[0];
+        const bool    is_head = uint32_t(layer) >= ctx_.get_model().hparams.n_layer(); // whose batches are smaller
+        while (n_tokens > 1 && cache->n_slots(i) > 0 && !is_head && !cache->serves(layer, n_tokens, layout_.n_used)) {
             --n_tokens;
         }
     }

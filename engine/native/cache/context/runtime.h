@@ -8,6 +8,8 @@
 #include "meter.h"
 #include "split_timers.h"
 
+struct llama_context;
+
 namespace expertd {
 
 struct lookup_site;
@@ -44,6 +46,9 @@ class expert_runtime {
     uploader       uploads;
     split_timers   splits;
     host_rows      host_memory;
+
+    // See adapter/head.h. The first is set for a model that has a head, and the second for that head.
+    llama_context * head = nullptr, * drafts_for = nullptr;
 
   private:
     ggml_status compute(ggml_backend_t, ggml_cgraph *);

@@ -133,9 +133,10 @@ void cache_policy::load(snapshot hot) {
     if (hot.empty()) {
         return;
     }
-    if (hot.n_layer != loaded_.n_layer || hot.n_expert != loaded_.n_expert) {
+    if (hot.n_expert != loaded_.n_expert) {
         throw std::runtime_error("the hot set is from another model");
     }
+    hot.resize(loaded_.n_layer);
     loaded_ = std::move(hot);
     loaded_.rescale(settings_.half_life());
     for (const auto & group : groups_) {

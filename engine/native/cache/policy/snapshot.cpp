@@ -48,6 +48,16 @@ snapshot::snapshot(int32_t n_layer, int32_t n_expert, float half_life) :
     clock(n_layer),
     carry(n_layer) {}
 
+void snapshot::resize(int32_t new_n_layer) {
+    n_layer              = new_n_layer;
+    const int32_t n_keys = n_layer * n_expert;
+    score.resize(n_keys);
+    last_use.resize(n_keys, -1);
+    clock.resize(n_layer);
+    carry.resize(n_layer);
+    resident.erase(std::remove_if(resident.begin(), resident.end(), [&](int32_t key) { return key >= n_keys; }), resident.end());
+}
+
 void snapshot::rescale(float new_half_life) {
     if (new_half_life != half_life) {
         for (float & uses : score) {

@@ -25,6 +25,9 @@ struct snapshot {
 
     bool empty() const { return n_layer == 0; }
 
+    // Adds or drops the last layers: a model has more with an MTP head from another file.
+    void resize(int32_t new_n_layer);
+
     // Turns the scores into about what another half-life would have made of the same uses.
     void rescale(float new_half_life);
 

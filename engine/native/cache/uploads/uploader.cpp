@@ -48,9 +48,9 @@ uploader::lookahead_size uploader::size_lookahead(const llama_model & model, int
     if (!enabled("pipeline") || n_tokens < pipeline_from(model) || !size.backend || !copier::suits(ggml_backend_get_device(size.backend))) {
         return {};
     }
-    for (const llama_layer & layer : model.layers) {
+    for (uint32_t layer = 0; layer < model.hparams.n_layer(); ++layer) { // no prompt reads a head's experts
         size_t n_slots = 1;
-        for (const ggml_tensor * weights : experts_of(layer)) {
+        for (const ggml_tensor * weights : experts_of(model.layers[layer])) {
             if (weights->buffer && ggml_backend_buffer_is_host(weights->buffer)) {
                 const size_t bytes = ggml_backend_buft_get_alloc_size(ggml_backend_get_default_buffer_type(size.backend), weights);
                 size.slot_bytes    = std::max(size.slot_bytes, bytes);

@@ -31,12 +31,13 @@ def chosen(model, head_mib, state_mib, optional=True):
     [
         (False, 0, 0, NGRAMS),
         (True, 150, 0, BOTH),
-        (True, 250, 0, NGRAMS),
+        (True, 450, 0, BOTH),
+        (True, 550, 0, NGRAMS),
         (True, 2000, 0, NGRAMS),
         (False, 0, 20, NGRAMS),
         (False, 0, 100, None),
         (True, 50, 100, BOTH),
-        (True, 150, 100, None),
+        (True, 450, 100, None),
     ],
 )
 def test_a_default_draft_is_left_out_if_it_takes_too_much_of_the_cache(has_head, head_mib, state_mib, types):

@@ -182,8 +182,8 @@ async def test_a_draft_model_or_head_takes_its_memory_from_the_cache(synthetic):
             async with running(model, device="emulated", moe_cache_mib=10**6, drafts=drafts):
                 pass
         largest.append(int(str(refusal.value).split("at most ")[1].split(",")[0]))
-    # The head's experts take 3 MiB, and the draft model's 12.
-    assert largest[0] - 3 >= largest[1] > largest[2] <= largest[0] - 12
+    # The draft model's experts take 12 MiB. The head's 3 stay in RAM.
+    assert largest[0] - 3 < largest[1] <= largest[0] and largest[1] > largest[2] <= largest[0] - 12
 
 
 async def test_drafts_that_cannot_work_are_refused_at_start(synthetic, tmp_path):
