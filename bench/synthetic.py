@@ -103,6 +103,8 @@ def write_mtp_head(
             for t in tensors(head)
             if layer_of(t.name) >= head.layers or t.name in (*outside, "output_norm.weight")
         ]
+    if not any("nextn" in tensor.name for tensor in kept):
+        raise UserError(f"No MTP head can be generated for a {model.arch} model: leave out --head.")
     writer = gguf.GGUFWriter(path, head.arch)
     add_metadata(writer, head)
     _add_tokenizer(writer, head.vocabulary)
@@ -263,11 +265,11 @@ def main() -> None:
     whole = SHAPES[args.shape]
     layers = args.layers or whole.layers
     shape = replace(whole, layers=layers, lookup_rows=whole.lookup_rows * layers // whole.layers)
-    if args.head:
-        shape = replace(shape, mtp_heads=0)
-        print(write_mtp_head(args.head, shape, seed=args.seed, sparse=args.sparse))
     options = {name: getattr(args, name) for name in ("seed", "split", "sparse", "routing")}
     try:
+        if args.head:
+            shape = replace(shape, mtp_heads=0)
+            print(write_mtp_head(args.head, shape, seed=args.seed, sparse=args.sparse))
         print(write_model(args.out, shape, **options))
     except UserError as error:
         sys.exit(str(error))
