@@ -1,7 +1,6 @@
 """The parts of one served model, and the order in which they start and stop."""
 
 import asyncio
-import logging
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,8 +29,6 @@ from expertd.server.settings.schema import Settings
 from expertd.tuning.jobs.tuner import Tuner
 from expertd.tuning.routing_log.lengths import logged_lengths
 from expertd.tuning.routing_log.writer import RoutingLog, name_machine
-
-log = logging.getLogger(__name__)
 
 
 class Health(NamedTuple):
@@ -102,7 +99,6 @@ class ServedModel:
 
     async def start(self) -> None:
         """Raises UserError. The engine's comes first: it knows more about a model that will not load."""
-        log.info("Loading %s", self._files.paths[0])
         await asyncio.to_thread(self._check_fingerprint)
         text = asyncio.create_task(self.text.start())
         try:

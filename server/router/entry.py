@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +18,8 @@ from expertd.server import state
 from expertd.server.monitoring.request_metrics import RequestMetrics
 from expertd.server.router.catalog import Listing
 from expertd.server.served_model import Health, ServedModel
+
+log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 30.0  # after a failed load, or a client's retries would keep unloading the others
 
@@ -111,6 +114,8 @@ class Entry:
         """The model's parts, not yet started. It blocks, and may download."""
         listing, given = self.listing, self.listing.preset.settings
         files = resolve(given.model or "", file=given.hf_file, offline=given.offline)
+        if self.name:  # which need not be the file's
+            log.info("Loading %s", files.paths[0])
         files = state.identify(given.state_dir, files, serving=True)
         key = files.fingerprint
         if listing.is_twin:

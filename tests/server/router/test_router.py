@@ -18,7 +18,8 @@ from tests.tools import paused
 pytestmark = pytest.mark.anyio
 
 
-async def test_models_max_and_sleep_unload_and_only_a_sleeper_loads_itself(synthetic, tmp_path):
+async def test_models_max_and_sleep_unload_and_only_a_sleeper_loads_itself(synthetic, tmp_path, caplog):
+    caplog.set_level("INFO")
     (presets := tmp_path / "presets.ini").write_text(
         f"[*]\nm = {synthetic('tiny-dense')}\n[a]\n[b]\nsleep-idle-seconds = 0.01"
     )
@@ -52,6 +53,7 @@ async def test_models_max_and_sleep_unload_and_only_a_sleeper_loads_itself(synth
             await router.stop()
     assert (first[0], second[0]) == ("a", "b")
     assert first[1] != second[1]
+    assert f"Loading {synthetic('tiny-dense')}" in caplog.text
 
 
 @asynccontextmanager
