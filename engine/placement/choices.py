@@ -85,7 +85,7 @@ def place(
     load_mode = _load_mode(planner, needs, pinnable)
     pinned_layers = _pinned_layers(planner, needs, load_mode, pinnable)
     pinned_part = model.experts_bytes(pinned_layers) / (planner.cacheable_bytes(plan) or 1)
-    spare_ram_mib = max(0, planner.usable_ram - needs.host) // MIB
+    spare_ram_mib = max(0, planner.usable_ram - needs.host - needs.spilled) // MIB
     threads = config.threads or default_threads(machine)
     placement = Placement(
         plan=plan,

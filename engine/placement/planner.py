@@ -15,12 +15,14 @@ from expertd.engine.protocol.placement import (
     Needs,
     Plan,
     ProjectorNeeds,
+    first_cells,
     round_up,
 )
 
 MAX_DEFAULT_CTX = 32_768  # that the weights make room for; a longer one gets what they leave
 CTX_GRAIN = 1024
 CTX_LEAP = 8  # a trial takes RAM by the token, and some models claim ten million
+SPILL_TRIALS = 16  # at most: a KV cache goes to RAM by whole layers, so finer ones would gain little
 MIN_DEFAULT_CTX = 4_096
 MIN_CTX_FOR_CACHE = 2_048  # a cache is worth a shorter context than a few more layers are
 MAX_DEFAULT_MARGIN_MIB = 1024
@@ -50,6 +52,7 @@ class Planner:
         for plan in self._candidates():
             if self._fits(plan) and not self._is_cramped(plan):
                 return plan
+        plan = self._with_spill(plan, plan) or plan
         if self.config.n_gpu_layers is None and not self._fits(plan):
             plans = [replace(plan, n_gpu_layers=n) for n in range(self.all_layers)]
             plan = plans[max(0, bisect_left(plans, True, key=lambda p: not self._fits(p)) - 1)]
@@ -70,7 +73,8 @@ class Planner:
         takes_for_good = self.measure(plan).cacheable or not self.machine.devices
         if self.config.ctx_size is not None or (takes_for_good and not self.kv_step(plan)):
             return plan
-        longest, best = self.config.promised_ctx or self.model.n_ctx_train, plan
+        offered = self.config.promised_ctx or self.model.n_ctx_train
+        longest, best = offered, plan
         while best.n_ctx < longest:
             trial = replace(plan, n_ctx=min(longest, CTX_LEAP * best.n_ctx))
             low, high = self._spare(plan, best), self._spare(plan, trial)
@@ -80,6 +84,11 @@ class Planner:
             # All needs grow about evenly with the context.
             part = min(max(0, a) / (max(0, a) - b) for a, b in zip(low, high, strict=True) if b < 0)
             longest = int(best.n_ctx + part * (trial.n_ctx - best.n_ctx)) // CTX_GRAIN * CTX_GRAIN
+        n_ctx = min(offered, CTX_LEAP * best.n_ctx)
+        while n_ctx > best.n_ctx:
+            if spilled := self._with_spill(plan, replace(plan, n_ctx=n_ctx)):
+                return spilled
+            n_ctx //= 2
         return best
 
     def contexts(self) -> list[int]:
@@ -167,6 +176,24 @@ class Planner:
             residents.pop()
         return plan
 
+    def _with_spill(self, first: Plan, plan: Plan) -> Plan | None:
+        """With as little of its KV cache in RAM as leaves room for the least cache. None if that fails."""
+        if not (self.measure(first).can_spill and self.measure(first).cacheable and self.kv_step(first)):
+            return None
+        least = first_cells(plan.n_ctx, self.kv_step(first), self.config.ubatch_size or 0)
+        first = replace(first, n_ctx=least)
+        cell_bytes = (self.measure(plan).context - self.measure(first).context) / max(1, plan.n_ctx - least)
+        cells, grain = plan.n_ctx, round_up(plan.n_ctx // SPILL_TRIALS)
+        while True:
+            *devices, ram = self._spare(first, plan)
+            short = -sum(min(0, spare) for spare in devices)
+            if not short:
+                return plan if ram >= 0 else None
+            if cells == least or not cell_bytes:
+                return None
+            cells = max(least, int(cells - short / cell_bytes) // grain * grain)
+            plan = replace(plan, device_cells=cells)
+
     def _room(self, plan: Plan) -> list[int]:
         return [usable - used for usable, used in zip(self.usable, self.measure(plan).devices, strict=True)]
 
@@ -180,7 +207,8 @@ class Planner:
         devices = [room - cache * parts.get(index, 0) for index, room in enumerate(self._room(longer))]
         # Idle conversations need RAM too. Where it is short already, only the attention mask may grow.
         ram = max((self.usable_ram - needs.host) / 2, self.machine.ram / 64)
-        return [*devices, ram - (self.measure(longer).host - needs.host)]
+        full = self.measure(longer)
+        return [*devices, ram - (full.host + full.spilled - needs.host)]
 
     def _fits(self, plan: Plan) -> bool:
         return all(room >= 0 for room in self._room(plan))

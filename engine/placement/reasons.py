@@ -27,6 +27,8 @@ def explain(planner: Planner, placement: Placement) -> Iterator[str]:
             placement.cache.size_mib and config.moe_cache_mib is None
         )
         yield f"The KV cache grows and shrinks in steps of {placement.kv_step} tokens{source}."
+    if plan.device_cells:
+        yield f"Beyond {plan.device_cells} tokens, part of the KV cache is in RAM, which is slower."
     if disk := placement.disk:
         short_mib = (needs.host - planner.usable_ram) // MIB
         why = "RAM is limited by --expert-ram" if short_mib <= 0 else f"RAM is {short_mib} MiB short"

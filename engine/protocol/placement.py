@@ -99,6 +99,7 @@ class Plan:
     host_layers: frozenset[int] = frozenset()  # their experts stay in RAM
     tensor_split: tuple[float, ...] = ()  # a weight for each device
     cached: bool = False  # a cache serves its batches, which so need no copy of the experts in their buffers
+    device_cells: int = 0  # a KV cache with more has some of its layers in RAM; 0 where it never does
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,8 @@ class Needs:
     cacheable: dict[int, int]  # the device of each layer that runs on one with its experts in RAM
     movable: bool = False  # the KV cache and the compute buffers can be resized while serving
     cache: CacheShape = CacheShape()
+    can_spill: bool = False  # attention reads so few cells that layers of the KV cache may be in RAM
+    spilled: int = 0  # bytes of those layers. They are no part of `host`, as few conversations get so long
 
     @property
     def host(self) -> int:

@@ -231,7 +231,11 @@ bool reallocate(const kv_part & part, kv_layer & layer, uint32_t n_cells, ggml_b
     } catch (const std::runtime_error &) {
         return false;
     }
-    replace_layer(part, layer, next);
+    if (kv.ctxs_bufs.no_alloc) {
+        layer = next;
+    } else {
+        replace_layer(part, layer, next);
+    }
     free_unused_buffers(kv);
     return true;
 }
@@ -300,30 +304,49 @@ void shrink(const kv_part & part, uint32_t n_cells) {
     rearrange(part, moves, n_cells);
 }
 
-using growths = std::vector<std::pair<kv_part, uint32_t>>; // with the new size
+int64_t cell_bytes(const kv_layer & layer) { return layer.k->nb[1] + (layer.v ? layer.v->nb[1] : 0); }
 
-// All of them or none, since an indexer must have the size of the cache that it indexes.
-void grow(const growths & wanted) {
-    std::vector<std::pair<kv_part, kv_layer *>> done;
-    for (const auto & [part, n_cells] : wanted) {
-        for (kv_layer & layer : part.cache->layers) {
-            if (!reallocate(part, layer, n_cells, type_of(layer))) {
-                for (const auto & [its_part, grown] : done) {
-                    reallocate(its_part, *grown, its_part.cache->get_size(), type_of(*grown));
-                }
-                throw std::runtime_error("failed to allocate buffer for kv cache");
-            }
-            done.emplace_back(part, &layer);
+int64_t device_bytes(const kv_layer & layer) { return ggml_backend_buft_is_host(type_of(layer)) ? 0 : cell_bytes(layer) * layer.k->ne[1]; }
+
+struct layer_move {
+    kv_part                    part;
+    kv_layer *                 layer;
+    uint32_t                   n_cells;
+    ggml_backend_buffer_type_t from, to;
+    int64_t                    taken; // bytes of a device, less those that it frees
+};
+
+// Of the caches that grow, or of those that shrink. Whatever frees a device's memory comes first.
+std::vector<layer_move> layer_moves(const kv_parts & parts, const kv_parts & targets, bool growing) {
+    std::vector<layer_move> moves;
+    for (size_t i = 0; i < parts.size(); ++i) {
+        llama_kv_cache &kv = *parts[i].cache, &target = *targets[i].cache;
+        const bool      is_due = growing ? target.get_size() > kv.get_size() : target.get_size() < kv.get_size();
+        for (size_t j = 0; is_due && j < kv.layers.size(); ++j) {
+            kv_layer &layer = kv.layers[j], &wanted = target.layers[j];
+            moves.push_back({ parts[i], &layer, target.get_size(), type_of(layer), type_of(wanted), device_bytes(wanted) - device_bytes(layer) });
         }
     }
-    for (const auto & [part, n_cells] : wanted) {
-        enlarge(part, n_cells);
+    std::stable_sort(moves.begin(), moves.end(), [](const layer_move & a, const layer_move & b) { return a.taken < b.taken; });
+    return moves;
+}
+
+// All of them or none, since an indexer must have the size of the cache that it indexes.
+void reallocate_all(const std::vector<layer_move> & moves) {
+    for (auto move = moves.begin(); move != moves.end(); ++move) {
+        if (!reallocate(move->part, *move->layer, move->n_cells, move->to)) {
+            while (move != moves.begin()) {
+                --move;
+                reallocate(move->part, *move->layer, move->part.cache->get_size(), move->from);
+            }
+            throw std::runtime_error("failed to allocate buffer for kv cache");
+        }
     }
 }
 
 } // namespace
 
-bool is_indexer(const kv_part & part) { return !part.tokens && part.cache->swa_type == LLAMA_SWA_TYPE_NONE; }
+bool has_indexer(const kv_parts & parts) { return parts.size() > 1 && !parts[1].tokens && parts[1].cache->swa_type == LLAMA_SWA_TYPE_NONE; }
 
 bool has_transposed_values(const llama_kv_cache & kv) { return kv.v_trans; }
 
@@ -337,19 +360,43 @@ uint32_t used_cells(const llama_kv_cache & kv) {
 
 // A sliding window's size follows the chunk, so it may shrink while the full cache grows.
 void resize(const kv_parts & parts, const kv_parts & targets) {
-    growths wanted;
+    const std::vector<layer_move> shrinking = layer_moves(parts, targets, false), growing = layer_moves(parts, targets, true);
     for (size_t i = 0; i < parts.size(); ++i) {
-        const uint32_t n_cells = targets[i].cache->get_size();
-        if (n_cells > parts[i].cache->get_size()) {
-            wanted.emplace_back(parts[i], n_cells);
-        } else if (n_cells < parts[i].cache->get_size()) {
+        if (const uint32_t n_cells = targets[i].cache->get_size(); n_cells < parts[i].cache->get_size()) {
             shrink(parts[i], n_cells);
-            for (kv_layer & layer : parts[i].cache->layers) {
-                reallocate(parts[i], layer, n_cells, type_of(layer)); // if refused, it keeps the larger memory
-            }
         }
     }
-    grow(wanted);
+    for (const layer_move & move : shrinking) {
+        reallocate(move.part, *move.layer, move.n_cells, move.to); // if refused, it keeps the larger memory
+    }
+    reallocate_all(growing);
+    for (size_t i = 0; i < parts.size(); ++i) {
+        if (const uint32_t n_cells = targets[i].cache->get_size(); n_cells > parts[i].cache->get_size()) {
+            enlarge(parts[i], n_cells);
+        }
+    }
+}
+
+void spill(const kv_parts & parts, uint32_t device_cells) {
+    const uint32_t n_cells = parts.front().cache->get_size();
+    if (device_cells == 0 || n_cells <= device_cells) {
+        return;
+    }
+    std::map<ggml_backend_buffer_type_t, int64_t> excess; // bytes
+    const kv_parts                                full = { parts[0], parts[1] };
+    for (const kv_part & part : full) {
+        for (const kv_layer & layer : part.cache->layers) {
+            excess[type_of(layer)] += cell_bytes(layer) * (n_cells - device_cells);
+        }
+    }
+    for (const kv_part & part : full) {
+        for (kv_layer & layer : part.cache->layers) {
+            int64_t &  left   = excess[type_of(layer)];
+            const bool leaves = left > 0;
+            left -= cell_bytes(layer) * n_cells;
+            reallocate(part, layer, n_cells, leaves ? ggml_backend_cpu_buffer_type() : type_of(layer));
+        }
+    }
 }
 
 void follow_source(llama_kv_cache & kv) { followers().insert(&kv); }

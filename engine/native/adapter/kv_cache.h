@@ -17,11 +17,10 @@ struct kv_part {
     uint32_t               ratio  = 1;
 };
 
-// The caches of one memory. An indexer's has the same tokens in the same cells as the one before it, and must stay so.
+// The caches of one memory. An indexer's is the second. It has the same tokens in the same cells as the first, and must stay so.
 using kv_parts = std::vector<kv_part>;
 
-// Of a part that is not the first.
-bool is_indexer(const kv_part &);
+bool has_indexer(const kv_parts &);
 
 // Whether V is stored as attention wants it without flash attention.
 bool has_transposed_values(const llama_kv_cache &);
@@ -29,10 +28,14 @@ bool has_transposed_values(const llama_kv_cache &);
 // Of the stream that has the most. There is one stream, or one for each sequence.
 uint32_t used_cells(const llama_kv_cache &);
 
-// To the sizes of `targets`, which need hold no data. Takes the device's memory for one layer more than the larger
+// To the sizes and places of `targets`, which need hold no data. Takes the device's memory for one layer more than the larger
 // size. Throws if a growth is refused, or if the cells in use do not fit, and then none has grown. A window that shrinks
 // keeps each sequence's newest cells.
 void resize(const kv_parts &, const kv_parts & targets);
+
+// For a memory with an indexer and no data: puts layers in RAM, until those on each device take no more than all would with
+// `device_cells`. A token reads only a few cells of those, but all of an indexer, so the indexer's go last.
+void spill(const kv_parts &, uint32_t device_cells);
 
 // From now on, a cache that points at another context's tensors follows them when they move.
 void follow_source(llama_kv_cache &);

@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <set>
+#include <string_view>
 #include <typeinfo>
 
 namespace expertd {
@@ -65,6 +66,12 @@ std::set<llama_seq_id> sequences_of(const llama_batch & batch) {
     return sequences;
 }
 
+bool is_kv_in_ram(const ggml_tensor * view) {
+    const ggml_tensor * cache    = view->view_src;
+    const auto          is_named = [&](const char * start) { return std::string_view(cache->name).rfind(start, 0) == 0; };
+    return cache && cache->buffer && ggml_backend_buffer_is_host(cache->buffer) && (is_named("cache_k") || is_named("cache_v") || is_named("cache_idx"));
+}
+
 } // namespace
 
 kv_parts movable_parts(llama_memory_i * memory) { return sharing_caches(memory).empty() ? parts_of(memory) : kv_parts{}; }
@@ -88,6 +95,26 @@ void forget_cells(llama_memory_i * memory) {
 void finish_copies(llama_context & ctx) {
     if (const auto update = ctx.get_memory()->init_update(&ctx, false); update->get_status() == LLAMA_MEMORY_STATUS_SUCCESS) {
         update->apply();
+    }
+}
+
+bool can_spill(const llama_context & ctx) { return has_indexer(movable_parts(ctx.get_memory())) && ctx.cparams.flash_attn && ctx.cparams.offload_kqv; }
+
+void spill(llama_context & ctx, uint32_t device_cells) {
+    spill(movable_parts(ctx.get_memory()), device_cells);
+    ctx.sched_need_reserve = true;
+    ctx.sched_reserve();
+}
+
+void read_cells_in_place(const llm_graph_params & params, ggml_cgraph * graph) {
+    // While llama.cpp tries flash attention, it would take one on the CPU for a sign that the device lacks it.
+    const bool attends = params.ubatch.n_tokens <= max_cached_batch && !params.cparams.auto_fa;
+    for (int i = 0; i < ggml_graph_n_nodes(graph); ++i) {
+        ggml_tensor * node      = ggml_graph_node(graph, i);
+        const bool    is_sparse = node->op == GGML_OP_FLASH_ATTN_EXT && node->op_params[4] > 0;
+        if ((node->op == GGML_OP_GET_ROWS && is_kv_in_ram(node->src[0])) || (attends && is_sparse && is_kv_in_ram(node->src[1]))) {
+            ggml_backend_sched_set_tensor_backend(params.sched, node, params.backend_cpu);
+        }
     }
 }
 

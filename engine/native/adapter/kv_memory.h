@@ -19,7 +19,14 @@ void forget_cells(llama_memory_i *);
 // anything saves, restores or moves what was copied.
 void finish_copies(llama_context &);
 
+// Whether `spill` suits the context's memory. For one of a model with no data, the other does it, and measures again.
+bool can_spill(const llama_context &);
+void spill(llama_context &, uint32_t device_cells);
+
 // For the patches.
+
+// Has the CPU run what reads a few rows of a cache in RAM. The scheduler would copy all of its rows to the device.
+void read_cells_in_place(const llm_graph_params &, ggml_cgraph *);
 
 // The compute buffers have room to score as many pools as the cache can hold. Sequences that share cells each score
 // them, so a large batch of several may not fit, and then goes one sequence at a time.

@@ -44,6 +44,16 @@ EXPERTD_API const char * expertd_is_movable(const llama_context * ctx, const cha
     });
 }
 
+// Returns whether it can.
+EXPERTD_API const char * expertd_spill(llama_context * ctx, const char * request) {
+    return reply(request, [&](const common_json & args) {
+        if (const auto device_cells = args.at("device_cells").get<uint32_t>(); device_cells > 0) {
+            spill(*ctx, device_cells);
+        }
+        return can_spill(*ctx);
+    });
+}
+
 EXPERTD_API const char * expertd_finish_copies(llama_context * ctx, const char * request) {
     return reply(request, [&](const common_json &) {
         finish_copies(*ctx);
@@ -54,7 +64,8 @@ EXPERTD_API const char * expertd_finish_copies(llama_context * ctx, const char *
 EXPERTD_API const char * expertd_workspace_open(llama_context * ctx, const llama_context_params * made_with, const char * request) {
     return reply(request, [&](const common_json & args) {
         const llama_memory_params params{ made_with->type_k, made_with->type_v, made_with->swa_full, made_with->ctx_type, nullptr, false };
-        const auto * opened = new workspace(*ctx, params, args.at("n_ctx").get<uint32_t>(), args.at("n_batch").get<uint32_t>());
+        const auto * opened = new workspace(*ctx, params, args.at("n_ctx").get<uint32_t>(), args.at("n_batch").get<uint32_t>(),
+                                            args.at("device_cells").get<uint32_t>());
         return common_json{
             { "handle", address(opened) },
             { "movable", opened->full_cache() != nullptr },

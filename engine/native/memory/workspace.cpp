@@ -42,10 +42,11 @@ workspace::use_by_type memory_use(const llama_context & ctx) {
     return uses;
 }
 
-workspace::workspace(llama_context & ctx, const llama_memory_params & params, uint32_t n_ctx, uint32_t n_batch) :
+workspace::workspace(llama_context & ctx, const llama_memory_params & params, uint32_t n_ctx, uint32_t n_batch, uint32_t device_cells) :
     ctx_(ctx),
     params_(params),
-    parts_(movable_parts(ctx.get_memory())) {
+    parts_(movable_parts(ctx.get_memory())),
+    device_cells_(device_cells) {
     for (llama_kv_cache * cache : sharing_caches(ctx.get_memory())) {
         follow_source(*cache);
     }
@@ -65,27 +66,17 @@ bool workspace::attends_to_all() const {
     return !ctx_.get_cparams().fused_kv_rows || converts || arch == LLM_ARCH_INKLING2 || arch == LLM_ARCH_INKLING2_LOOP;
 }
 
-std::vector<llama_kv_cache *> workspace::full_caches() const {
-    std::vector<llama_kv_cache *> caches;
-    for (const kv_part & part : parts_) {
-        if (part.cache == full_cache() || is_indexer(part)) {
-            caches.push_back(part.cache);
-        }
-    }
-    return caches;
-}
-
 void workspace::narrow_attention() {
-    for (const llama_kv_cache * cache : full_caches()) {
-        expertd::narrow_attention(*cache);
+    for (const kv_part & part : full_caches()) {
+        expertd::narrow_attention(*part.cache);
     }
 }
 
 void workspace::gather(const std::vector<int32_t> & sequences, uint32_t n_free) {
     ctx_.synchronize();
     forget_cells(ctx_.get_memory());
-    for (llama_kv_cache * cache : full_caches()) {
-        expertd::gather(*cache, sequences, n_free);
+    for (const kv_part & part : full_caches()) {
+        expertd::gather(*part.cache, sequences, n_free);
     }
 }
 
@@ -100,7 +91,9 @@ llama_memory_ptr workspace::outline(sizes wanted) const {
     llama_memory_params params        = params_;
     params.ctx_type                   = cparams.ctx_type;
     params.no_alloc                   = true;
-    return llama_memory_ptr(ctx_.get_model().create_memory(params, cparams));
+    llama_memory_ptr memory(ctx_.get_model().create_memory(params, cparams));
+    spill(movable_parts(memory.get()), device_cells_);
+    return memory;
 }
 
 workspace::use_by_type workspace::measure(sizes wanted, bool with_cache) {

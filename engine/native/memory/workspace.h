@@ -24,8 +24,9 @@ class workspace {
 
     using use_by_type = std::map<ggml_backend_buffer_type_t, use>;
 
-    // The context was made for less than `n_ctx` and `n_batch`, which are its limits from now on.
-    workspace(llama_context &, const llama_memory_params &, uint32_t n_ctx, uint32_t n_batch);
+    // The context was made for less than `n_ctx` and `n_batch`, which are its limits from now on. Beyond
+    // `device_cells`, unless that is 0, layers of its KV cache go to RAM.
+    workspace(llama_context &, const llama_memory_params &, uint32_t n_ctx, uint32_t n_batch, uint32_t device_cells);
 
     // Null where the memory cannot be moved, or is another context's.
     llama_kv_cache * full_cache() const { return parts_.empty() ? nullptr : parts_.front().cache; }
@@ -61,12 +62,12 @@ class workspace {
   private:
     llama_memory_ptr outline(sizes) const;
     void             reserve(sizes, stand_ins buffers, const stand_ins & lookahead);
-
-    std::vector<llama_kv_cache *> full_caches() const;
+    kv_parts         full_caches() const { return { parts_.begin(), parts_.begin() + 1 + has_indexer(parts_) }; }
 
     llama_context &               ctx_;
     const llama_memory_params     params_;
     const kv_parts                parts_;
+    const uint32_t                device_cells_;
     std::optional<rewound_cells>  rewound_;
     std::optional<borrowed_cells> window_;
     ggml_backend_buffer_ptr       host_buffer_;

@@ -141,7 +141,7 @@ def _load_as_placed(config: EngineConfig, machine: Machine, placement: Placement
     open_workspace = partial(
         Workspace, devices=[device.name for device in machine.devices], n_ctx=n_ctx, n_batch=n_batch
     )
-    workspaces = [open_workspace(context, serving)]
+    workspaces = [open_workspace(context, serving, device_cells=placement.plan.device_cells)]
     if draft:
         extra_cells = llama.llama_n_ctx(draft.context) - placement.first_cells
         its = context_params(config, at_start)
@@ -263,7 +263,8 @@ def _describe(model: Any, projector: ProjectorNeeds) -> Model:
 def trial_context(config: EngineConfig, machine: Machine, plan: Plan) -> Iterator[tuple[Any, Any]]:
     """A model and its context as that plan would make them, with no memory behind either."""
     # Most trials differ from the last only in their context, so they share its outline.
-    model = _outline(replace(config, ubatch_size=None), machine, replace(plan, n_ctx=0, cached=False)).model
+    weights = replace(plan, n_ctx=0, cached=False, device_cells=0)
+    model = _outline(replace(config, ubatch_size=None), machine, weights).model
     params = context_params(config, plan)
     if plan.cached:
         params.moe_cache_size, params.moe_cache_cpu_share = 1 << 50, config.moe_cache_cpu_share != 0
@@ -276,18 +277,22 @@ def trial_context(config: EngineConfig, machine: Machine, plan: Plan) -> Iterato
 
 def measure(config: EngineConfig, machine: Machine, plan: Plan) -> Needs:
     with trial_context(config, machine, plan) as (model, context):
+        can_spill = bridge.call("spill", context, device_cells=plan.device_cells)
         found = _uses(config, machine, plan, model, context)
         layout = find_layout(context)
     cacheable = {layer["layer"]: layer["device"] for layer in _cacheable(model)}
     *devices, host = together(uses for uses, _ in found)
+    spilled = host.kv if plan.device_cells else 0
     return Needs(
         devices=tuple(use.demand for use in devices),
         context=sum(use.kv for use in devices),
         host_weights=host.weights,
-        host_buffers=host.kv + host.buffers,
+        host_buffers=host.kv - spilled + host.buffers,
         cacheable=cacheable,
         movable=all(movable for _, movable in found),
         cache=cache_shape(layout),
+        can_spill=can_spill,
+        spilled=spilled,
     )
 
 

@@ -17,6 +17,7 @@ from expertd.engine.worker.memory.workspace import Workspace, each
 
 STEPS_BETWEEN_LOOKS = 16  # at whether memory should go back: a look is a fifth of the time between two steps
 MASK_ELEMENTS = 1 << 30  # of a chunk's attention mask, whose bytes some kernels count in 31 bits
+SPILLED_STEPS = 4  # that a KV cache takes at once when it is partly in RAM, where copying it is slow
 HOST_BUFFER_PART = 1 / 32  # of the spare RAM, at most, stays pinned for the inputs of large chunks
 
 
@@ -88,7 +89,9 @@ class MemoryManager:
             if request.sequences and cells <= held.cells and self._steps % STEPS_BETWEEN_LOOKS != 1:
                 return held
         divide = partial(applier.budget.divide, size=self._cache.settings.size_mib * MIB)
-        lending = Lending(applier.least, self._most, self._placement.kv_step, self._costs(), divide)
+        spills = 0 < self._placement.plan.device_cells < cells
+        step = self._placement.kv_step * (SPILLED_STEPS if spills else 1)
+        lending = Lending(applier.least, self._most, step, self._costs(), divide)
         if not request.stages:
             return lending.for_replies(held, cells, self._steps)
         if lending.may_borrow(max(request.stages)):

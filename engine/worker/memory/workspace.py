@@ -28,16 +28,17 @@ class Workspace:
         n_ctx: int,
         n_batch: int,
         extra_cells: int = 0,
+        device_cells: int = 0,
         owns_model: bool = True,
     ) -> None:
         """The context may have been made for less than `n_ctx` and `n_batch`, which are its limits from now.
 
-        It always has `extra_cells` more than is asked for.
+        It always has `extra_cells` more than is asked for. `device_cells` is as in a `Plan`.
         """
         self._context, self._devices = context, devices
         self._extra_cells, self._owns_model = extra_cells, owns_model
         self.first_chunk: int = llama.llama_n_ubatch(context)
-        limits = {"n_ctx": n_ctx + extra_cells, "n_batch": n_batch}
+        limits = {"n_ctx": n_ctx + extra_cells, "n_batch": n_batch, "device_cells": device_cells}
         opened = bridge.call("workspace_open", context, ctypes.addressof(params), **limits)
         self._handle = opened["handle"]
         self.movable: bool = opened["movable"]
