@@ -59,7 +59,9 @@ def footprint(config: EngineConfig, machine: Machine) -> Footprint:
         cache_mib=size_mib,
         least_mib=least_mib,
         lent_mib=max(0, placement.cache_room_mib - room_mib),
-        ram=needs.host + needs.spilled + (0 if config.cache_ram in (None, UNLIMITED_MIB) else placement.cache_ram_mib * MIB),
+        ram=needs.host
+        + needs.spilled
+        + (0 if config.cache_ram in (None, UNLIMITED_MIB) else placement.cache_ram_mib * MIB),
         usable_ram=planner.usable_ram,
         n_ctx=round_up(plan.n_ctx),
     )

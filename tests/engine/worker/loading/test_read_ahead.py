@@ -1,22 +1,29 @@
 import ctypes
 import mmap
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from bench.cold_start import evict
-from bench.synthetic import write_model
+from bench.synthetic import SHAPES, write_model
 from expertd.engine.models.gguf_header import read_header
 from expertd.engine.protocol.config import GIB, MIB
 from expertd.engine.system import progress
 from expertd.engine.worker.loading.read_ahead import ReadAhead
+from tests.engine.engines import ask, running, text
+
+
+def cached_pages(path):
+    data = np.memmap(path, mode="r")
+    pages = np.zeros(-(-len(data) // mmap.PAGESIZE), np.uint8)
+    assert not ctypes.CDLL(None).mincore(data.ctypes, ctypes.c_size_t(len(data)), pages.ctypes)
+    return pages
 
 
 def in_ram(path):
     """The names of the tensors that the page cache has whole."""
-    tensors, data = read_header(path).tensors, np.memmap(path, mode="r")
-    pages = np.zeros(-(-len(data) // mmap.PAGESIZE), np.uint8)
-    assert not ctypes.CDLL(None).mincore(data.ctypes, ctypes.c_size_t(len(data)), pages.ctypes)
+    tensors, pages = read_header(path).tensors, cached_pages(path)
     ends = {each.name: np.array([each.offset, each.offset + each.nbytes - 1]) for each in tensors}
     return {name for name, at in ends.items() if pages[slice(*at // mmap.PAGESIZE + (0, 1))].all()}
 
@@ -53,3 +60,15 @@ def test_a_part_that_ram_cannot_hold_is_not_read(cold, monkeypatch):
     reader.after_load()
     assert reports[-1].over and reports[-1].total_bytes < 8 * MIB
     assert set().union(*map(in_ram, cold)) != names(cold)
+
+
+@pytest.mark.anyio
+async def test_of_a_large_lookup_table_only_a_prompts_rows_are_read(tmp_path):
+    shape = replace(SHAPES["tiny-qwen4exp"], lookup_rows=9_000_001)  # 4.3 GiB
+    path = write_model(tmp_path / "m.gguf", shape, sparse=True)
+    async with running(path, device="emulated", cpu_moe=True, moe_cache_mib=2) as engine:
+        assert engine.placement.pinned
+        at_start = int(cached_pages(path).sum())
+        assert at_start * mmap.PAGESIZE < GIB / 8
+        await ask(engine, text(1, 100), 1, top_logprobs=None)
+        assert 0.9 < (cached_pages(path).sum() - at_start) / (100 * shape.lookup_heads) < 1.1
