@@ -12,7 +12,7 @@ from bench.machines import MACHINES
 from bench.synthetic import SHAPES, write_model
 from bench.turns.timing_mode import generated_trace, hollow_model, simulate
 from expertd.engine.placement.lending import Sizes
-from expertd.engine.protocol.config import GIB, MIB, DraftConfig, Emulation, EngineConfig
+from expertd.engine.protocol.config import GIB, MIB, Emulation, EngineConfig
 from expertd.engine.protocol.messages import Generate
 from expertd.engine.protocol.placement import round_up
 from expertd.engine.worker.batching.pool import IDLE_STEPS
@@ -27,6 +27,7 @@ CHUNK, FIRST_CELLS = 320, 512
 CARD = {
     "device": "emulated",
     "cpu_moe": True,
+    "no_host": True,
     "moe_cache_mib": 0,
     "emulation": Emulation(link_gibs=100, vram_mib=96),
 }
@@ -51,6 +52,12 @@ class Context:
         self._runner = Runner(loaded.model, loaded.context)
         self.memory, (self.workspace,) = Sequences(loaded.model, loaded.context), loaded.workspaces
         self.lengths = {}
+
+    def close(self):
+        from expertd.engine.llama.library import llama
+
+        self._loaded.free_context()
+        llama.llama_model_free(self._loaded.model)
 
     def run(self, tokens):
         """A batch, by sequence. Returns the log-probabilities of the likeliest tokens after each."""
@@ -99,6 +106,7 @@ def check_moves(path):
     alone.memory.restore(0, saved, partial=False)
     alone.lengths[0] = 121
     after_saved = alone.run({0: [11]})
+    alone.close()
 
     moved = Context(path, parallel=3)
     small, large = moved.workspace.held()[0].kv, moved.resize(1536)
@@ -129,10 +137,11 @@ def check_moves(path):
     assert moved.memory.restore(0, saved, partial=False)
     moved.lengths[0] = 121
     np.testing.assert_allclose(moved.run({0: [11]}), after_saved, atol=0.01, err_msg=path.name)
+    moved.close()
 
 
 def check_an_image_and_a_refusal(path):
-    """The image lies across the end of the smaller cache. There is room for its growth, but not the indexer's."""
+    """The image lies across the end of the smaller cache. Then K and V can grow, but not the indexer."""
     from expertd.engine.llama.bridge import NativeError
 
     context = Context(path, spills=False, parallel=3)
@@ -186,11 +195,10 @@ async def test_a_prompt_borrows_and_an_idle_conversation_is_parked(synthetic, tm
 @pytest.mark.parametrize("name", ["qwen3.8-flash-next", "qwen3.6-35b-a3b"])
 async def test_a_12_gb_card_offers_the_trained_context_and_holds_what_is_in_use(monkeypatch, name):
     shape, machine = SHAPES[name], MACHINES["12gb-pinned"]
-    head = DraftConfig(("draft-mtp",))
     with simulate(machine, generated_trace(shape, 8)) as (env, clock):
         for variable, value in env.items():
             monkeypatch.setenv(variable, value)
-        async with running(hollow_model(shape), device="emulated", ctx_size=None, drafts=head) as engine:
+        async with running(hollow_model(shape), device="emulated", ctx_size=None) as engine:
             at_rest = engine.vram
             assert (engine.placement.n_ctx, at_rest.kv_tokens) == (shape.context, 4096)
             assert not engine.placement.disk and engine.placement.pinned
