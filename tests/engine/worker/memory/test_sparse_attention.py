@@ -12,7 +12,7 @@ from bench.machines import MACHINES
 from bench.synthetic import SHAPES, write_model
 from bench.turns.timing_mode import generated_trace, hollow_model, simulate
 from expertd.engine.placement.lending import Sizes
-from expertd.engine.protocol.config import GIB, MIB, Emulation, EngineConfig
+from expertd.engine.protocol.config import GIB, MIB, DraftConfig, Emulation, EngineConfig
 from expertd.engine.protocol.messages import Generate
 from expertd.engine.protocol.placement import round_up
 from expertd.engine.worker.batching.pool import IDLE_STEPS
@@ -195,13 +195,14 @@ async def test_a_prompt_borrows_and_an_idle_conversation_is_parked(synthetic, tm
 @pytest.mark.parametrize("name", ["qwen3.8-flash-next", "qwen3.6-35b-a3b"])
 async def test_a_12_gb_card_offers_the_trained_context_and_holds_what_is_in_use(monkeypatch, name):
     shape, machine = SHAPES[name], MACHINES["12gb-pinned"]
+    drafts = DraftConfig(("draft-mtp", "ngram-simple"), optional=True)
     with simulate(machine, generated_trace(shape, 8)) as (env, clock):
         for variable, value in env.items():
             monkeypatch.setenv(variable, value)
-        async with running(hollow_model(shape), device="emulated", ctx_size=None) as engine:
+        async with running(hollow_model(shape), device="emulated", ctx_size=None, drafts=drafts) as engine:
             at_rest = engine.vram
             assert (engine.placement.n_ctx, at_rest.kv_tokens) == (shape.context, 4096)
-            assert not engine.placement.disk and engine.placement.pinned
+            assert engine.placement.drafts.uses_head and not engine.placement.disk
             reply = await ask(engine, text(1, 5000), 2, top_logprobs=None)
             assert reply.end.reason == "length" and engine.vram.kv_tokens < shape.context / 8
             assert engine.vram.kv > at_rest.kv
