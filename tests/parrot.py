@@ -42,6 +42,7 @@ TEMPLATE = r"""
 {%- endset -%}
 {%- if reveal -%}
   {%- set settings = 'effort=' + (reasoning_effort or '') + ' mood=' + (mood or '') -%}
+  {%- set settings = 'thinking=' + ('True ' if enable_thinking else 'False ') + settings -%}
   {{- raise_exception('revealed ' + (prompt + settings) | tojson) -}}
 {%- endif -%}
 {{- prompt -}}

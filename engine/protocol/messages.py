@@ -48,7 +48,10 @@ class Generate:
         grammar, biases = self.sampling.get("grammar") or "", self.sampling.get("logit_bias") or ()
         files = sum(len(image.data) for image in self.images)
         tokens = len(self.prompt) * (PACKED_TOKEN_BYTES if self.embed else TOKEN_BYTES)
-        return tokens + len(grammar) + len(biases) * _BIAS_BYTES + files
+        listed = len(self.sampling.get("allowed_token_ids", ())) + sum(
+            map(len, self.sampling.get("bad_words", ()))
+        )
+        return tokens + listed * TOKEN_BYTES + len(grammar) + len(biases) * _BIAS_BYTES + files
 
 
 @dataclass(frozen=True, slots=True)

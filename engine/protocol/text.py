@@ -10,6 +10,8 @@ from expertd.engine.protocol.config import Vision
 Json = dict[str, Any]
 Continuation = bool | Literal["content", "reasoning_content"]  # True takes the last part that a message has
 
+UNREADABLE_IMAGE = "[An image was here. It could not be read.]"
+
 
 class BadInput(Exception):
     """A request that cannot be served as it stands. `param` is the field's name in OpenAI's API."""
@@ -34,8 +36,11 @@ class Options:
     sampling: Json = field(default_factory=dict)  # by the names in server/sampling.py, such as temperature
     seed: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)  # added to the logits
+    allowed_token_ids: tuple[int, ...] = ()  # none allows all
+    bad_words: tuple[str, ...] = ()
     ignore_eos: bool = False
     stop: tuple[str, ...] = ()
+    include_stop: bool = False  # the reply ends with the stop string that matched
     stop_token_ids: frozenset[int] = frozenset()
     grammar: str | None = None  # GBNF, for all that the model writes
     cache_prompt: bool | None = None  # False reuses no prefix
@@ -48,6 +53,7 @@ class ImageFile:
     """As the client sent it: not yet known to be an image."""
 
     data: bytes
+    is_newest: bool = True  # in the user's last message. Any other that cannot be read becomes a note.
 
     def __repr__(self) -> str:
         return f"an image of {len(self.data)} bytes"
@@ -73,6 +79,7 @@ class Chat:
     options: Options = field(default_factory=Options)
     continue_final_message: Continuation | None = None  # None takes the server's default
     strict_schema: bool = False  # whether `Prompt.relaxed` covers `json_schema`
+    include_reasoning: bool = True  # in the reply
     keeps_text: bool = False  # asks for `Prompt.text`
     add_generation_prompt: bool = True  # False ends that text with the last message, and is not for a reply
 
@@ -95,6 +102,8 @@ class Raw:
     json_schema: Json | bool | None = None
     options: Options = field(default_factory=Options)
     strict_schema: bool = False  # whether `Prompt.relaxed` covers `json_schema`
+    add_special: bool = True  # a text gets the beginning token that the model wants
+    skip_special: bool = True  # the reply's text has no control tokens
 
     @property
     def constrained(self) -> bool:
@@ -118,11 +127,15 @@ class PlacedImage:
 
 @dataclass(frozen=True)
 class CheckImage:
-    """Has the helper decode an image, so that a broken one never reaches the engine."""
+    """Has the helper decode an image, so that a broken one never reaches the engine.
+
+    The answer is False for a broken one that is not the newest. The next prompt then has a note in its place.
+    """
 
     image: PlacedImage
     number: int  # of the request's images before it
     id: int  # that its embeddings have in the prompt
+    is_newest: bool
     owner: str  # the time that a check takes must not show what another has sent
 
 
@@ -138,6 +151,7 @@ class Prompt:
     relaxed: tuple[str, ...] = ()  # what strict schemas ask and the grammar does not, as "path: keyword"
     text: str | None = None  # as the template wrote it
     unchecked: tuple[CheckImage, ...] = ()  # for the images of which only the header has been read
+    shows_control: bool = False  # a plain reply's text has its control tokens
 
     def sampling_for(self, choice: int) -> Json:
         """The choices of one seeded request differ from each other, and each can be repeated."""
@@ -231,6 +245,7 @@ class Open:
     render_request: str | None
     stop: tuple[str, ...]
     conversation: int | None = None  # a kept one, in place of `render_request`
+    shows_control: bool = False
 
 
 @dataclass(frozen=True)

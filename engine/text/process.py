@@ -109,10 +109,10 @@ def serve(parent: Parent) -> None:
                 pool.submit(answer, call, partial(encoder.infill, message))
             case Pieces(tokens):
                 pool.submit(answer, call, partial(prompter.vocabulary.pieces, tokens))
-            case Open(reply, render_request, stop, conversation):
+            case Open(reply, render_request, stop, conversation, shows_control):
                 if conversation is not None:
                     render_request = conversations[conversation].render_request
-                readers[reply] = Reader(prompter, render_request, stop)
+                readers[reply] = Reader(prompter, render_request, stop, shows_control)
             case Read(reply, tokens, final, parse):
                 pool.submit(answer, call, partial(readers[reply].read, tokens, final, parse))
             case Close(reply):

@@ -65,17 +65,26 @@ class Prompter:
     def _raw(self, raw: Raw, sampling: Json) -> Prompt:
         self._constraints.check_ranges(sampling)
         if isinstance(raw.prompt, str):
-            tokens = self.vocabulary.tokenize_prompt(well_formed(raw.prompt))
+            tokenize = self.vocabulary.tokenize_prompt if raw.add_special else self.vocabulary.tokenize
+            tokens = tokenize(well_formed(raw.prompt))
         else:
             self._check_ids(tokens := list(raw.prompt), "prompt")
         unenforced: list[str] = []
         if (schema := constraints.answer_schema(raw.json_schema, unenforced)) is not None:
             sampling["grammar"] = self._constraints.schema_grammar(schema, "response_format", unenforced)
         stop = tuple(map(well_formed, raw.options.stop))
-        return Prompt(tokens, sampling, stop=stop, relaxed=self._constraints.relaxed(raw, unenforced))
+        return Prompt(
+            tokens,
+            sampling,
+            stop=stop,
+            relaxed=self._constraints.relaxed(raw, unenforced),
+            shows_control=not raw.skip_special,
+        )
 
     def _chat(self, chat: Chat, asked: Json) -> Prompt:
-        messages, files = self.images.mark(chat.messages) if self.images else (chat.messages, [])
+        messages, files = (
+            self.images.mark(chat.messages, chat.options.owner) if self.images else (chat.messages, [])
+        )
         chat, prefill = prefills.split(replace(chat, messages=messages), self.vocabulary.escape)
         unenforced: list[str] = []
         request = self._request(chat, unenforced)
@@ -128,7 +137,7 @@ class Prompter:
         )
         if not self.images:
             return prompt
-        return replace(prompt, unchecked=self.images.unchecked(prompt, chat.options.owner))
+        return replace(prompt, unchecked=self.images.unchecked(files))
 
     def _request(self, chat: Chat, unenforced: list[str]) -> Json:
         template, escape = self._template, self.vocabulary.escape
@@ -183,8 +192,15 @@ class Prompter:
     def _sampling(self, options: Options) -> Json:
         self._check_ids(list(options.logit_bias), "logit_bias")
         self._check_ids(sorted(options.stop_token_ids), "stop_token_ids")
+        self._check_ids(list(options.allowed_token_ids), "allowed_token_ids")
         others = {name: getattr(options, name) for name in ("seed", "ignore_eos", "grammar")}
         sampling = options.sampling | {name: value for name, value in others.items() if value is not None}
+        if options.allowed_token_ids:
+            sampling["allowed_token_ids"] = list(options.allowed_token_ids)
+        if words := [word.lstrip() for word in options.bad_words if word.strip()]:
+            sampling["bad_words"] = [
+                self.vocabulary.encode(lead + word) for word in words for lead in ("", " ")
+            ]
         return self.vocabulary.sampling_defaults | sampling | {"logit_bias": list(options.logit_bias.items())}
 
     def _check_ids(self, tokens: list[int], param: str) -> None:

@@ -15,9 +15,16 @@ _BYTES_A_VALUE = 128  # a JSON value takes as long to parse as this much text, a
 
 
 class Reader:
-    def __init__(self, prompter: Prompter, render_request: str | None, stop: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        prompter: Prompter,
+        render_request: str | None,
+        stop: tuple[str, ...],
+        shows_control: bool = False,
+    ) -> None:
         self._prompter, self._render_request = prompter, render_request
         self._rendering: Rendering | None = None  # made by the first read, which runs on a thread of its own
+        self._shows_control = shows_control
         self._splitter = ReplyText(stop)
         self._starts = array("i")  # for each byte of the text: the token that starts there, or -1
         self._counted = 0
@@ -34,7 +41,7 @@ class Reader:
             if splitter.matched is not None:
                 break
             self._counted += 1
-            control = token in vocabulary.control
+            control = token in vocabulary.control and not self._shows_control
             if shown := markers.get(token, b"" if control else piece):
                 self._starts.extend([token] + [-1] * (len(shown) - 1))
             splitter.add(piece, shown, control)

@@ -2,6 +2,7 @@
 
 import io
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,7 +14,9 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 MOST_ASPECT = 32  # a thinner image is padded: projectors round its short side to 0, or pass their token limit
 _STRIP_PIXELS = 1 << 20  # that are converted at once
 _ORIENTATION = 0x0112  # EXIF's tag
-_SIDEWAYS = (5, 6, 7, 8)  # of its values
+# For its values, what `Image.Transpose` calls the turn that brings an image upright.
+_TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM"}
+_SIDEWAYS = {5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 _PNG = b"\x89PNG\r\n\x1a\n"
 # Compressed notes and later frames. No pixel depends on them, and Pillow unpacks them with the header.
 _SKIPPED_CHUNKS = (b"zTXt", b"iTXt", b"iCCP", b"acTL", b"fcTL", b"fdAT")
@@ -53,13 +56,15 @@ def check(data: bytes, max_pixels: int) -> None:
 
 def decode(data: bytes) -> Pixels:
     """The first frame, upright and on white."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
-    with _opened(data) as image:
-        is_turned = _orientation(image)
-        image.load()  # the decoder's own memory is free again before more is taken
-        if is_turned:
-            ImageOps.exif_transpose(image, in_place=True)
+    with _opened(data) as opened:
+        turn = (_TURNS | _SIDEWAYS).get(_orientation(opened))
+        opened.load()  # the decoder's own memory is free again before more is taken
+        image = opened
+        if turn:  # `exif_transpose` would write the other tags again, and fail on a bad one
+            image = opened.transpose(Image.Transpose[turn])
+            opened.close()
         width, height = _padded(*image.size)
         rgb, rows = bytearray(b"\xff") * (3 * width * height), max(1, _STRIP_PIXELS // width)
         for top in range(0, image.height, rows):
@@ -77,22 +82,32 @@ def _padded(width: int, height: int) -> tuple[int, int]:
     return max(width, -(-height // MOST_ASPECT)), max(height, -(-width // MOST_ASPECT))
 
 
-def _orientation(image: "AnyImage") -> object:
+def _orientation(image: "AnyImage") -> int:
     """As the header has it. A PNG's own `getexif` decodes the pixels, to look behind them."""
     from PIL import Image
 
-    return Image.Image.getexif(image).get(_ORIENTATION)
+    try:
+        return int(Image.Image.getexif(image).get(_ORIENTATION, 1))
+    except Exception:  # a damaged tag raises whatever its parser runs into, and the pixels are none the worse
+        return 1
 
 
 def _plain_png(data: bytes) -> bytes:
     kept, start, at = [], 0, len(_PNG)
     while at < len(data):
         end = at + 12 + int.from_bytes(data[at : at + 4])  # its length, type and checksum have 4 bytes each
-        if data[at + 4 : at + 8] in _SKIPPED_CHUNKS:
+        if _is_skipped(memoryview(data)[at + 4 : end]):
             kept.append(data[start:at])
             start = end
         at = end
     return b"".join([*kept, data[start:]])
+
+
+def _is_skipped(chunk: memoryview) -> bool:
+    """Takes its type, data and checksum. A decoder may pass over one whose type starts in lower case."""
+    kind = bytes(chunk[:4])
+    is_damaged = kind[:1].islower() and zlib.crc32(chunk[:-4]) != int.from_bytes(chunk[-4:])
+    return is_damaged or kind in _SKIPPED_CHUNKS
 
 
 @contextmanager

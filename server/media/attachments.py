@@ -1,4 +1,7 @@
-"""Turns each attachment into text, an image, or a note for the model of what it cannot take."""
+"""Turns each attachment into text, an image, or a note for the model of what it cannot take.
+
+A bad one is refused only in the user's newest message. Anywhere else, it would fail every later turn too.
+"""
 
 import asyncio
 import base64
@@ -10,7 +13,7 @@ from dataclasses import replace
 from urllib.parse import unquote_to_bytes
 
 from expertd.engine.protocol.config import MIB
-from expertd.engine.protocol.text import BadInput, Chat, ImageFile, Json, Raw
+from expertd.engine.protocol.text import UNREADABLE_IMAGE, BadInput, Chat, ImageFile, Json, Raw
 from expertd.server.limits import Limits
 from expertd.server.media.fetching import fetch_all
 
@@ -22,6 +25,9 @@ NOTES = {
     "audio": "[Audio was here. This model cannot hear it.]",
     "video": "[A video was here. This model cannot watch it.]",
     "reference": "[A reference to a file was here. Its content was not sent.]",
+    "unreadable image": UNREADABLE_IMAGE,
+    "unreadable document": "[A document was here. It could not be read.]",
+    "surplus image": "[An image was here. It was left out, as the conversation has too many.]",
 }
 
 _DATA_URL = re.compile(r"data:([^,]{0,200}?)(;base64)?,", re.IGNORECASE)
@@ -41,9 +47,11 @@ class Attachments:
             return request
         messages = await asyncio.to_thread(lambda: [self._unpacked(each) for each in request.messages])
         parts = [part for each in messages if _has_parts(each) for part in each["content"]]
-        images = [part for part in parts if part["type"] == "image"]
-        self._limits.check_images(len(images))
-        urls = [part["url"] for part in images if _is_remote(part["url"])]
+        if messages[-1]["role"] == "user" and _has_parts(messages[-1]):
+            _mark_newest(messages[-1]["content"])
+        images = self._within_limit([part for part in parts if part["type"] == "image"])
+        # The latest first, so that an old link that hangs costs it nothing.
+        urls = [part["url"] for part in reversed(images) if _is_remote(part["url"])]
         fetched = await fetch_all(urls, self._hosts, self._limits) if urls else {}
         await asyncio.to_thread(self._load, images, fetched)
         if notes := Counter(part["note"] for part in parts if "note" in part):
@@ -92,21 +100,41 @@ class Attachments:
         media_type = (head[1] if head else media_type).partition(";")[0].lower()
         if media_type in _IMAGE_TYPES:
             return self._image({"url": "", "data": inline})
-        text = None if media_type == "application/pdf" else _as_text(_decoded(inline, "A document"))
+        try:
+            text = None if media_type == "application/pdf" else _as_text(_decoded(inline, "A document"))
+        except BadInput as error:
+            return _note("unreadable document") | {"error": error.message}
         return _note("document") if text is None else _text(text)
 
-    def _load(self, images: list[Json], fetched: dict[str, bytes]) -> None:
+    def _within_limit(self, images: list[Json]) -> list[Json]:
+        """The oldest become notes, half of the limit at a time, so that most turns keep their prefix."""
+        most, newest = self._limits.max_images, sum("is_newest" in part for part in images)
+        self._limits.check_images(newest)
+        step = max(most // 2, 1)
+        surplus = min(-(-max(len(images) - most, 0) // step) * step, len(images) - newest)
+        for part in images[:surplus]:
+            _make_note(part, "surplus image")
+        return images[surplus:]
+
+    def _load(self, images: list[Json], fetched: dict[str, bytes | BadInput]) -> None:
         for number, part in enumerate(images, 1):
-            url, inline = part.pop("url"), part.pop("data")
-            if url and url not in fetched and not _DATA_URL.match(url):
-                raise BadInput(
-                    f"Image {number} is not a data URL: send data:image/png;base64,...", "messages"
-                )
-            data = fetched[url] if url in fetched else _decoded(url or inline, f"Image {number}")
-            if len(data) > self._limits.max_image_mib * MIB:
-                problem = f"Image {number} has {len(data) / MIB:.1f} MiB"
-                raise self._limits.refusal("max_image_mib", problem, "messages")
-            part["image"] = ImageFile(data)
+            try:
+                data = self._bytes(part.pop("url"), part.pop("data"), f"Image {number}", fetched)
+                part["image"] = ImageFile(data, "is_newest" in part)
+            except BadInput:
+                if "is_newest" in part:
+                    raise
+                _make_note(part, "unreadable image")
+
+    def _bytes(self, url: str, inline: str, what: str, fetched: dict[str, bytes | BadInput]) -> bytes:
+        if url and url not in fetched and not _DATA_URL.match(url):
+            raise BadInput(f"{what} is not a data URL: send data:image/png;base64,...", "messages")
+        data = fetched[url] if url in fetched else _decoded(url or inline, what)
+        if isinstance(data, BadInput):
+            raise data
+        if len(data) > self._limits.max_image_mib * MIB:
+            raise self._limits.refusal("max_image_mib", f"{what} has {len(data) / MIB:.1f} MiB", "messages")
+        return data
 
 
 def _has_parts(message: Json) -> bool:
@@ -127,6 +155,19 @@ def _text(text: str) -> Json:
 
 def _note(kind: str) -> Json:
     return _text(NOTES[kind]) | {"note": kind}
+
+
+def _mark_newest(parts: list[Json]) -> None:
+    for part in parts:
+        if "error" in part:
+            raise BadInput(part["error"], "messages")
+        if part["type"] == "image":
+            part["is_newest"] = True
+
+
+def _make_note(part: Json, kind: str) -> None:
+    part.clear()
+    part |= _note(kind)
 
 
 def _decoded(inline: str, what: str) -> bytes:

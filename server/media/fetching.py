@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
@@ -16,28 +17,37 @@ SECONDS = 20  # for all of a request's images
 REDIRECTS = 3
 
 
-async def fetch_all(urls: Sequence[str], hosts: Sequence[str], limits: Limits) -> dict[str, bytes]:
-    """Together they may be as large as a body. Raises BadInput."""
+async def fetch_all(urls: Sequence[str], hosts: Sequence[str], limits: Limits) -> dict[str, bytes | BadInput]:
+    """Each image, or why it is missing. Together they may be as large as a body."""
     if not hosts:
-        raise _refused("this server fetches no URLs. Send a data URL, or allow the host with --image-hosts")
+        fix = "Send a data URL, or allow the host with --image-hosts"
+        return dict.fromkeys(urls, _refused(f"this server fetches no URLs. {fix}"))
     import httpx2  # most servers never fetch
 
-    fetched: dict[str, bytes] = {}
+    fetched: dict[str, bytes | BadInput] = {}
+    total = 0
     # Nothing is compressed, so a small reply cannot unpack to a large one.
     client = await asyncio.to_thread(
         httpx2.AsyncClient, headers={"Accept-Encoding": "identity"}, timeout=None, trust_env=False
     )
-    try:
+    rest = _refused(f"the request's images take over {SECONDS} seconds. Send data URLs")
+    with suppress(TimeoutError):
         async with client, asyncio.timeout(SECONDS):
             for url in dict.fromkeys(urls):
-                fetched[url] = await _fetch(client, client.build_request("GET", url), hosts, limits)
-                if sum(map(len, fetched.values())) > limits.max_body_mib * MIB:
-                    raise limits.refusal("max_body_mib", "The fetched images have too many MiB", "messages")
-    except TimeoutError:
-        raise _refused(f"the request's images take over {SECONDS} seconds. Send data URLs") from None
-    except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
-        raise _refused(f"{type(error).__name__}. Check its URL, or send a data URL") from None
-    return fetched
+                try:
+                    data = await _fetch(client, client.build_request("GET", url), hosts, limits)
+                except BadInput as error:
+                    fetched[url] = BadInput(error.message, error.param)  # its traceback holds the download
+                except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
+                    fetched[url] = _refused(f"{type(error).__name__}. Check its URL, or send a data URL")
+                else:
+                    if (total := total + len(data)) > limits.max_body_mib * MIB:
+                        rest = limits.refusal(
+                            "max_body_mib", "The fetched images have too many MiB", "messages"
+                        )
+                        break
+                    fetched[url] = data
+    return dict.fromkeys(urls, rest) | fetched
 
 
 async def _fetch(

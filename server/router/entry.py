@@ -14,6 +14,7 @@ from expertd.engine.client.state import State
 from expertd.engine.models.files import resolve
 from expertd.engine.protocol.cache.target import CacheTarget
 from expertd.engine.protocol.placement import Footprint
+from expertd.engine.protocol.text import Json
 from expertd.server import state
 from expertd.server.monitoring.request_metrics import RequestMetrics
 from expertd.server.router.catalog import Listing
@@ -43,6 +44,7 @@ class Entry:
         self.loading: asyncio.Task[None] | None = None  # from the first request's arrival
         self.starting: asyncio.Task[None] | None = None  # the part of that which can be cancelled
         self.is_open = self.asleep = self._was_open = False
+        self.asleep_properties: Json | None = None  # for /props, as they were when it fell asleep
         self.created, self.loads = int(time.time()), 0
         self.used_at = 0.0
         self.waiting: dict[asyncio.Task[object], asyncio.Future[ServedModel]] = {}

@@ -22,6 +22,7 @@ from expertd.server.monitoring.request_metrics import Meter, RequestMetrics
 from expertd.server.router.catalog import Listing, list_models
 from expertd.server.router.entry import Entry, Failure
 from expertd.server.router.memory import SharedMemory
+from expertd.server.router.properties import properties_of
 from expertd.server.served_model import Health, ServedModel
 from expertd.server.settings.schema import Settings
 
@@ -271,6 +272,7 @@ class ModelRouter:
         """The others get its memory. Its next request loads it anew, from the files as they are then."""
         if entry.is_open and entry.model is model:
             entry.asleep = True
+            entry.asleep_properties = properties_of(model.inference) | {"is_sleeping": True}
             self._spawn(entry, self._unload(entry))
 
     async def _stop(self, entry: Entry) -> None:

@@ -1,16 +1,16 @@
 """The models and their context lengths, in each place where clients look for them."""
 
-from dataclasses import asdict
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Request
 
 from expertd.engine.client.state import State
-from expertd.engine.protocol.text import Json, Options
+from expertd.engine.protocol.text import Json
 from expertd.server.api.core.inference import Inference
 from expertd.server.api.core.route import current_inference
 from expertd.server.api.openai.errors import ERROR_RESPONSES
 from expertd.server.router.entry import Entry
+from expertd.server.router.properties import properties_of
 from expertd.server.router.router import ModelRouter
 
 router = APIRouter(tags=["inference"], responses=ERROR_RESPONSES)
@@ -45,24 +45,10 @@ async def properties(request: Request, models: Models, model: str | None = None)
     if not (model or models.sole):
         autoload = not models.settings.no_models_autoload
         return {"role": "router", "max_instances": models.settings.models_max, "models_autoload": autoload}
-    inference = await current_inference(request)
-    n_ctx, info = inference.context_length(), inference.text.info
-    flags = asdict(inference.defaults.fill_options(Options()))
-    params = info.sampling_defaults | flags.pop("sampling")
-    params |= {name: value for name, value in flags.items() if value is not None}
-    return {
-        "default_generation_settings": {
-            "n_ctx": n_ctx,
-            "params": params | {"n_predict": inference.defaults.n_predict or -1},
-        },
-        "total_slots": inference.engine.config.parallel,
-        "model_alias": inference.model_name,
-        "modalities": {"vision": inference.attachments.sees, "audio": False},
-        "chat_template": info.chat_template,
-        "chat_template_caps": info.chat_template_caps,
-        "bos_token": info.bos_token,
-        "eos_token": info.eos_token,
-    }
+    entry = models.find(model)
+    if entry.asleep and entry.asleep_properties:  # a client that polls must not wake it
+        return entry.asleep_properties
+    return properties_of(await current_inference(request))
 
 
 def listed_state(entry: Entry) -> str:

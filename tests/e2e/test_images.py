@@ -25,6 +25,7 @@ from bench.models.pictures import (
 )
 from bench.synthetic import write_projector
 from expertd.engine.protocol.config import MIB
+from expertd.server.media.attachments import NOTES
 
 RED, BLUE = (picture(color, (160, 160)) for color in ("red", "blue"))
 
@@ -146,6 +147,29 @@ def test_bad_images_are_refused_by_their_cause(seeing, tmp_path):
     for path in (str(file), file.as_uri()):
         assert "is not a data URL" in refusal(seeing, path)
     assert seeing.healthy()
+
+
+def test_a_bad_image_that_is_not_the_users_newest_becomes_a_note(seeing, allowed):
+    def tokens(dialect, part):
+        earlier = turns(dialect, [part]) + turns(dialect, [text_part("Go on.")])
+        return [
+            show(seeing, dialect, each, 1).prompt_tokens for each in (turns(dialect, [part], True), earlier)
+        ]
+
+    bad = [b"text", RED[:-61], picture("red", (1001, 1000)), RED + bytes(MIB), "data:image/png;base64,@@"]
+    bad += ["red.png", f"http://{allowed.host}/gone"]
+    for dialect in ROUTES:
+        noted = tokens(dialect, text_part(NOTES["unreadable image"]))
+        assert [tokens(dialect, image_part(dialect, image)) for image in bad] == [noted] * len(bad)
+    assert "it is damaged" in refusal(seeing, RED[:-61])
+
+
+def test_the_oldest_images_give_way_to_the_limit(seeing):
+    def prompt(count):
+        history = turns("chat", [image_part("chat", picture("red", (8, 8)))]) * count
+        return seeing.http.post("/apply-template", json={"messages": history}).json()["prompt"]
+
+    assert re.findall("<__media__>|left out", prompt(5)) == ["left out"] * 2 + ["<__media__>"] * 3
 
 
 def test_what_cannot_fit_the_context_is_refused_from_its_headers(seeing):

@@ -39,7 +39,10 @@ def test_it_goes_to_sleep_while_scraped_and_wakes_with_its_settings(synthetic):
         def asleep():
             for path in ("/health", "/admin/cache", "/admin/tune", "/v1/models"):
                 server.admin.get(path).raise_for_status()
-            return server.metrics()["expertd_engine_asleep"] and not server.metrics()[resident]
+            is_sleeping = server.http.get("/props").json()["is_sleeping"]
+            return (
+                is_sleeping and server.metrics()["expertd_engine_asleep"] and not server.metrics()[resident]
+            )
 
         resident = "expertd_engine_resident_memory_bytes"
         wait_until(asleep)

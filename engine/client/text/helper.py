@@ -86,11 +86,16 @@ class TextHelper:
             prompt: Prompt = await self._ask(lambda _: request, "prompt")
         return prompt
 
-    async def check_images(self, prompt: Prompt) -> None:
-        """Raises BadInput. Requests take turns, an image at a time, and no small one waits for a large."""
+    async def check_images(self, prompt: Prompt) -> bool:
+        """Raises BadInput. False asks for the prompt to be prepared again, without a broken image.
+
+        Requests take turns, an image at a time, and no small one waits for a large.
+        """
+        are_whole = True
         for check in prompt.unchecked:
             async with self._decoding_large if check.image.is_large else self._decoding_small:
-                await self._ask(lambda _: check, "messages")  # noqa: B023
+                are_whole &= await self._ask(lambda _: check, "messages")  # noqa: B023
+        return are_whole
 
     async def tokenize(self, request: TokenRequest) -> list[list[int]]:
         """Raises BadInput."""
@@ -113,7 +118,9 @@ class TextHelper:
         return b"".join(map((await self.pieces(tokens)).__getitem__, tokens))
 
     def parser(self, prompt: Prompt) -> Parser:
-        opening = Open(next(self._replies), prompt.render_request, prompt.stop)
+        opening = Open(
+            next(self._replies), prompt.render_request, prompt.stop, shows_control=prompt.shows_control
+        )
         return Parser(self._ask_own, opening, partial(self._conversations.open, prompt.conversation))
 
     async def _ask(self, message_for: Callable[[Link], object], param: str | None = None) -> Any:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -127,10 +128,18 @@ def _arguments(arguments: str | Json, escape: Callable[[Any], Any]) -> str | Jso
         return arguments
     try:
         value = json.loads(arguments)
-    except ValueError:
+    except (ValueError, RecursionError):
         value = None
-    if not isinstance(value, dict):
+    if not (isinstance(value, dict) and _is_readable(value)):
         # A call that the token limit cut short comes back in every later turn, and must not fail them all.
         return {"invalid_arguments": arguments}
     # JSON can spell a control token with escapes, which the template would undo.
     return arguments if escape(value) == value else value
+
+
+def _is_readable(value: Any, levels: int = 100) -> bool:
+    """llama-common takes no NaN, no infinity, and 128 levels with those of the messages."""
+    if isinstance(value, dict | list):
+        items = value.values() if isinstance(value, dict) else value
+        return levels > 0 and all(_is_readable(item, levels - 1) for item in items)
+    return not isinstance(value, float) or math.isfinite(value)

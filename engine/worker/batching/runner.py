@@ -6,12 +6,14 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from expertd.engine.llama.bridge import NativeError, clock
 from expertd.engine.llama.library import llama, recent_errors
 from expertd.engine.llama.sampler import Sampler
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import Failed, Token
+from expertd.engine.worker.batching.bans import Bans
 from expertd.engine.worker.batching.encoder import ImageEncoder
 from expertd.engine.worker.batching.scheduler import Batch, Chunk, Request
 from expertd.engine.worker.batching.segments import Segment
@@ -28,6 +30,7 @@ class Runner:
         self._model, self._context, self._images = model, context, images
         self._batch: Any = llama.llama_batch_ext_init(context)
         self._samplers: dict[int, Sampler] = {}  # by request id
+        self._bans: dict[int, Bans] = {}  # likewise
         vocab: Any = llama.llama_model_get_vocab(model)
         self.n_vocab = llama.llama_vocab_n_tokens(vocab)
         self.end_tokens = frozenset(id for id in range(self.n_vocab) if llama.llama_vocab_is_eog(vocab, id))
@@ -76,6 +79,7 @@ class Runner:
         return scores
 
     def forget(self, request_id: int) -> None:
+        self._bans.pop(request_id, None)
         if sampler := self._samplers.pop(request_id, None):
             sampler.close()
         if self._images:
@@ -131,16 +135,23 @@ class Runner:
                     request.segments.text(generate.prompt),
                     request.end - len(generate.prompt),
                 )
-            token = self._samplers[request.id].sample(self._context, index)
+                self._bans[request.id] = Bans(generate.sampling)
+            bans = self._bans[request.id]
+            with bans.applied(self._logits(index)) if bans else nullcontext():
+                token = self._samplers[request.id].sample(self._context, index)
+            bans.accept(token)
         except (NativeError, UserError, TypeError, ValueError) as error:
             return Failed(f"Sampling failed: {error}")
         if generate.top_logprobs is None:
             return Token(token)
         return self._with_logprobs(token, index, generate.top_logprobs)
 
-    def _with_logprobs(self, token: int, index: int, count: int) -> Token:
+    def _logits(self, index: int) -> NDArray[np.float32]:
         pointer: Any = llama.llama_get_logits_ith(self._context, index)
-        logits = np.ctypeslib.as_array(pointer, (self.n_vocab,))
+        return np.ctypeslib.as_array(pointer, (self.n_vocab,))
+
+    def _with_logprobs(self, token: int, index: int, count: int) -> Token:
+        logits = self._logits(index)
         logprobs = logits - logits.max()
         logprobs -= np.log(np.exp(logprobs).sum())
         count = min(count, self.n_vocab)

@@ -28,7 +28,13 @@ _DELTAS: dict[type, tuple[str, str]] = {
 
 @router.post("/v1/messages", responses=REPLY_RESPONSES)
 async def create_message(body: MessagesRequest, inference: CurrentInference, meter: CurrentMeter) -> Response:
-    run = await inference.prepare(meter, [body.chat()], max_tokens=body.max_tokens, stream=body.stream)
+    run = await inference.prepare(
+        meter,
+        [body.chat()],
+        max_tokens=body.max_tokens,
+        stream=body.stream,
+        reports_progress=body.return_progress,
+    )
     response = MessagesReply(run, body, inference.context_length()).response()
     response.headers["Request-Id"] = run.id
     return response
@@ -42,7 +48,7 @@ async def count_tokens(body: MessagesRequest, inference: CurrentInference, meter
 class MessagesReply(PartsReply):
     def __init__(self, run: InferenceRun, request: MessagesRequest, n_ctx: int) -> None:
         super().__init__(run, request)
-        self._stops = request.stop_sequences
+        self._stops = request.options().stop
         self._n_ctx = n_ctx
 
     def whole(self) -> Json:

@@ -90,6 +90,11 @@ class Inference:
         n_ctx = self.context_length()
         self.check_generates()
         self.limits.check_choices(len(requests), n)
+        if any(isinstance(each, Chat) and not each.add_generation_prompt for each in requests):
+            problem = (
+                "With add_generation_prompt false, only a last message from the assistant can be continued"
+            )
+            raise BadInput(f"{problem}: leave it out, or use /apply-template.", "add_generation_prompt")
         requests = await self._accept(meter, requests, n_ctx)
         asked = None if max_tokens is None or max_tokens < 0 else max_tokens
         limit = max(self.defaults.n_predict or 0, 0) or n_ctx if asked is None else asked
@@ -99,6 +104,8 @@ class Inference:
         for request in requests:
             filled = self.defaults.fill(request)
             prompt, options = await self.text.prepare(filled), filled.options
+            while len(prompt.tokens) < n_ctx and not await self.text.check_images(prompt):
+                prompt = await self.text.prepare(filled)
             room = n_ctx - len(prompt.tokens)
             if room < 1:
                 raise ContextExceeded(n_ctx, len(prompt.tokens), prompt_field(request))
@@ -120,14 +127,14 @@ class Inference:
                     scores_prompt=scores_prompt,
                     reports_progress=reports_progress and stream,
                 )
-                choices.append(Choice(len(choices), prompt, generate, self.text, meter, stream))
+                choices.append(choice := Choice(len(choices), prompt, generate, self.text, meter, stream))
+                choice.shows_reasoning = isinstance(request, Raw) or request.include_reasoning
+                choice.shown_stops = options.stop if options.include_stop else ()
                 # The cache's hits and the drafts' lengths follow every owner's text.
                 is_apart = options.cache_salt is not None or (options.owner and meter.several_keys)
-                choices[-1].shows_shared_figures = not is_apart
+                choice.shows_shared_figures = not is_apart
             fix = "lower n" if n > 1 else "shorten it"  # each choice has a copy, beside the one that is here
             self.admission.reserve((n + 1) * generate.size, fix, "n" if n > 1 else prompt_field(request))
-        for choice in choices[::n]:
-            await self.text.check_images(choice.prompt)
         load = self.engine.load  # counts choices, each of which keeps a copy of its prompt
         self.admission.check_backlog(load.running + load.waiting)
         return InferenceRun(self.engine, self.model_name, meter, choices, n)

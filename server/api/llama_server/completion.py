@@ -1,16 +1,16 @@
 """POST /completion and /infill."""
 
-from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from operator import getitem
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from fastapi import Response
-from pydantic import AliasChoices, Field
+from pydantic import Field
 
-from expertd.engine.protocol.text import Content, Json, Options, Raw
+from expertd.engine.protocol.text import Content, Json
 from expertd.engine.protocol.tokens import Infill, Mixed, Tokenize
 from expertd.server.api.core.inference import Inference
 from expertd.server.api.core.replies.choice import Reason
@@ -18,13 +18,13 @@ from expertd.server.api.core.replies.delivery import REPLY_RESPONSES, EventStrea
 from expertd.server.api.core.replies.lines import LineLimits
 from expertd.server.api.core.replies.logprobs import Logprob
 from expertd.server.api.core.replies.run import Answer, InferenceRun
-from expertd.server.api.core.requests.body import Fields, Items, Refusal
+from expertd.server.api.core.replies.timings import figures_of, timings_of
+from expertd.server.api.core.requests.body import Fields, Items
 from expertd.server.api.core.requests.generation import INT32_MAX
 from expertd.server.api.core.route import CurrentInference, CurrentMeter
 from expertd.server.api.llama_server.errors import llama_envelope, llama_router
-from expertd.server.api.openai.embeddings import Part, prompts_of
-from expertd.server.api.openai.replies import progress_of, timings_of
-from expertd.server.api.openai.sampling_request import MAX_TOP_LOGPROBS, SamplingRequest
+from expertd.server.api.openai.embeddings import Part, Prompts, prompts_of
+from expertd.server.api.openai.sampling_request import MAX_TOP_LOGPROBS, RawRequest
 from expertd.server.monitoring.request_metrics import Meter
 
 BAN = -100  # as a logit's bias
@@ -35,14 +35,7 @@ NativeBias = Annotated[float, Field(strict=True)] | Literal[False]  # False bans
 router = llama_router()
 
 
-class NativeRequest(SamplingRequest):
-    refused: ClassVar[Mapping[str, Refusal]] = {
-        **{name: refusal for name, refusal in SamplingRequest.refused.items() if name != "n_probs"},
-        "image_data": Refusal("Send images to /v1/chat/completions."),
-        "post_sampling_probs": Refusal("n_probs gives the model's own probabilities.", (False,)),
-    }
-
-    n: int = Field(1, ge=1, le=INT32_MAX, validation_alias=AliasChoices("n", "n_cmpl"))
+class NativeRequest(RawRequest):
     temperature: float | None = Field(None, ge=0, le=100)
     logit_bias: dict[str, NativeBias] | Items[tuple[Part, NativeBias]] = Field([])  # type: ignore[assignment]
     n_probs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
@@ -63,7 +56,7 @@ class NativeRequest(SamplingRequest):
 
 
 class NativeCompletionRequest(NativeRequest):
-    prompt: str | Items[Part | Items[Part]]
+    prompt: Prompts
 
 
 class ExtraFile(Fields):
@@ -86,7 +79,7 @@ async def complete(
     given = prompts_of(body.prompt, "prompt")
     inference.limits.check_choices(len(given), body.n)
     prompts: list[str | list[int]] = [
-        each if isinstance(each, str) else await _tokenize(inference, each) for each in given
+        each if isinstance(each, str) else await _tokenize(inference, body, each) for each in given
     ]
     return await _respond(body, inference, meter, prompts)
 
@@ -101,19 +94,16 @@ async def infill(body: InfillRequest, inference: CurrentInference, meter: Curren
     return await _respond(body, inference, meter, [prompt.tokens], prompt.truncated)
 
 
-async def _tokenize(inference: Inference, prompt: Mixed) -> list[int]:
-    return (await inference.tokenize(Tokenize([prompt], "prompt")))[0]
+async def _tokenize(inference: Inference, body: NativeRequest, prompt: Mixed) -> list[int]:
+    return (await inference.tokenize(Tokenize([prompt], "prompt", body.add_special_tokens)))[0]
 
 
-async def _options(body: NativeRequest, inference: Inference) -> Options:
-    biases, logit_bias = body.biases(), {}
-    if biases:
-        request = Tokenize(
-            [[part] for part, _ in biases], "logit_bias", add_special=False, parse_special=False
-        )
-        found = zip(await inference.tokenize(request), biases, strict=True)
-        logit_bias = {token: bias for tokens, (_, bias) in found for token in tokens}
-    return replace(body.options(body.stops()), logit_bias=logit_bias)
+async def _logit_bias(body: NativeRequest, inference: Inference) -> dict[int, float]:
+    if not (biases := body.biases()):
+        return {}
+    request = Tokenize([[part] for part, _ in biases], "logit_bias", add_special=False, parse_special=False)
+    found = zip(await inference.tokenize(request), biases, strict=True)
+    return {token: bias for tokens, (_, bias) in found for token in tokens}
 
 
 async def _respond(
@@ -123,10 +113,11 @@ async def _respond(
     prompts: Sequence[str | list[int]],
     truncated: bool = False,
 ) -> Response:
-    options = await _options(body, inference)
+    raw = body.raw_of("")
+    options = replace(raw.options, logit_bias=await _logit_bias(body, inference))
     run = await inference.prepare(
         meter,
-        [Raw(prompt, body.constraint(), options, body.is_strict()) for prompt in prompts],
+        [replace(raw, prompt=prompt, options=options) for prompt in prompts],
         n=body.n,
         max_tokens=body.token_limit(),
         top_logprobs=body.n_probs or None,
@@ -134,8 +125,11 @@ async def _respond(
         reports_progress=body.return_progress,
     )
     seconds = body.t_max_predict_ms / 1e3 if body.t_max_predict_ms > 0 else None
-    for choice in run.choices if body.n_indent or seconds else ():
-        choice.line_limits = LineLimits(body.n_indent, seconds)
+    for choice in run.choices:
+        if body.n_indent or seconds:
+            choice.line_limits = LineLimits(body.n_indent, seconds)
+        if body.stream:
+            choice.scored_at_once = 1  # clients read only the first of an event's probabilities
     texts = [each if isinstance(each, str) else await inference.detokenize(each) for each in prompts]
     return NativeReply(run, body, texts, truncated).response()
 
@@ -174,7 +168,8 @@ class NativeReply:
             if "\n" in text:
                 with_line.add(index)
             if text or tokens or update.logprobs or update.progress:
-                yield event(self._part(index, text, tokens, update.logprobs) | progress_of(run, update))
+                figures = figures_of(run, update, self._request.timings_per_token)
+                yield event(self._part(index, text, tokens, update.logprobs) | figures)
             if update.reason:
                 del sent[index]
                 yield event(self._last(self._part(index, "", [], ()), update.reason, index in with_line))

@@ -1,15 +1,15 @@
 """POST /embeddings, which may give a vector for each token, and POST /v1/rerank."""
 
-from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import JSONResponse
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from expertd.engine.protocol.text import BadInput, Json
 from expertd.server.api.core.replies.delivery import list_response
-from expertd.server.api.core.requests.body import Body, Items, Refusal
+from expertd.server.api.core.requests.body import Body, Fields, Items
+from expertd.server.api.core.requests.fields import INPUTS
 from expertd.server.api.core.route import CurrentInference, CurrentMeter
 from expertd.server.api.core.vectors import VectorRun, floats
 from expertd.server.api.llama_server.errors import llama_router
@@ -18,10 +18,13 @@ from expertd.server.api.openai.embeddings import VECTORS_AT_ONCE, EmbeddingReque
 router = llama_router()
 
 
-class Passage(Body):
-    refused: ClassVar[Mapping[str, Refusal]] = dict.fromkeys(("image", "video"), Refusal("Send text alone."))
-
+class Passage(Fields):
     text: str | Items[str]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _text_alone(cls, data: Any) -> Any:
+        return INPUTS.translate(data, ())[0] if isinstance(data, dict) else data
 
 
 class RerankRequest(Body):

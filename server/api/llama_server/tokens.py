@@ -24,6 +24,7 @@ class TokenizeRequest(Body):
     model: str | None = None
     content: str | Items[Part] = Field("", validation_alias=AliasChoices("content", "prompt"))
     add_special: bool = False
+    add_special_tokens: bool = Field(False, description="vLLM's name for add_special.")
     parse_special: bool = True
     with_pieces: bool = False
 
@@ -37,7 +38,7 @@ class DetokenizeRequest(Body):
 async def tokenize(body: TokenizeRequest, inference: CurrentInference, meter: CurrentMeter) -> Response:
     inference.log_prompt(meter, body.content)
     (tokens,) = await inference.tokenize(
-        Tokenize([body.content], "content", body.add_special, body.parse_special)
+        Tokenize([body.content], "content", body.add_special or body.add_special_tokens, body.parse_special)
     )
     pieces = await inference.text.pieces(tokens) if body.with_pieces else {}
     items = ({"id": token, "piece": _shown(pieces[token])} if pieces else token for token in tokens)

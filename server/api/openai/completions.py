@@ -1,9 +1,9 @@
 """POST /v1/completions."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Annotated, ClassVar, NamedTuple, cast
+from typing import Annotated, NamedTuple, cast
 
 from fastapi import Response
 from pydantic import Field
@@ -17,12 +17,12 @@ from expertd.server.api.core.replies.choice import Update
 from expertd.server.api.core.replies.delivery import REPLY_RESPONSES
 from expertd.server.api.core.replies.logprobs import Logprob
 from expertd.server.api.core.replies.run import Answer, InferenceRun
-from expertd.server.api.core.requests.body import Items, Refusal
+from expertd.server.api.core.requests.body import Items
 from expertd.server.api.core.requests.generation import TokenId
 from expertd.server.api.core.route import CurrentInference, CurrentMeter, DialectRouter
 from expertd.server.api.openai.errors import openai_error
 from expertd.server.api.openai.replies import Reply
-from expertd.server.api.openai.sampling_request import MAX_TOP_LOGPROBS, SamplingRequest
+from expertd.server.api.openai.sampling_request import MAX_TOP_LOGPROBS, RawRequest
 
 TokenIds = Items[Annotated[TokenId, Field(strict=True)]]
 
@@ -31,11 +31,7 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # of UTF-8
 router = DialectRouter(openai_error)
 
 
-class CompletionRequest(SamplingRequest):
-    refused: ClassVar[Mapping[str, Refusal]] = {
-        name: refusal for name, refusal in SamplingRequest.refused.items() if name != "echo"
-    }
-
+class CompletionRequest(RawRequest):
     prompt: str | TokenIds | Items[str | TokenIds]
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS, strict=True)
     echo: bool = False
@@ -49,8 +45,8 @@ class CompletionRequest(SamplingRequest):
     def prompts(self) -> list[Raw]:
         single = isinstance(self.prompt, str) or all(isinstance(item, int) for item in self.prompt)
         prompts = cast(list[str | list[int]], [self.prompt] if single else self.prompt)
-        constraint, options = self.constraint(), self.options(self.stops())
-        return [Raw(prompt, constraint, options, self.is_strict()) for prompt in prompts]
+        first = self.raw_of("")
+        return [replace(first, prompt=prompt) for prompt in prompts]
 
 
 class Echo(NamedTuple):

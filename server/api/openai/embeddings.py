@@ -2,10 +2,10 @@
 
 from base64 import b64encode
 from collections.abc import Sequence
-from typing import Annotated, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
 from fastapi import Request, Response
-from pydantic import AliasChoices, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 from pydantic_core import to_json
 
 from expertd.engine.protocol.text import BadInput
@@ -18,6 +18,23 @@ from expertd.server.api.core.vectors import Embedded, VectorRun, floats
 from expertd.server.api.openai.errors import openai_error
 
 Part = str | Annotated[TokenId, Field(strict=True)]
+
+
+def _unwrapped(prompt: Any) -> Any:
+    """llama-server takes a text in an object too, where it may have images beside it."""
+    if isinstance(prompt, list):
+        return [_unwrapped(each) if isinstance(each, dict) else each for each in prompt]
+    if not isinstance(prompt, dict):
+        return prompt
+    text = prompt.get("prompt_string", prompt.get("content"))
+    if isinstance(text, list) and all(isinstance(part, dict) and "text" in part for part in text):
+        text = "".join(str(part["text"]) for part in text)
+    if prompt.get("multimodal_data") or not isinstance(text, str):
+        raise ValueError("an object may hold only text here. Send images to /v1/chat/completions")
+    return text
+
+
+Prompts = Annotated[str | Items[Part | Items[Part]], BeforeValidator(_unwrapped)]
 
 VECTORS_AT_ONCE = 32
 
@@ -32,7 +49,7 @@ router = DialectRouter(openai_error)
 
 class EmbeddingRequest(Body):
     model: str | None = None
-    input: str | Items[Part | Items[Part]] = Field(
+    input: Prompts = Field(
         validation_alias=AliasChoices("input", "content"),
         description="A text, a list of token ids, or a list of either.",
     )

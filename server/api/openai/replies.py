@@ -2,16 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable
+from functools import cache
+from importlib import metadata
 from typing import ClassVar
 
 from fastapi import Response
 from fastapi.responses import JSONResponse
 
-from expertd.engine.protocol.counters import CacheStats, ratio
 from expertd.engine.protocol.text import Json
-from expertd.server.api.core.replies.choice import Choice, Update
+from expertd.server.api.core.replies.choice import Update
 from expertd.server.api.core.replies.delivery import EventStream, WholeReply, event
 from expertd.server.api.core.replies.run import Answer, InferenceRun
+from expertd.server.api.core.replies.timings import figures_of, timings_of
 from expertd.server.api.openai.errors import openai_envelope
 from expertd.server.api.openai.sampling_request import SamplingRequest
 
@@ -48,7 +50,7 @@ class Reply(ABC):
         }
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
-        run, with_usage = self.run, self._request.stream_options.include_usage
+        run, with_usage = self.run, self._request.include_usage
         unfinished = set(range(len(run.choices)))
         for choice in self.opening_choices():
             yield event(self._chunk(choice))
@@ -58,7 +60,7 @@ class Reply(ABC):
             if update.reason:
                 unfinished.remove(update.choice)
             chunks = [self._chunk(choice) for choice in self.chunk_choices(update)]
-            chunks[-1] |= progress_of(run, update)
+            chunks[-1] |= figures_of(run, update, self._request.timings_per_token)
             if run.done and not with_usage:
                 chunks[-1]["timings"] = timings_of(run.choices[0])
             yield b"".join(map(event, chunks))
@@ -68,8 +70,10 @@ class Reply(ABC):
         yield b"data: [DONE]\n\n"
 
     def _chunk(self, choice: Json) -> Json:
-        usage = {"usage": None} if self._request.stream_options.include_usage else {}
-        return self._frame(self.chunk_object, [choice]) | usage
+        chunk = self._frame(self.chunk_object, [choice])
+        if self._request.include_usage:
+            chunk["usage"] = _usage(self.run) if self._request.stream_options.continuous_usage_stats else None
+        return chunk
 
     def _frame(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -77,8 +81,14 @@ class Reply(ABC):
             "object": kind,
             "created": self.run.created,
             "model": self.run.model_name,
+            "system_fingerprint": build_name(),
             "choices": choices,
         }
+
+
+@cache
+def build_name() -> str:
+    return f"expertd-{metadata.version('expertd')}"
 
 
 def token_count(request_id: str, tokens: int) -> Response:
@@ -93,63 +103,5 @@ def _usage(run: InferenceRun) -> Json:
         "completion_tokens": usage.generated_tokens,
         "total_tokens": usage.prompt_tokens + usage.generated_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
-
-
-def progress_of(run: InferenceRun, update: Update) -> Json:
-    """llama-server's field, if the update is about the prompt."""
-    if not (progress := update.progress):
-        return {}
-    return {
-        "prompt_progress": {
-            "total": len(run.choices[update.choice].prompt.tokens),
-            "cache": progress.cached_tokens,
-            "processed": progress.processed_tokens,
-            "time_ms": round(progress.seconds * 1e3),
-        }
-    }
-
-
-def timings_of(choice: Choice) -> Json:
-    """llama-server's object, plus the queue and the expert cache.
-
-    It is about one choice: choices share decode steps, so a sum would count a step many times.
-    """
-    timings = choice.timings
-    shared = {
-        "draft_n": timings.drafted_tokens,
-        "draft_n_accepted": timings.accepted_tokens,
-        "moe_cache": _expert_cache(timings.cache),
-    }
-    return {
-        "cache_n": timings.cached_tokens,
-        **_speed("prompt", timings.prefilled_tokens, timings.prefill_seconds),
-        # The first token comes out of the prefill, so the decode time does not cover it.
-        **_speed("predicted", timings.generated_tokens, timings.decode_seconds, untimed=1),
-        "queue_ms": timings.queue_seconds * 1e3,
-        **(shared if choice.shows_shared_figures else {}),
-    }
-
-
-def _expert_cache(cache: CacheStats) -> Json:
-    return {
-        "hits": cache.hits,
-        "misses": cache.misses,
-        "cpu_misses": cache.cpu_misses,
-        "hit_rate": cache.hit_rate or 0.0,
-        "cpu_share": ratio(cache.cpu_misses, cache.misses) or 0.0,
-        "cpu_ms": cache.share_ns / 1e6,
-        "cpu_bytes": cache.share_bytes,
-        "decode_upload_bytes": cache.decode_upload_bytes,
-        "prefill_upload_bytes": cache.prefill_upload_bytes,
-    }
-
-
-def _speed(phase: str, tokens: int, seconds: float, untimed: int = 0) -> Json:
-    timed = max(tokens - untimed, 0)
-    return {
-        f"{phase}_n": tokens,
-        f"{phase}_ms": seconds * 1e3,
-        f"{phase}_per_token_ms": ratio(seconds * 1e3, timed) or 0.0,
-        f"{phase}_per_second": ratio(timed, seconds) or 0.0,
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

@@ -1,18 +1,12 @@
 """The fields that OpenAI's chat and text completion requests share, with llama-server's additions."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
-from expertd.engine.protocol.text import BadInput, Json
-from expertd.server.api.core.requests.body import Fields, Items
-from expertd.server.api.core.requests.generation import (
-    INT32_MAX,
-    INT64_MAX,
-    GenerationRequest,
-    ResponseFormat,
-    Schema,
-)
+from expertd.engine.protocol.text import BadInput, Raw
+from expertd.server.api.core.requests.body import Fields
+from expertd.server.api.core.requests.generation import INT32_MAX, INT64_MAX, GenerationRequest, Stops
 
 MAX_TOP_LOGPROBS = 20
 
@@ -21,18 +15,17 @@ TokenLimit = Annotated[int, Field(ge=-1, le=INT64_MAX, description="-1 is the sa
 
 class StreamOptions(Fields):
     include_usage: bool = False
+    continuous_usage_stats: bool = Field(False, description="Each chunk has the usage so far.")
 
 
 class SamplingRequest(GenerationRequest):
     stream_options: StreamOptions = StreamOptions()
-    return_progress: bool = Field(False, description="A stream says how much of the prompt is computed.")
+    include_usage: bool = Field(False, description="The same as in stream_options.")
     n: int = Field(1, ge=1, le=INT32_MAX)
     max_completion_tokens: TokenLimit | None = None
     max_tokens: TokenLimit | None = None
     n_predict: TokenLimit | None = None
-    stop: str | Items[str] = Field([])
-    response_format: ResponseFormat | None = None
-    json_schema: Json | None = Field(None, description="llama-server's short form of response_format.")
+    stop: Stops = Field([])
 
     def may_be_empty(self) -> bool:
         """Whether a reply of no tokens is of any use."""
@@ -47,11 +40,25 @@ class SamplingRequest(GenerationRequest):
                 return tokens
         return None
 
-    def constraint(self) -> Schema | None:
-        return self.response_format.constraint() if self.response_format else self.json_schema
+    def stops(self) -> Stops:
+        return self.stop
 
-    def is_strict(self) -> bool:
-        return bool(self.response_format and self.response_format.is_strict())
 
-    def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop
+class RawRequest(SamplingRequest):
+    """One whose prompt takes no template."""
+
+    raw: Literal[True] = True
+    add_special_tokens: bool = Field(
+        True, description="Starts a text with the token that the model wants there."
+    )
+    skip_special_tokens: bool = Field(True, description="Leaves control tokens out of the reply's text.")
+
+    def raw_of(self, prompt: str | list[int]) -> Raw:
+        return Raw(
+            prompt,
+            self.constraint(),
+            self.options(),
+            self.is_strict(),
+            add_special=self.add_special_tokens,
+            skip_special=self.skip_special_tokens,
+        )

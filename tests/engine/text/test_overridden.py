@@ -21,5 +21,6 @@ async def test_overrides_reach_the_tokenizer_of_a_split_model(tmp_path, override
     await helper.start()
     try:
         assert (await helper.prepare(Raw("a"))).tokens == [*opening, ord("a")]
+        assert (await helper.prepare(Raw("a", add_special=False))).tokens == [ord("a")]
     finally:
         await helper.stop()

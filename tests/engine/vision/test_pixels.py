@@ -3,7 +3,7 @@ import random
 from unittest import mock
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
 from bench.models.pictures import picture
@@ -54,8 +54,31 @@ def test_every_mode_looks_as_it_does_on_a_white_page(data, rgb):
 @pytest.mark.parametrize("orientation", range(10))
 def test_a_photo_is_turned_upright_and_its_header_says_so(format, orientation):
     (exif := Image.Exif())[0x0112] = orientation
-    data = saved(Image.new("RGB", (8, 4)), format, exif=exif)
+    data = saved(Image.frombytes("RGB", (8, 4), random.Random(0).randbytes(96)), format, exif=exif)
+    assert pixels.decode(data).rgb == ImageOps.exif_transpose(Image.open(io.BytesIO(data))).tobytes()
     assert pixels.decode(data)[:2] == pixels.size(data, 64) == ((4, 8) if 5 <= orientation <= 8 else (8, 4))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, about the tags
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_a_damaged_exif_tag_does_not_spoil_the_pixels(format):
+    exif, rng = Image.Exif(), random.Random(0)
+    exif.update({0x0112: 6, 0x010F: "Maker", 0x011A: 72.0, 0x0128: 2, 0x8769: {0x9003: "2020"}})
+    for _ in range(150):
+        damaged = bytearray(exif.tobytes())
+        for _ in range(3):
+            damaged[rng.randrange(6, len(damaged))] = rng.choice([rng.randrange(13), rng.randrange(256)])
+        data = saved(Image.new("RGB", (8, 4), "red"), format, exif=bytes(damaged))
+        pixels.check(data, 64)
+        width, height, rgb = pixels.decode(data)
+        assert (width, height) == pixels.size(data, 64)
+        assert list(rgb[:3]) == pytest.approx([255, 0, 0], abs=2)
+
+
+def test_a_png_with_a_damaged_note_is_still_read():
+    (notes := PngInfo()).add_text("note", "whole")
+    data = saved(Image.new("RGB", (1, 1), "red"), pnginfo=notes).replace(b"whole", b"wrong")
+    assert pixels.decode(data) == (1, 1, b"\xff\0\0")
 
 
 def test_strips_join_up(monkeypatch):

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from bench.models.pictures import ROUTES, body, data_url, turns
 from bench.models.pictures import text_part as text
 from expertd.engine.protocol.text import BadInput, Chat
-from expertd.server.api.core.requests.turns import Attachment, said
+from expertd.server.api.core.requests.content import Attachment
+from expertd.server.api.core.requests.turns import said
 from expertd.server.limits import Limits
 from expertd.server.media.attachments import NOTES, Attachments, _decoded
 

@@ -1,27 +1,17 @@
 """Whatever a client got wrong is a 4xx in OpenAI's envelope that names the field."""
 
 import json
-import re
-from pathlib import Path
 
 import pytest
-from anthropic.types import message_create_params
-from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
-from openai.types.responses import response_create_params
 
-from expertd.server.api.anthropic.messages_request import MessagesRequest
+from expertd.server.api.core.requests.fields import GENERATION
 from expertd.server.api.openai.chat_request import ChatRequest
-from expertd.server.api.openai.completions import CompletionRequest
-from expertd.server.api.openai.responses.request import ResponsesRequest
 from tests.chats import both_ways, chat, function, refusal, user
 from tests.parrot import say
 
 CHAT = "/v1/chat/completions"
 CHAT_FIELDS = chat_create_params.CompletionCreateParamsStreaming.__annotations__.keys()
-COMPLETION_FIELDS = completion_create_params.CompletionCreateParamsStreaming.__annotations__.keys()
-RESPONSE_FIELDS = response_create_params.ResponseCreateParamsStreaming.__annotations__.keys()
-MESSAGE_FIELDS = message_create_params.MessageCreateParamsStreaming.__annotations__.keys()
 HI = '"messages": [{"role": "user", "content": "Hi"}]'
 
 
@@ -31,18 +21,11 @@ def named(name):
 
 @pytest.mark.parametrize("empty", [None, "", [], {}], ids=repr)
 def test_an_empty_optional_field_is_absent(parrot, empty):
-    optional = {*CHAT_FIELDS, *ChatRequest.model_fields, *ChatRequest.refused} - {"messages"}
+    known = (name.partition(".")[0] for row in GENERATION.rows for name in row.names.split())
+    optional = {*CHAT_FIELDS, *ChatRequest.model_fields, *known} - {"messages"}
     body = dict.fromkeys(optional, empty) | say("greeting") | {"unheard_of": {"a": 1}}
     body["messages"] = [{"role": "user", "content": "Hi", "name": empty, "cache_control": {"type": "x"}}]
     assert parrot.http.post(CHAT, json=body).json()["choices"][0]["message"]["content"] == "Hello, world."
-
-
-def test_every_field_that_cannot_be_honoured_is_refused_by_name_unless_it_asks_for_nothing(parrot):
-    for name in ChatRequest.refused:
-        error = refusal(parrot, **{name: "something"})
-        assert (error["param"], error["message"].split()[0]) == (name, name)
-    harmless = {name: rule.harmless[0] for name, rule in ChatRequest.refused.items() if rule.harmless}
-    assert chat(parrot, **say("greeting"), **harmless).choices[0].finish_reason == "stop"
 
 
 @both_ways
@@ -79,7 +62,7 @@ def test_every_field_that_cannot_be_honoured_is_refused_by_name_unless_it_asks_f
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": user(5)}, "messages[0].content"),
         ({"messages": user([{"type": "text"}])}, "messages[0].content[0].text"),
-        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "messages[0].function_call"),
+        ({"messages": [{"role": "assistant", "function_call": "f"}]}, "messages[0].function_call"),
         ({"chat_template_kwargs": {"reveal": True}}, "messages"),
     ],
     ids=str,
@@ -101,8 +84,6 @@ def test_a_bad_field_is_named(parrot, stream, fields, param):
         pytest.param(f'{{{HI}, "json_schema": {"[" * 500}{"]" * 500}}}', "json_schema", id="deep field"),
         (f'{{{HI}, "temperature": NaN}}', "temperature"),
         (f'{{{HI}, "json_schema": {{"maximum": 1e999}}}}', "json_schema.maximum"),
-        (f'{{{HI}, "chat_template_kwargs": {{"\\ud83d": 1}}}}', "chat_template_kwargs"),
-        (json.dumps({"messages": user("half \ud83d")}), "messages[0].content"),
     ],
 )
 def test_json_that_cannot_be_used(parrot, body, param):
@@ -129,29 +110,3 @@ def test_a_prompt_that_fills_the_context_is_refused_and_one_token_less_is_served
 def test_a_wrong_path_or_method_gets_the_envelope(parrot, path, status):
     response = parrot.http.get(path)
     assert (response.status_code, response.json()["error"]["type"]) == (status, "invalid_request_error")
-
-
-@pytest.mark.parametrize(
-    ("request_type", "sdk_fields", "heading"),
-    [
-        (ChatRequest, CHAT_FIELDS, "Request fields"),
-        (CompletionRequest, COMPLETION_FIELDS, "Request fields"),
-        (ResponsesRequest, RESPONSE_FIELDS, "Responses"),
-        (MessagesRequest, MESSAGE_FIELDS, "Messages"),
-    ],
-)
-def test_the_docs_say_what_happens_to_every_field(request_type, sdk_fields, heading):
-    text = (Path(__file__).parents[3] / "docs" / "api.md").read_text()
-    sections = dict(section.split("\n", 1) for section in text.split("\n## "))
-    page = sections["Request fields"] + sections[heading]  # a dialect's own rows win
-    documented = {
-        name: status
-        for names, status in re.findall(r"^\| (`.*?) \| (honoured|ignored|refused) \|", page, re.MULTILINE)
-        for name in re.findall(r"`(\w+)`", names)
-    }
-    if request_type is not CompletionRequest:
-        documented["echo"] = "refused"  # its row says that it is for /v1/completions only
-    honoured = request_type.model_fields.keys()
-    for name in {*sdk_fields, *honoured, *request_type.refused}:
-        status = "honoured" if name in honoured else "refused" if name in request_type.refused else "ignored"
-        assert documented.get(name) == status, name

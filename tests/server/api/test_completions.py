@@ -138,6 +138,11 @@ def test_the_model_and_its_context_length_are_where_agents_look(parrot):
 
     props = parrot.http.get("/props").json()
     assert (props["default_generation_settings"]["n_ctx"], props["total_slots"]) == (CONTEXT, 2)
+    assert (props["model_path"], props["is_sleeping"]) == ("parrot.gguf", False)
+    assert (
+        parrot.client.completions.create(model="any", prompt="Hi", max_tokens=1).system_fingerprint
+        == props["build_info"]
+    )
     assert props["chat_template"].strip() == TEMPLATE.strip()
 
 

@@ -23,8 +23,8 @@ from tests.dialects import (
 from tests.parrot import drone, say
 
 WEATHER = function("weather", city={"type": "string"})
-HI = {"messages": user("Hi"), "input": "Hi"}  # for either route
-ROUTES = ("/v1/responses", "/v1/messages")
+HI = {"messages": user("Hi")}
+ROUTES = {"/v1/responses": {"input": "Hi"}, "/v1/messages": HI}
 
 
 def test_one_conversation_has_one_prompt_in_all_three(parrot):
@@ -122,7 +122,7 @@ def guarded(parrot_model):
 
 
 def open_stream(server, route, **fields):
-    return server.http.stream("POST", route, json={**HI, "stream": True, **drone(), **fields})
+    return server.http.stream("POST", route, json={**ROUTES[route], "stream": True, **drone(), **fields})
 
 
 def wait_for_load(server, running, waiting):
@@ -161,7 +161,10 @@ def test_a_queued_stream_has_heartbeats_fills_the_queue_and_ends_with_its_client
             events = named_events(queued)
             assert [event["type"] for event in islice(events, 1, 5)] == [beat] * 4
             assert kind_of(guarded.http.post("/v1/messages", json=HI)) == (429, "rate_limit_error")
-            assert guarded.http.post("/v1/responses", json=HI).json()["error"]["code"] == "server_overloaded"
+            assert (
+                guarded.http.post("/v1/responses", json={"input": "Hi"}).json()["error"]["code"]
+                == "server_overloaded"
+            )
     wait_for_load(guarded, 0, 0)
 
 

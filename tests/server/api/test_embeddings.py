@@ -97,14 +97,14 @@ def test_a_bad_input_is_a_400_that_names_it(embedder, body, param, said):
 
 
 def test_a_route_that_the_model_cannot_serve_says_which_it_can(embedder, reranker, tiny):
-    body = {"input": "a", "prompt": "a", "query": "a", "documents": ["a"]}
+    body = {"input": "a", "query": "a", "documents": ["a"]}
     for server, path, said in [
         (embedder, "/v1/completions", "serves /v1/embeddings"),
         (embedder, "/v1/rerank", "--reranking"),
         (reranker, "/v1/embeddings", "use /v1/rerank"),
         (tiny, "/v1/embeddings", "--embeddings"),
     ]:
-        response = server.http.post(path, json=body)
+        response = server.http.post(path, json={"prompt": "a"} if "completions" in path else body)
         assert response.status_code == 400
         assert said in response.json()["error"]["message"]
 

@@ -59,7 +59,8 @@ def idle_afterwards(parrot):
 @contextmanager
 def abandoned(server, text, stream=False, route="chat/completions", **fields):
     """A request whose client hangs up at the end of the block. The SDK cannot leave an unstreamed one."""
-    body = json.dumps({"messages": user(text), "prompt": text, "stream": stream, **fields})
+    prompt = {"messages": user(text)} if "chat" in route or "messages" in route else {"prompt": text}
+    body = json.dumps({**prompt, "stream": stream, **fields})
     url = urlsplit(server.url)
     head = f"POST /v1/{route} HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Length: {len(body)}\r\n\r\n"
     with socket.create_connection((url.hostname, url.port)) as connection:

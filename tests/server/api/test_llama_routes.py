@@ -152,9 +152,38 @@ def test_the_template_and_the_counts_agree_with_a_chat(coder):
     )
     assert post(coder, "/responses", input="Hi", max_output_tokens=1)["usage"]["input_tokens"] == len(tokens)
     for path in ("/chat/completions", "/v1/chat/completions", "/responses", "/v1/responses"):
-        reply = post(coder, f"{path}/input_tokens", messages=MESSAGES, input="Hi")
+        reply = post(coder, f"{path}/input_tokens", **{"messages" if "chat" in path else "input": MESSAGES})
         assert reply == {"object": "response.input_tokens", "input_tokens": len(tokens)}
     assert coder.http.get("/v1/health").json() == {"status": "ok"}
+
+
+def test_a_prompt_can_end_without_the_start_of_a_reply(coder):
+    def prompt(messages, **fields):
+        return post(coder, "/apply-template", messages=messages, add_generation_prompt=False, **fields)[
+            "prompt"
+        ]
+
+    asked, answered = "<|im_start|>user\nHi<|im_end|>\n", [*MESSAGES, {"role": "assistant", "content": "So"}]
+    assert prompt(MESSAGES) == asked
+    assert prompt(answered) == f"{asked}<|im_start|>assistant\nSo"
+    assert prompt(answered, continue_final_message=False) == f"{asked}<|im_start|>assistant\nSo<|im_end|>\n"
+    fields = {"messages": MESSAGES, "add_generation_prompt": False}
+    assert post(coder, "/chat/completions/input_tokens", **fields)["input_tokens"] == len("<user\nHi>\n")
+    assert (
+        coder.http.post("/chat/completions", json=fields).json()["error"]["param"] == "add_generation_prompt"
+    )
+
+
+def test_a_text_may_come_in_an_object_and_a_stream_has_an_event_for_each_probability(coder):
+    wrapped = [
+        {"prompt_string": "Hello"},
+        {"content": [{"type": "text", "text": each} for each in ("Hel", "lo")]},
+    ]
+    assert [reply["prompt"] for reply in post(coder, "/completion", **GREEDY | {"prompt": wrapped})] == [
+        "Hello"
+    ] * 2
+    *parts, _ = events(coder, "/completion", **GREEDY, logprobs=2)
+    assert [len(part["completion_probabilities"]) for part in parts] == [1] * 8
 
 
 @pytest.mark.parametrize(
@@ -164,6 +193,8 @@ def test_the_template_and_the_counts_agree_with_a_chat(coder):
         ("/completion", {"prompt": ["a"] * 129}, "--max-choices"),
         ("/completion", {"prompt": "a", "stop": ["a"] * 65}, "--max-stops"),
         ("/completion", {"prompt": "a", "logit_bias": [[999, 1]]}, "no token 999"),
+        ("/completion", {"prompt": {"prompt_string": "a", "multimodal_data": ["AAAA"]}}, "only text"),
+        ("/tokenize", {"messages": MESSAGES}, "use /apply-template"),
         ("/infill", {"input_prefix": "a"}, "input_suffix"),
         ("/infill", {"input_prefix": "", "input_suffix": "", "input_extra": [{}]}, "input_extra[0].text"),
         ("/infill", {"input_prefix": "", "input_suffix": "", "prompt": "x" * 256}, "maximum context length"),

@@ -211,10 +211,6 @@ def test_null_empty_unknown_and_harmless_fields_count_as_absent(parrot):
         ({"messages": []}, "messages: "),
         ({"messages": [{"role": "tool", "content": "Hi"}]}, "messages[0].role: "),
         ({"messages": user([text("See"), SMELL])}, "messages[0].content[1]: smell parts are not supported"),
-        (
-            {"messages": user([RESULT | {"content": [SMELL]}])},
-            "messages[0].content[0].content[0]: smell parts",
-        ),
         ({"messages": user([{"type": "tool_result"}])}, "messages[0].content[0].tool_use_id: "),
         ({"messages": user([USE])}, "messages[0]: a tool_use block belongs"),
         ({"max_tokens": -1}, "max_tokens: "),

@@ -2,6 +2,7 @@
 
 import json
 import math
+from importlib.metadata import version
 
 import pytest
 
@@ -248,3 +249,10 @@ def test_a_title_request_between_two_turns_leaves_the_conversation_cached(tiny):
     chat(tiny, [{"role": "system", "content": "Write a title."}, *user("The sea")], max_tokens=4)
     second = chat(tiny, [*opening, first.choices[0].message.to_dict(), *user("More")], max_tokens=1)
     assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens
+
+
+@both_ways
+def test_usage_counts_the_thought_and_a_reply_names_the_servers_version(parrot, stream):
+    thought, plain = (chat(parrot, stream=stream, **say(script)) for script in ("thought", "greeting"))
+    assert [each.usage.completion_tokens_details.reasoning_tokens for each in (thought, plain)] == [3, 0]
+    assert plain.system_fingerprint == f"expertd-{version('expertd')}"

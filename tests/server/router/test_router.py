@@ -11,6 +11,7 @@ from expertd.engine.protocol.cache.target import fields_of
 from expertd.engine.protocol.text import BadInput
 from expertd.server.monitoring.request_metrics import Meter
 from expertd.server.router.router import ModelRouter
+from expertd.server.router.routes import properties
 from expertd.server.settings.schema import Settings
 from tests.engine.cards import eventually
 from tests.tools import paused
@@ -45,6 +46,8 @@ async def test_models_max_and_sleep_unload_and_only_a_sleeper_loads_itself(synth
             await router.load(b)
             await eventually(lambda: b.model is None)
             assert (a.state, a.model, b.state) == ("unloaded", None, "sleeping")
+            props = await properties(None, router, "b")
+            assert (props["model_alias"], props["is_sleeping"], b.state) == ("b", True, "sleeping")
             with pytest.raises(BadInput, match="a is not loaded"):
                 await asyncio.create_task(use("a"))
             second = await asyncio.create_task(use("b"))

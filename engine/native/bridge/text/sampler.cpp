@@ -51,6 +51,7 @@ void read_samplers(const common_json & request, common_params_sampling & params)
     read("top_k",                 params.top_k);
     read("top_p",                 params.top_p);
     read("min_p",                 params.min_p);
+    read("min_keep",              params.min_keep);
     read("typical_p",             params.typ_p);
     read("top_n_sigma",           params.top_n_sigma);
     read("xtc_probability",       params.xtc_probability);

@@ -1,9 +1,10 @@
 """One generation, from the engine's tokens to text."""
 
+import time
 from array import array
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from expertd.engine.client.generations import Generation
@@ -20,7 +21,7 @@ from expertd.engine.protocol.messages import (
     Timings,
     Token,
 )
-from expertd.engine.protocol.text import Content, Delta, Prompt, ToolCall
+from expertd.engine.protocol.text import Content, Delta, Prompt, Reasoning, ToolCall
 from expertd.server.api.core.exceptions import GenerationFailed
 from expertd.server.api.core.replies.lines import LineLimits
 from expertd.server.api.core.replies.logprobs import LOWEST_LOGPROB, Logprob
@@ -55,12 +56,17 @@ class Choice:
         self.line_limits: LineLimits | None = None  # for a reply that is plain text
         self.reasoning_tokens = 0  # of those, once it has ended
         self.stop: str | None = None  # the stop string that ended it
-        self.timings = Timings()
+        self.timings = Timings()  # as seen from here until it has ended, and then the engine's
+        self.is_finished = False
         self.shows_shared_figures = True
+        self.shows_reasoning = True
+        self.shown_stops: Sequence[str] = ()  # the stop strings that stay at the end of the text
+        self.scored_at_once = _SCORED_AT_ONCE
         self._text = text
         self._meter = meter
         self._stream = stream
         self._ended = False  # at an end token, with no stop string before it
+        self._started_at = 0.0
 
     async def follow(self, generation: Generation) -> AsyncGenerator[Update, None]:
         """Raises GenerationFailed."""
@@ -71,10 +77,13 @@ class Choice:
                 events = await generation.receive()
                 if isinstance(events[0], Started):
                     self._meter.started(len(self.prompt.tokens), events[0].cached_tokens)
+                    self.timings, self._started_at = Timings(events[0].cached_tokens), time.monotonic()
                 if isinstance(events[-1], Finished | Failed):
                     end = events[-1]
                 for event in events:
                     if isinstance(event, PromptProgress):
+                        computed = event.processed_tokens - event.cached_tokens
+                        self.timings = Timings(event.cached_tokens, computed, prefill_seconds=event.seconds)
                         yield Update(self.index, progress=event)
                 for scores in self._slices(self._prompt_scores(events)):
                     yield Update(self.index, logprobs=await self._score(scores))
@@ -93,11 +102,14 @@ class Choice:
                 if not self._stopped:
                     raise GenerationFailed(end.message)
                 end = Finished("cancelled", Timings())  # the engine had run past the end of the reply
-            rest = self._within_lines(await parser.finish())
+            rest = self._shown(await parser.finish())
 
         if not self.request.max_tokens and end.reason == "length":
             self._meter.computed(len(self.prompt.tokens))
         self.timings, self.reasoning_tokens = end.timings, parser.reasoning_tokens
+        self.is_finished = True
+        if self.stop and self.stop in self.shown_stops:
+            rest.append(Content(self.stop))
         reason = self._reason(end, called or _has_call(rest))
         self._meter.finished(reason)
         yield Update(self.index, rest, reason=reason)
@@ -106,9 +118,9 @@ class Choice:
     def _stopped(self) -> bool:
         return self.stop is not None or bool(self.line_limits and self.line_limits.reached)
 
-    def _within_lines(self, deltas: list[Delta]) -> list[Delta]:
+    def _shown(self, deltas: list[Delta]) -> list[Delta]:
         if not (limits := self.line_limits):
-            return deltas
+            return [delta for delta in deltas if self.shows_reasoning or not isinstance(delta, Reasoning)]
         text = limits.keep("".join(delta.text for delta in deltas if isinstance(delta, Content)))
         return [Content(text)] if text else []
 
@@ -118,15 +130,16 @@ class Choice:
         return [Token(self.prompt.tokens[0]), *scores] if opens else scores
 
     def _slices(self, tokens: list[Token]) -> Iterator[list[Token]]:
-        size = _SCORED_AT_ONCE if self.request.top_logprobs is not None else max(len(tokens), 1)
+        size = self.scored_at_once if self.request.top_logprobs is not None else max(len(tokens), 1)
         return (tokens[start : start + size] for start in range(0, len(tokens), size))
 
     async def _read(self, parser: Parser, tokens: list[Token], ended: bool) -> Update:
         """`ended` says that the last token is one that ends a reply, and so is no part of its text."""
         ids = [token.token for token in tokens]
-        unread = ended and ids[-1] in self.request.stop_tokens  # the model's own are for the parser to see
+        # The model's own are for the parser to see, unless it would show them.
+        unread = ended and (ids[-1] in self.request.stop_tokens or self.prompt.shows_control)
         parsed = await parser.feed(ids[:-1] if unread else ids, parse=self._stream or bool(self.line_limits))
-        deltas = self._within_lines(parsed.deltas)
+        deltas = self._shown(parsed.deltas)
         self.stop = parsed.stop
         counted = parsed.counted + (unread and parsed.stop is None)
         self._ended = ended and counted == len(tokens)
@@ -144,6 +157,12 @@ class Choice:
             self._meter.prefilled(self.index, len(self.prompt.tokens))
         self._meter.decoded(self.index, tokens - first)
         self.generated += tokens
+        seconds, timings = time.monotonic() - self._started_at, self.timings
+        if first:
+            computed = len(self.prompt.tokens) - timings.cached_tokens
+            timings = replace(timings, prefilled_tokens=computed, prefill_seconds=seconds)
+        decoding = seconds - timings.prefill_seconds
+        self.timings = replace(timings, generated_tokens=self.generated, decode_seconds=max(decoding, 0.0))
 
     async def _score(self, tokens: list[Token]) -> list[Logprob]:
         pieces = await self._text.pieces(

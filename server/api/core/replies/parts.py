@@ -14,6 +14,7 @@ from expertd.server.api.core.exceptions import Fault
 from expertd.server.api.core.replies.choice import Reason
 from expertd.server.api.core.replies.delivery import EventStream, WholeReply, event
 from expertd.server.api.core.replies.run import Answer, InferenceRun
+from expertd.server.api.core.replies.timings import figures_of
 from expertd.server.api.core.requests.generation import GenerationRequest
 
 
@@ -92,8 +93,12 @@ class PartsReply(ABC):
         yield b"".join(map(self.encode, self.started()))
         while not self.run.done:
             update = await self.run.receive(self._request.heartbeat_seconds())
-            events = self._advance(update.deltas, update.reason) if update else [self.heartbeat()]
-            yield b"".join(map(self.encode, events))
+            if not update:
+                yield self.encode(self.heartbeat())
+                continue
+            events = [self.heartbeat()] if update.progress else self._advance(update.deltas, update.reason)
+            figures = figures_of(self.run, update, self._request.timings_per_token)
+            yield b"".join(self.encode(data | figures) for data in events)
 
     def _advance(self, deltas: list[Delta], reason: Reason | None) -> Iterator[Json]:
         parts = self.parts

@@ -1,23 +1,15 @@
 """How a request's JSON is read, whatever its dialect."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, Discriminator, Field, model_validator
 
-from expertd.engine.protocol.text import BadInput
+from expertd.server.api.core.requests.fields import INPUTS, Table, is_empty
 
 T = TypeVar("T")
 
 # Only one fault is reported, so a long list of bad items should not cost a report on each.
 Items = Annotated[list[T], Field(fail_fast=True)]
-
-
-class Refusal(NamedTuple):
-    """A field that is known and cannot be honoured."""
-
-    advice: str
-    harmless: tuple[Any, ...] = ()  # the values that ask for what happens anyway
 
 
 class Fields(BaseModel):
@@ -32,34 +24,21 @@ class Fields(BaseModel):
         return {
             name: value
             for name, value in data.items()
-            if not _empty(value) or (name in fields and fields[name].is_required())
+            if not is_empty(value) or (name in fields and fields[name].is_required())
         }
 
 
 class Body(Fields):
     """A whole request."""
 
-    refused: ClassVar[Mapping[str, Refusal]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            for name, refusal in cls.refused.items():
-                if not _empty(data.get(name)) and data[name] not in refusal.harmless:
-                    raise BadInput(f"{name} is not supported. {refusal.advice}", name)
-        return data
+    known: ClassVar[Table] = INPUTS  # the fields that it may be sent
 
 
-def by_type(*tags: str, otherwise: str) -> Discriminator:
-    """For a union with a member for all other types. An object with no `type` takes the first tag."""
+def by_type(**tags: str) -> Discriminator:
+    """Takes the tag of each type. Any other type is "hosted", and an object with none has the first."""
 
     def tag(value: Any) -> str:
-        kind = (value.get("type") if isinstance(value, dict) else getattr(value, "type", None)) or tags[0]
-        return str(kind) if kind in tags else otherwise
+        kind = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
+        return tags.get(str(kind or next(iter(tags))), "hosted")
 
     return Discriminator(tag)
-
-
-def _empty(value: Any) -> bool:
-    return value is None or value in ("", [], {})

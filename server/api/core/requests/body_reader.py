@@ -10,17 +10,19 @@ from typing import Any
 
 from fastapi import Request
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.text import BadInput
 from expertd.server.api.core.exceptions import Location, Overloaded, field_name
+from expertd.server.api.core.requests.body import Body
 from expertd.server.limits import Limits
 
 SMALL_BYTES = 64 << 10  # such a body is parsed in less time than a decode step, and always has room
 LARGEST_BODIES_AT_ONCE = 4
 VALUE_BYTES = 64  # of a JSON value, once it is parsed
+_HISTORIES = ("messages", "input")  # a client sends these again on each turn, and its user cannot mend them
 
 
 class ValueCounter:
@@ -65,8 +67,8 @@ class BodyReader:
             self._held_bytes -= held
 
     async def read(
-        self, request: Request, shape: type[BaseModel], hold: Callable[[int], None]
-    ) -> tuple[BaseModel, int]:
+        self, request: Request, shape: type[Body], hold: Callable[[int], None]
+    ) -> tuple[Body, int]:
         """The body, and about the bytes that it takes."""
         limits, data, counter = self._limits, bytearray(), ValueCounter()
         self._check_size(int(request.headers.get("content-length", 0)))
@@ -86,9 +88,9 @@ class BodyReader:
         if size > (limit := self._limits.max_body_mib) * MIB:
             raise HTTPException(413, f"The body is too large: the limit is {limit} MiB (--max-body-mib).")
 
-    def _parse(self, data: bytearray, shape: type[BaseModel]) -> BaseModel:
+    def _parse(self, data: bytearray, shape: type[Body]) -> Body:
         try:
-            text = data.decode("utf-8-sig")
+            text = data.decode("utf-8-sig", "surrogatepass")
             data.clear()
             body = json.loads(text)
         except json.JSONDecodeError as error:
@@ -102,35 +104,49 @@ class BodyReader:
         if not isinstance(body, dict):
             raise BadInput("The body must be a JSON object.")
         self._limits.check_counts(body)
-        self._check(body, ())
+        body = self._mended(body, ())
+        fields, sent_as = shape.known.translate(body, shape.__pydantic_fields__)
+        self._limits.check_counts(fields)
         try:
-            return shape.model_validate(body)
+            return shape.model_validate(fields)
         except ValidationError as error:
-            problems = [{**each, "loc": ("body", *each["loc"])} for each in error.errors(include_url=False)]
+            problems = [
+                {**each, "loc": ("body", *_as_sent(each["loc"], sent_as))}
+                for each in error.errors(include_url=False)
+            ]
             raise RequestValidationError(problems, body=body) from None
 
-    def _check(self, value: Any, location: Location) -> None:
-        """Refuses what Python's JSON reader lets through and nothing after it can take."""
+    def _mended(self, value: Any, location: Location) -> Any:
+        """Mends or refuses what Python's JSON reader lets through and nothing after it can take."""
         if isinstance(value, str):
-            try:
-                value.isascii() or value.encode()
-            except UnicodeEncodeError:
-                raise _bad(location, "holds half of a UTF-16 surrogate pair. Send whole characters") from None
-        elif isinstance(value, float) and not math.isfinite(value):
-            raise _bad(location, "must be a finite number")
-        elif isinstance(value, dict | list):
+            return _whole_characters(value)
+        if isinstance(value, float) and not math.isfinite(value):
+            if location[0] in _HISTORIES:
+                return None  # as JavaScript writes it
+            raise BadInput(f"{field_name(location)} must be a finite number.", field_name(location))
+        if isinstance(value, dict | list):
             if len(location) >= self._limits.max_json_depth:
                 raise self._too_deep(location)
-            if isinstance(value, dict):
-                self._check("".join(value), location)
+            if isinstance(value, dict) and not all(map(str.isascii, value)):
+                value = {_whole_characters(key): item for key, item in value.items()}
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                self._check(item, (*location, key))
+                value[key] = self._mended(item, (*location, key))
+        return value
 
     def _too_deep(self, location: Location) -> BadInput:
         param = field_name(location[:1]) or None
         return self._limits.refusal("max_json_depth", f"{param or 'The body'} is nested too deeply", param)
 
 
-def _bad(location: Location, problem: str) -> BadInput:
-    param = field_name(location)
-    return BadInput(f"{param or 'The body'} {problem}.", param or None)
+def _whole_characters(text: str) -> str:
+    """JavaScript clients cut emoji in half, and UTF-8 has no bytes for a half. Each becomes U+FFFD."""
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    return text
+
+
+def _as_sent(location: Location, sent_as: dict[str, str]) -> Location:
+    name = sent_as.get(str(location[0])) if location else None
+    return (*name.split("."), *location[1:]) if name else location

@@ -1,100 +1,37 @@
 """The turns and tools of the internal request, for the dialects to build theirs from."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
 from itertools import groupby
-from typing import Annotated, Any, Literal, get_args
+from typing import Any, Literal
 
-from pydantic import AliasChoices, AliasPath, Discriminator, Field, Tag, field_validator, model_validator
+from pydantic import AliasChoices, Field
 
 from expertd.engine.protocol.text import BadInput, Json
-from expertd.server.api.core.requests.body import Fields, Items
+from expertd.server.api.core.requests.body import Fields
+from expertd.server.api.core.requests.content import Part, internal, plain
 
-TEXT_ONLY = "This server writes text only."
 NO_PARAMETERS = {"type": "object", "properties": {}}
-
-# What each dialect calls a part that is not text.
-_ATTACHMENTS = {
-    **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "image"),
-    **dict.fromkeys(("document", "file", "input_file", "search_result"), "document"),
-    **dict.fromkeys(("audio", "audio_url", "input_audio"), "audio"),
-    **dict.fromkeys(("video", "video_url", "input_video"), "video"),
-}
+CUSTOM_ARGUMENT = "input"  # holds a custom tool's free text
 
 Mode = Literal["auto", "required", "none"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-TextKind = Literal["text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"]
 
 
-class TextPart(Fields):
-    type: TextKind = "text"
-    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
+class Function(Fields):
+    name: str = Field(min_length=1)
+    description: str = ""
+    parameters: Json = Field(NO_PARAMETERS, validation_alias=AliasChoices("parameters", "input_schema"))
+    strict: bool = False
 
-    @model_validator(mode="before")
-    @classmethod
-    def _only_text(cls, data: Any) -> Any:
-        kind = data.get("type") if isinstance(data, dict) else None
-        if isinstance(kind, str) and kind and kind not in get_args(TextKind):
-            raise ValueError(f"{kind} parts are not supported here. Send text, an image or a document.")
-        return data
-
-    @field_validator("type")
-    @classmethod
-    def _all_are_text(cls, _: str) -> str:
-        return "text"
+    def internal(self) -> Json:
+        return function(self.name, self.description, self.parameters, self.strict)
 
 
-def _any_of(*paths: str) -> AliasChoices:
-    return AliasChoices(*(AliasPath(*path.split(".")) for path in paths))
+def said(role: str, text: str | Sequence[Part]) -> Json:
+    return {"role": role, "content": internal(text)}
 
 
-class Attachment(Fields):
-    """A part that is not text, in any dialect's spelling. server/media/ turns it into what a model takes."""
-
-    type: str
-    url: str = Field("", validation_alias=_any_of("image_url.url", "image_url", "file_url", "source.url"))
-    data: str = Field("", validation_alias=_any_of("file.file_data", "file_data", "source.data"))
-    encoding: str = Field("base64", validation_alias=AliasPath("source", "type"))  # of `data`; or "text"
-    media_type: str = Field("", validation_alias=AliasPath("source", "media_type"))
-    name: str = Field("", validation_alias=_any_of("file.filename", "filename", "title"))
-    context: str = ""
-    content: "Text" = Field("", validation_alias=_any_of("source.content", "content"))
-
-    @field_validator("type")
-    @classmethod
-    def _common_name(cls, kind: str) -> str:
-        return _ATTACHMENTS[kind]
-
-
-def part_types(*others: str) -> Discriminator:
-    """For a union of "text", "attachment" and members that are tagged with their own types."""
-
-    def tag(value: Any) -> str:
-        kind = str(value.get("type") if isinstance(value, dict) else getattr(value, "type", None))
-        return kind if kind in others else "attachment" if kind in _ATTACHMENTS else "text"
-
-    return Discriminator(tag)
-
-
-AnyPart = Annotated[TextPart, Tag("text")] | Annotated[Attachment, Tag("attachment")]
-Text = str | Items[Annotated[AnyPart, part_types()]]
-Attachment.model_rebuild()
-
-
-def plain(text: Text) -> str:
-    """For a place that takes no attachment."""
-    if isinstance(text, str):
-        return text
-    return "\n".join(part.text if isinstance(part, TextPart) else f"[{part.type}]" for part in text)
-
-
-def said(role: str, text: Text) -> Json:
-    """Its content is a string, unless there is an attachment."""
-    if isinstance(text, str) or all(isinstance(part, TextPart) for part in text):
-        return {"role": role, "content": plain(text)}
-    return {"role": role, "content": [part.model_dump() for part in text]}
-
-
-def thought(text: Text) -> Json:
+def thought(text: str | Sequence[Part]) -> Json:
     return {"role": "assistant", "reasoning_content": plain(text)}
 
 
@@ -103,7 +40,7 @@ def called(call_id: str, name: str, arguments: str | Json) -> Json:
     return {"role": "assistant", "tool_calls": [call]}
 
 
-def returned(call_id: str, text: Text) -> Json:
+def returned(call_id: str, text: str | Sequence[Part]) -> Json:
     return said("tool", text) | {"tool_call_id": call_id}
 
 

@@ -13,13 +13,14 @@ from expertd.server.api.core.exceptions import Fault
 from expertd.server.api.core.replies.delivery import REPLY_RESPONSES
 from expertd.server.api.core.replies.parts import Part, PartsReply, arguments_of
 from expertd.server.api.core.replies.run import InferenceRun
+from expertd.server.api.core.requests.turns import CUSTOM_ARGUMENT
 from expertd.server.api.core.route import CurrentInference, CurrentMeter, DialectRouter
 from expertd.server.api.openai.replies import token_count
 from expertd.server.api.openai.responses.errors import responses_error
 from expertd.server.api.openai.responses.request import ResponsesRequest
 from expertd.server.api.openai.responses.session import StoreSession
 from expertd.server.api.openai.responses.store import ResponseStore
-from expertd.server.api.openai.responses.tools import CUSTOM_ARGUMENT, CustomTool, HostedTool
+from expertd.server.api.openai.responses.tools import CustomTool, HostedTool
 
 router = DialectRouter(responses_error)
 stored_router = APIRouter()  # it needs no body and no model
@@ -56,7 +57,13 @@ async def create_response(
     body: ResponsesRequest, inference: CurrentInference, meter: CurrentMeter, session: CurrentSession
 ) -> Response:
     body = await asyncio.to_thread(body.with_past, session)
-    run = await inference.prepare(meter, [body.chat()], max_tokens=body.max_output_tokens, stream=body.stream)
+    run = await inference.prepare(
+        meter,
+        [body.chat()],
+        max_tokens=body.max_output_tokens,
+        stream=body.stream,
+        reports_progress=body.return_progress,
+    )
     return ResponsesReply(run, body, session).response()
 
 

@@ -1,15 +1,14 @@
 """The tools of POST /v1/responses. A chat template knows only functions, so each becomes one."""
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, Tag
+from pydantic import Field, ModelWrapValidatorHandler, Tag, model_validator
 
 from expertd.engine.protocol.text import BadInput, Json
 from expertd.server.api.core.requests import turns
 from expertd.server.api.core.requests.body import Fields, Items, by_type
-
-CUSTOM_ARGUMENT = "input"  # holds a custom tool's free text
+from expertd.server.api.core.requests.turns import CUSTOM_ARGUMENT
 
 
 class Named(Fields):
@@ -20,11 +19,8 @@ class Named(Fields):
         return f"{self.namespace.removesuffix('__')}__{self.name}" if self.namespace else self.name
 
 
-class FunctionTool(Named):
+class FunctionTool(Named, turns.Function):
     type: Literal["function"] = "function"
-    description: str = ""
-    parameters: Json = Field(turns.NO_PARAMETERS)
-    strict: bool = False
 
     def function(self) -> Json:
         return turns.function(self.flat_name(), self.description, self.parameters, self.strict)
@@ -78,13 +74,13 @@ Tool = Annotated[
     | Annotated[CustomTool, Tag("custom")]
     | Annotated[Namespace, Tag("namespace")]
     | Annotated[HostedTool, Tag("hosted")],
-    by_type("function", "custom", "namespace", otherwise="hosted"),
+    by_type(function="function", custom="custom", namespace="namespace"),
 ]
+Offered = dict[str, FunctionTool | CustomTool]  # by the names that the model sees
 
 
-def flatten(tools: Iterable[Tool]) -> dict[str, FunctionTool | CustomTool]:
-    """By the names that the model sees."""
-    flat: dict[str, FunctionTool | CustomTool] = {}
+def flatten(tools: Iterable[Tool]) -> Offered:
+    flat: Offered = {}
     for tool in tools:
         if isinstance(tool, HostedTool):
             continue
@@ -92,6 +88,46 @@ def flatten(tools: Iterable[Tool]) -> dict[str, FunctionTool | CustomTool]:
             if flat.setdefault(member.flat_name(), member) != member:
                 raise BadInput(f"Two tools are both named {member.flat_name()!r}: rename one.", "tools")
     return flat
+
+
+class ToolChange(Fields):
+    """A new tool, or the name of one that the conversation has had."""
+
+    definition: Tool | None = None
+    reference: Json = Field({})
+
+
+class ToolUpdate(Fields):
+    add: Items[ToolChange] = Field([])
+    remove: Items[Json] = Field([])
+    replace: Items[ToolChange] | None = None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _may_clear(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        update = validate(data)
+        if isinstance(data, dict) and data.get("replace") == []:  # here an empty list is not an absent one
+            update.replace = []
+        return update
+
+    def apply(self, known: Offered, offered: Offered) -> Offered:
+        """The tools that are offered after it. `known` gains those that it defines."""
+        after = dict(offered) if self.replace is None else {}
+        for change in [*self.add, *(self.replace or ())]:
+            defined = flatten([change.definition] if change.definition else [])
+            known |= defined
+            after |= defined or _named(known, change.reference)
+        removed = {name for reference in self.remove for name in _named(after, reference)}
+        return {name: tool for name, tool in after.items() if name not in removed}
+
+
+def _named(tools: Offered, reference: Json) -> Offered:
+    def matches(tool: Named) -> bool:
+        if reference.get("type") == "namespace":
+            return tool.namespace == reference.get("name")
+        return (tool.namespace, tool.name) == (reference.get("namespace"), reference.get("name"))
+
+    return {name: tool for name, tool in tools.items() if matches(tool)}
 
 
 class NamedChoice(Named):
