@@ -29,7 +29,7 @@ ReplyPart = Annotated[
 
 
 class CalledFunction(Fields):
-    name: CallName
+    name: CallName = Field("", validate_default=True)
     arguments: Arguments = "{}"
 
 
@@ -100,7 +100,7 @@ class AssistantMessage(Fields):
     reasoning_details: Items[ReasoningDetail] = Field(
         [], validation_alias=AliasChoices("reasoning_details", "thinking_blocks")
     )
-    tool_calls: Items[PastCall] = Field([])
+    tool_calls: Items[PastCall | None] = Field([], description="A gap in a JavaScript array is null.")
     function_call: CalledFunction | None = None
     audio: Json | None = None
 
@@ -120,7 +120,8 @@ class AssistantMessage(Fields):
         return turn
 
     def calls(self) -> list[PastCall]:
-        return self.tool_calls or ([PastCall(function=self.function_call)] if self.function_call else [])
+        legacy = [PastCall(function=self.function_call)] if self.function_call else []
+        return [call for call in self.tool_calls if call] or legacy
 
 
 Message = Annotated[PromptMessage | AssistantMessage | ToolMessage, Field(discriminator="role")]

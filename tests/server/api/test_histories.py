@@ -76,7 +76,7 @@ def test_a_tool_may_have_returned_any_json(parrot, dialect):
         assert f"tool\n{json.dumps(result)}<|im_end|>" in prompt(
             parrot, dialect, turns(dialect, result, True)
         )
-    for result in (None, [], [{"type": "text", "text": None}]):
+    for result in (None, [], [{"type": "text", "text": None}], [{"type": "text"}]):
         assert "tool\n<|im_end|>" in prompt(parrot, dialect, turns(dialect, result, True))
     assert "a\\u0000b" in json.dumps(prompt(parrot, dialect, turns(dialect, "a\0b", True)))
     assert "user\n<|im_end|>" in prompt(parrot, dialect, user(None) + NEXT)
@@ -233,6 +233,7 @@ def test_a_chats_reply_has_one_prompt_in_every_servers_spelling(parrot):
         {"content": [{"type": "reasoning", "text": "Hm."}, text_part("So.")], "reasoning": "Hm."},
     ):
         assert rendered(**thought, tool_calls=calls) == expected
+    assert rendered(reasoning="Hm.", content="So.", tool_calls=[None, *calls]) == expected
     custom = [{"id": "c", "type": "custom", "custom": {"name": "patch", "input": "x"}}]
     assert rendered(reasoning="Hm.", content="So.", tool_calls=custom) == expected
     assert (

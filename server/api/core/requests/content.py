@@ -81,11 +81,12 @@ class ToolReference(Fields):
 
 
 class UnknownPart(BaseModel, extra="allow"):
-    """The model sees it as JSON."""
+    """Of another type, or a text part with no text. The model sees it as JSON, if it has more than a type."""
 
     @property
     def text(self) -> str:
-        return as_text(readable(dict(self)))
+        fields = dict(self)
+        return as_text(readable(fields)) if fields.keys() - {"type"} else ""
 
 
 def _any_of(*paths: str) -> AliasChoices:
@@ -129,7 +130,9 @@ def part_types(**others: str) -> Discriminator:
     def tag(value: Any) -> str:
         if not isinstance(value, dict | BaseModel):
             return "text"  # which says what is wrong
-        return tags.get(str(dict(value).get("type") or "text"), "unknown")
+        fields = dict(value)
+        found = tags.get(str(fields.get("type") or "text"), "unknown")
+        return "unknown" if found == "text" and not fields.keys() & {"text", "refusal"} else found
 
     return Discriminator(tag)
 
@@ -192,6 +195,8 @@ def check_newest(content: str | Sequence[object], field: str) -> None:
     """Takes the content of a last message from the user. Raises BadInput."""
     for index, part in enumerate(() if isinstance(content, str) else content):
         if isinstance(part, UnknownPart):
-            param, kind = f"{field}[{index}]", str(dict(part)["type"])[:80]
+            param, kind = f"{field}[{index}]", str(dict(part).get("type") or "text")[:80]
+            if kind in get_args(TextKind):
+                raise BadInput(f"{param}.text: Field required", f"{param}.text")
             fix = "Send text, an image or a document."
             raise BadInput(f"{param}: {kind} parts are not supported here. {fix}", param)
