@@ -12,7 +12,7 @@ from expertd.engine.models.files import (
 from expertd.engine.models.gguf_header import read_header
 from expertd.engine.models.heads import is_mtp_head
 from expertd.engine.models.pooling import with_pooling
-from expertd.engine.protocol.config import LAYER_READERS, DraftConfig, EngineConfig, Lengths, Rope, Vision
+from expertd.engine.protocol.config import LAYER_READERS, DraftConfig, EngineConfig, Rope, Vision
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.hot_set import HotSetFile
 from expertd.server.settings.schema import Settings
@@ -24,7 +24,6 @@ def engine_config(
     settings: Settings,
     paths: tuple[Path, ...],
     hot_set: HotSetFile | None = None,
-    lengths: Lengths | None = None,
     update: bool = False,
 ) -> EngineConfig:
     """Downloads the draft model and the projector if need be. `update` replaces what is cached."""
@@ -42,7 +41,6 @@ def engine_config(
         tensor_split=() if settings.split_mode == "none" else settings.tensor_split,
         hot_set=hot_set,
         speeds_file=settings.state_dir / "speeds.json" if hot_set else None,  # only a server keeps state
-        lengths=lengths or Lengths(),
     )
     return with_pooling(config, settings.embeddings, "rank" if settings.reranking else settings.pooling)
 

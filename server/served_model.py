@@ -27,7 +27,6 @@ from expertd.server.monitoring.engine_metrics import EngineCollector
 from expertd.server.monitoring.tuning_metrics import TuningCollector
 from expertd.server.settings.schema import Settings
 from expertd.tuning.jobs.tuner import Tuner
-from expertd.tuning.routing_log.lengths import logged_lengths
 from expertd.tuning.routing_log.writer import RoutingLog, name_machine
 
 
@@ -43,7 +42,7 @@ class Health(NamedTuple):
 class ServedModel:
     def __init__(self, name: str, settings: Settings, files: ModelFiles, folder: Path) -> None:
         hot_set = HotSetFile(folder / "hot-set", files.fingerprint)
-        config = engine_config(settings, files.paths, hot_set, logged_lengths(folder / "routing"))
+        config = engine_config(settings, files.paths, hot_set)
         path = settings.chat_template_file
         template = read_text(path, "the chat template") if path else settings.chat_template
         grammar = (

@@ -77,14 +77,6 @@ class CacheSettings:
 
 
 @dataclass(frozen=True)
-class Lengths:
-    """The requests to place the model for. With no log to go by, they are a coding agent's."""
-
-    prompts: tuple[int, ...] = (8000, 500, 500, 500)  # tokens prefilled for each request
-    generated_tokens: int = 1000  # by all of them
-
-
-@dataclass(frozen=True)
 class Emulation:
     """The machine that `--device emulated` plays. Its repr must not change: stored logs hold its digest."""
 
@@ -194,7 +186,6 @@ class EngineConfig:
     threads_batch: int | None = None
     batch_size: int | None = None
     ubatch_size: int | None = None
-    lengths: Lengths = field(default_factory=Lengths)
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
     flash_attn: str = "auto"

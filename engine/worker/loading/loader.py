@@ -23,7 +23,6 @@ from expertd.engine.placement.choices import (
     with_pinning,
     with_share,
 )
-from expertd.engine.placement.prefill import enlarge_chunk
 from expertd.engine.protocol.config import MIB, EngineConfig
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import (
@@ -188,24 +187,15 @@ def propose(config: EngineConfig, machine: Machine) -> Placement:
 def _place(config: EngineConfig, machine: Machine, model: Model) -> Placement:
     with quiet(logging.WARNING):  # each trial would repeat the real load's warnings
         model = with_head(config, model)
-
-        def place_with(chunk: int | None) -> Placement:
-            trial = replace(config, ubatch_size=chunk)
-            return place(trial, machine, model, partial(measure, trial, machine))
-
-        placement = place_with(config.ubatch_size)
+        placement = place(config, machine, model, partial(measure, config, machine))
         too_small = config.ubatch_size and config.ubatch_size < GRAIN  # to be pipelined
         if too_small or not uploads_prompts(config, machine, bool(placement.cacheable)):
             return placement
         first = placement.cacheable[0]
         speeds = _speeds(config, machine, placement, model.experts[first].type)
-        if placement.largest_chunk:
-            sizes = f"{placement.n_ubatch} to {placement.largest_chunk}"
-        elif config.ubatch_size:
-            return replace(placement, speeds=speeds)
-        else:
-            placement = enlarge_chunk(placement, model, config.lengths, speeds, place_with)
-            sizes = str(placement.n_ubatch)
+    if not placement.largest_chunk:
+        return replace(placement, speeds=speeds)
+    sizes = f"{placement.n_ubatch} to {placement.largest_chunk}"
     link = speeds.prompt_upload_gibs
     reason = f"Prompts go in chunks of {sizes} tokens, for a link of {link:.3g} GiB/s; -ub sets it."
     return replace(placement, speeds=speeds, reasons=(*placement.reasons, reason))

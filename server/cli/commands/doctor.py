@@ -17,7 +17,6 @@ def run(args: argparse.Namespace) -> int:
     from expertd.server.engine_config import engine_config
     from expertd.server.state import identify
     from expertd.tuning.jobs.saved import peek_saved
-    from expertd.tuning.routing_log.lengths import logged_lengths
 
     settings = configure(args)
     if not settings.model:
@@ -26,5 +25,5 @@ def run(args: argparse.Namespace) -> int:
         settings.state_dir, resolve(settings.model, file=settings.hf_file, offline=settings.offline)
     )
     folder = settings.state_dir / files.fingerprint  # it is only read, and a server may hold its lock
-    config = engine_config(settings, files.paths, lengths=logged_lengths(folder / "routing"))
+    config = engine_config(settings, files.paths)
     return doctor.run(config, partial(peek_saved, folder, files.fingerprint))
