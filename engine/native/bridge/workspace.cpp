@@ -70,6 +70,7 @@ EXPERTD_API const char * expertd_workspace_open(llama_context * ctx, const llama
             { "handle", address(opened) },
             { "movable", opened->full_cache() != nullptr },
             { "has_streams", opened->full_cache() && opened->full_cache()->get_n_stream() > 1 },
+            { "mask_depth", opened->mask_depth() },
             { "attends_to_all", opened->attends_to_all() },
         };
     });

@@ -66,6 +66,12 @@ bool workspace::attends_to_all() const {
     return !ctx_.get_cparams().fused_kv_rows || converts || arch == LLM_ARCH_INKLING2 || arch == LLM_ARCH_INKLING2_LOOP;
 }
 
+// MiniMax-M3 scores and masks the cells for each of its indexer's heads.
+uint32_t workspace::mask_depth() const {
+    const llama_model & model = ctx_.get_model();
+    return model.arch == LLM_ARCH_MINIMAX_M3 ? std::max(1u, model.hparams.indexer_n_head) : 1;
+}
+
 void workspace::narrow_attention() {
     for (const kv_part & part : full_caches()) {
         expertd::narrow_attention(*part.cache);

@@ -34,6 +34,9 @@ class workspace {
     // Whether attention reads the cells of other sequences too, only to mask them.
     bool attends_to_all() const;
 
+    // Numbers that the graph's largest tensor has for each pair of a token and a cell.
+    uint32_t mask_depth() const;
+
     // As in adapter/kv_cache.h, for the full cache and its indexer.
     void narrow_attention();
     void gather(const std::vector<int32_t> & sequences, uint32_t n_free);

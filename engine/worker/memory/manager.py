@@ -16,7 +16,6 @@ from expertd.engine.worker.memory.gathering import Gathering
 from expertd.engine.worker.memory.workspace import Workspace, each
 
 STEPS_BETWEEN_LOOKS = 16  # at whether memory should go back: a look is a fifth of the time between two steps
-MASK_ELEMENTS = 1 << 30  # of a chunk's attention mask, whose bytes some kernels count in 31 bits
 SPILLED_STEPS = 4  # that a KV cache takes at once when it is partly in RAM, where copying it is slow
 HOST_BUFFER_PART = 1 / 32  # of the spare RAM, at most, stays pinned for the inputs of large chunks
 
@@ -68,7 +67,8 @@ class MemoryManager:
         cells, least = self._most.cells, self.applier.least
         lows = each(workspaces, Sizes(cells, least.chunk))
         highs = each(
-            workspaces, Sizes(cells, max(least.chunk, min(self._most.chunk, MASK_ELEMENTS // cells)))
+            workspaces,
+            Sizes(cells, max(least.chunk, min(self._most.chunk, self._workspace.largest_chunk(cells)))),
         )
         for (workspace, low), (_, high) in zip(lows, highs, strict=True):
             workspace.keep_host_buffer(low, high, int(HOST_BUFFER_PART * self._placement.spare_ram_mib * MIB))
@@ -99,9 +99,8 @@ class MemoryManager:
             applier.count()
         if self._refused and cells <= held.cells:
             return held
-        return lending.for_prompts(
-            held, cells, request.stages, min(request.largest, MASK_ELEMENTS // cells), keeps
-        )
+        largest = min(request.largest, self._workspace.largest_chunk(cells))
+        return lending.for_prompts(held, cells, request.stages, largest, keeps)
 
     def _costs(self) -> Costs | None:
         """At the speeds of now."""

@@ -11,6 +11,8 @@ from expertd.engine.llama.library import llama, quiet
 from expertd.engine.placement.allocation import Use
 from expertd.engine.placement.lending import Sizes
 
+MASK_ELEMENTS = 1 << 30  # of a chunk's attention mask, whose bytes some kernels count in 31 bits
+
 
 def memory_use(context: Any, devices: list[str], *, with_weights: bool = True) -> list[Use]:
     """On each device, then on the host. With a model that holds no data, it is what they would take."""
@@ -44,6 +46,7 @@ class Workspace:
         self.movable: bool = opened["movable"]
         self._has_streams: bool = opened["has_streams"]  # each sequence has all of the cells to itself
         self.attends_to_all: bool = opened["attends_to_all"]  # even to cells that it then masks
+        self._mask_depth: int = opened["mask_depth"]
         self._used = bridge.function("workspace_used_cells", ctypes.c_uint32, ctypes.c_void_p)
         self._has_buffers = bridge.function("workspace_has_buffers", ctypes.c_bool, ctypes.c_void_p)
 
@@ -60,6 +63,9 @@ class Workspace:
         memory = llama.llama_get_memory(self._context)
         longest = max((llama.llama_memory_seq_pos_max(memory, each) + 1 for each in sequences), default=0)
         return max(used, longest + more)
+
+    def largest_chunk(self, cells: int) -> int:
+        return MASK_ELEMENTS // (self._mask_depth * cells)
 
     def held(self) -> list[Use]:
         """On each device."""
