@@ -325,7 +325,8 @@ class Settings(SettingsBase, Sampling):
     spec_draft_n_min: Amount = 0
     """Drop a draft from a draft model or a head if it has fewer tokens than this."""
     spec_draft_p_min: Fraction = 0
-    """A draft model or a head stops drafting at the first token whose probability is below this."""
+    """A draft model or a head stops drafting at the first token whose probability is below this. Without
+    --spec-fixed, it also stops where it is too unsure for the cost of checking."""
     spec_ngram_size_n: Auto[Annotated[int, Field(ge=1, le=1024)]] = None
     """How many tokens must match earlier text before an n-gram draft is made. With auto this is 12, or 24 for
     ngram-mod."""

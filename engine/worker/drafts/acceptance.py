@@ -4,11 +4,11 @@ from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-HALF_LIFE = 32  # steps
-PRIOR = 0.8  # the chance to expect with no evidence
-LEAST_EVIDENCE = 0.05  # tokens: as it fades below this, the chance returns to the prior
-CONFIDENCES = (0.2, 0.4, 0.6, 0.8, 0.92)  # the edges of the bands
-BAND_FADE = 0.99  # with each token of the band
+FADE = 0.5 ** (1 / 32)  # with each step
+LEAST_EVIDENCE = 0.05  # tokens: as it fades below this, a source is believed again
+EDGES = (0.2, 0.4, 0.6, 0.8, 0.92)  # of the bands of confidence
+BELIEFS = (0.1, 0.3, 0.5, 0.7, 0.85, 0.9, 0.8)  # by band at first; the last is for a token with no confidence
+BELIEF_FADE, COUNT_FADE = 0.99, 0.95  # with each token
 MOST = 0.99
 
 
@@ -17,59 +17,68 @@ class _Ratio:
     part: float
     whole: float
 
-    def fade(self, by: float) -> None:
-        self.part, self.whole = self.part * by, self.whole * by
+    def add(self, part: float, whole: float, fade: float = 1) -> None:
+        self.part, self.whole = self.part * fade + part, self.whole * fade + whole
 
-    def add(self, part: float, whole: float) -> None:
-        self.part, self.whole = self.part + part, self.whole + whole
+
+def _band(confidence: float | None) -> int:
+    return len(BELIEFS) - 1 if confidence is None else bisect(EDGES, confidence)
 
 
 class Acceptance:
-    """A head's confidence is its own probability for a token. How far to believe that is learnt."""
+    """A head's confidence is its own probability for a token. A token's chance is the product of two factors.
+
+    The belief in its band of confidence is learnt slowly. The trust in the source follows the text: it is
+    the tokens lately accepted, over those that the beliefs foresaw. A draft's first token has its own.
+    """
 
     def __init__(self) -> None:
-        self._first, self._later = _Ratio(2 * PRIOR, 2), _Ratio(0, 0)
-        middles = [(low + high) / 2 for low, high in zip((0, *CONFIDENCES), (*CONFIDENCES, 1), strict=True)]
-        # By band: tokens accepted, over those that the usual chance foresaw. At first the head is believed.
-        self._lifts = [_Ratio(4 * middle, 4 * PRIOR) for middle in middles]
-        self._counts = [0.0] * len(middles)  # of recent first tokens
+        self._beliefs = [_Ratio(4 * belief, 4) for belief in BELIEFS]
+        self._trusts = _Ratio(2, 2), _Ratio(0, 0)
+        self._counts = {_band(None): 1e-3}, {_band(None): 1e-3}  # of recent guesses, by band
+        self._checked = _Ratio(0, 0)
 
     @property
     def overall(self) -> float:
-        part, whole = self._first.part + self._later.part, self._first.whole + self._later.whole
-        return (part + LEAST_EVIDENCE * PRIOR) / (whole + LEAST_EVIDENCE)
+        """Of the tokens that were lately checked."""
+        return (self._checked.part + LEAST_EVIDENCE * BELIEFS[-1]) / (self._checked.whole + LEAST_EVIDENCE)
 
-    def chance(self, index: int, confidence: float | None = None) -> float:
+    def chance(self, index: int, confidence: float) -> float:
         """For the token at that index of a draft."""
-        usual = (self._first.part + LEAST_EVIDENCE * PRIOR) / (self._first.whole + LEAST_EVIDENCE)
-        if index:
-            usual = (self._later.part + usual) / (self._later.whole + 1)
-        return usual if confidence is None else self._lifted(usual, bisect(CONFIDENCES, confidence))
+        return self._chance(self._trust(index), _band(confidence))
 
-    def first_chances(self) -> list[tuple[float, float]]:
-        """Each that a first token has lately had, with how often."""
-        usual, total = self.chance(0), sum(self._counts)
-        return [
-            (self._lifted(usual, band), count / total) for band, count in enumerate(self._counts) if count
-        ]
+    def chances(self, index: int) -> list[tuple[float, float]]:
+        """Each that a guess at that index has lately had, with how often."""
+        trust, counts = self._trust(index), self._counts[index > 0]
+        total = sum(counts.values())
+        return [(self._chance(trust, band), count / total) for band, count in counts.items()]
+
+    def usual(self, index: int) -> float:
+        """For a token that is yet to be guessed."""
+        return sum(chance * part for chance, part in self.chances(index))
 
     def fade(self) -> None:
         """Call it at each step."""
-        self._first.fade(0.5 ** (1 / HALF_LIFE))
-        self._later.fade(0.5 ** (1 / HALF_LIFE))
+        for ratio in (*self._trusts, self._checked):
+            ratio.add(0, 0, FADE)
 
     def record(self, drafted: int, accepted: int, confidences: Sequence[float] = ()) -> None:
-        """A guess that was dropped counts as its chance, or only the sure ones would be seen."""
-        if confidences:
-            self._counts = [count * BAND_FADE for count in self._counts]
-            self._counts[bisect(CONFIDENCES, confidences[0])] += 1
+        """The confidences may go on beyond the draft, with a guess that was dropped."""
         for index in range(min(accepted + 1, max(drafted, len(confidences)))):
-            right = float(index < accepted) if index < drafted else self.chance(index, confidences[index])
-            if index < min(drafted, len(confidences)):
-                lift = self._lifts[bisect(CONFIDENCES, confidences[index])]
-                lift.fade(BAND_FADE)
-                lift.add(right, self.chance(index))
-            (self._later if index else self._first).add(right, 1)
+            band, counts = _band(confidences[index] if confidences else None), self._counts[index > 0]
+            counts.update({each: count * COUNT_FADE for each, count in counts.items()})
+            counts[band] = counts.get(band, 0) + 1
+            if index < drafted:
+                right, belief, trust = index < accepted, self._beliefs[band], self._trust(index)
+                self._trusts[index > 0].add(right, belief.part / belief.whole)
+                self._checked.add(right, 1)
+                if confidences:
+                    belief.add(right, trust, BELIEF_FADE)
 
-    def _lifted(self, usual: float, band: int) -> float:
-        return min(usual * self._lifts[band].part / self._lifts[band].whole, max(usual, MOST))
+    def _trust(self, index: int) -> float:
+        first, later = self._trusts
+        trust = (first.part + LEAST_EVIDENCE) / (first.whole + LEAST_EVIDENCE)
+        return (later.part + trust) / (later.whole + 1) if index else trust
+
+    def _chance(self, trust: float, band: int) -> float:
+        return min(trust * self._beliefs[band].part / self._beliefs[band].whole, MOST)

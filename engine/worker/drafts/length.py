@@ -10,6 +10,7 @@ from expertd.engine.worker.drafts.costs import StepCosts
 TRIAL_PART = 0.006  # of the time, which trials may be expected to lose
 MOST_SAVED = 1.5  # steps' time that is put by for trials, as it is at the start
 TRIAL_GAP = 12  # steps; the first few come sooner
+REST = 6  # steps with no draft, before the choice is made again
 TIMED_DRAFTS = 8
 
 
@@ -33,10 +34,15 @@ class DraftLength:
         self._costs, self._shortest, self._by_token = costs, max(shortest, 1), by_token
         self._guess_seconds: dict[int, deque[float]] = defaultdict(lambda: deque([0], TIMED_DRAFTS))
         self._saved, self._trials, self._since_trial = MOST_SAVED, 0, 0
+        self._tried, self._resting = -1, 0  # the last trial's length; steps
 
     def plan(self, streams: int, limit: int) -> Plan:
         """The length for each stream is from 0 to `limit`."""
-        if limit < self._shortest or not (checks := self._costs.by_length(streams)[: limit + 1]):
+        self._saved = min(self._saved + TRIAL_PART, MOST_SAVED)
+        self._since_trial += 1
+        self._resting -= 1
+        checks = self._costs.by_length(streams)[: limit + 1]
+        if self._resting >= 0 or limit < self._shortest or not checks:
             return Plan(0)
         timed = sorted(self._guess_seconds[streams])
         guess = timed[len(timed) // 4]  # a source that has rested is slow to start
@@ -44,14 +50,17 @@ class DraftLength:
             length: checks[length] + guess * (length if self._by_token else length > 0)
             for length in (0, *range(self._shortest, limit + 1))
         }
-        tokens = [1 + each for each in self._yields(self.acceptance.chance(0), limit)]
+        tokens = [1 + each for each in self._yields(self.acceptance.usual(0), limit)]
         best = max(seconds, key=lambda length: tokens[length] / seconds[length])
         speed = tokens[best] / seconds[best]
         losses = {length: (seconds[length] - tokens[length] / speed) / seconds[best] for length in seconds}
         if (trial := self._trial(best, losses)) is not None:
             return Plan(trial)
         plan = Plan(best, [speed * each for each in checks], speed * guess)
-        return plan if best or not self._sure_guesses_pay(plan) else plan._replace(length=self._shortest)
+        if best or self._sure_guesses_pay(plan):
+            return plan._replace(length=best or self._shortest)
+        self._resting = REST
+        return plan
 
     def judge(self, plan: Plan, confidences: Sequence[float]) -> int:
         """How long a draft should be, now that these are its guesses: one less drops the last of them."""
@@ -69,7 +78,7 @@ class DraftLength:
 
     def _yields(self, chance: float, most: int) -> list[float]:
         """The tokens to expect from 0 to `most` guesses, of which the first has this chance."""
-        later, tokens = self.acceptance.chance(1), [0.0]
+        later, tokens = self.acceptance.usual(1), [0.0]
         for _ in range(most):
             tokens.append(tokens[-1] + chance)
             chance *= later
@@ -88,14 +97,18 @@ class DraftLength:
 
     def _sure_guesses_pay(self, plan: Plan) -> bool:
         """A source that is often wrong may still know when it is right."""
-        chances = self.acceptance.first_chances()
+        chances = self.acceptance.chances(0)
         gain = sum(part * max(self._gains(plan, 0, chance).values()) for chance, part in chances)
         return gain > plan.guess_price
 
     def _trial(self, best: int, losses: dict[int, float]) -> int | None:
-        """In turn: no draft, twice the tokens, and half. With no draft, the cheapest one."""
-        self._saved = min(self._saved + TRIAL_PART, MOST_SAVED)
-        self._since_trial += 1
+        """In turn: no draft, twice the tokens, and half. With no draft, the cheapest one.
+
+        A trial that was not timed is made again.
+        """
+        if self._since_trial == 1 and not self._costs.timed_the_last and self._tried in losses:
+            self._saved, self._since_trial = max(self._saved - losses[self._tried], 0), 0
+            return self._tried
         if self._since_trial <= min(2 * self._trials + 1, TRIAL_GAP):
             return None
         others = (0, min(2 * best + 1, max(losses)), (best - 1) // 2)
@@ -105,6 +118,6 @@ class DraftLength:
         )
         if losses[trial] > self._saved and self._saved < MOST_SAVED:
             return None
-        self._saved -= losses[trial]
-        self._trials, self._since_trial = self._trials + 1, 0
+        self._saved = max(self._saved - losses[trial], 0)
+        self._trials, self._since_trial, self._tried = self._trials + 1, 0, trial
         return trial

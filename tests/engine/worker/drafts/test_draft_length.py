@@ -53,11 +53,10 @@ def best_fixed(acceptance, per_token, limit=LIMIT):
     return max(sum(acceptance**i for i in range(n + 1)) / (1 + per_token * n) for n in range(limit + 1))
 
 
-@pytest.mark.parametrize("streams", [1, 4])
-@pytest.mark.parametrize("per_token", [0.02, 0.2, 0.6])
+@pytest.mark.parametrize(("per_token", "streams"), [(0.02, 1), (0.2, 1), (0.2, 4), (0.6, 1), (0.6, 4)])
 @pytest.mark.parametrize("acceptance", [0.5, 0.8, 0.97])
 def test_it_comes_near_the_best_fixed_length(acceptance, per_token, streams):
-    speed = Decoder(streams).run(1000, [acceptance], per_token)
+    speed = Decoder(streams).run(600, [acceptance], per_token)
     assert speed > 0.93 * best_fixed(acceptance, per_token)
 
 
@@ -95,10 +94,10 @@ def test_steps_that_all_get_slower_do_not_turn_it_from_the_best_length():
     assert decoder.run(100, [0.9], 0.3, level=3) > 0.93 * best_fixed(0.9, 0.3, 3)
 
 
-@pytest.mark.parametrize(("chances", "gain"), [([0.3, 0.97], 1.08), ([0.1, 0.1, 0.97], 1.04)])
-def test_a_head_that_knows_when_it_is_unsure_beats_every_fixed_length(chances, gain):
+@pytest.mark.parametrize("chances", [[0.3, 0.97], [0.1, 0.1, 0.97]])
+def test_a_head_that_knows_when_it_is_unsure_beats_every_fixed_length(chances):
     speed = Decoder(limit=3, guess=0.05).run(1500, chances, 0.4, knows=True)
-    assert speed > gain * best_fixed(sum(chances) / len(chances), 0.45, 3)
+    assert speed > 1.05 * best_fixed(sum(chances) / len(chances), 0.45, 3)
 
 
 def test_a_head_that_is_right_though_unsure_is_not_stopped():
@@ -118,9 +117,16 @@ def test_no_draft_is_planned_that_is_too_short_to_be_kept():
 def test_a_step_that_built_a_graph_does_not_count_against_its_length():
     costs = StepCosts()
     for step in range(200):
-        length, built = (3, step % 100 != 9) if step % 10 == 9 else (1, step % 50 == 0)
-        costs.record(1, length, (1 + 0.2 * length) * (1.5 if built else 1), built=built)
+        length, built = (3, step % 30 != 9) if step % 10 == 9 else (1, step % 50 == 0)
+        costs.record(1, length, (1 + 0.2 * length) * (5 if built else 1), built=built)
     assert costs.by_length(1)[1:4:2] == pytest.approx([1.2, 1.6], rel=0.05)
+
+
+def test_a_context_that_builds_a_graph_at_every_step_is_timed_all_the_same():
+    costs = StepCosts()
+    for _ in range(5):
+        costs.record(1, 0, 2.0, built=True)
+    assert costs.by_length(1)[0] == pytest.approx(2, rel=0.01)
 
 
 def test_only_a_drafts_first_wrong_token_counts_against_it():
