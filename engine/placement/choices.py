@@ -176,6 +176,7 @@ def with_speeds(settings: CacheSettings, speeds: Speeds) -> CacheSettings:
         settings.terms,
         upload_cost=speeds.cpu_gibs / speeds.upload_gibs,
         device_cost=speeds.cpu_gibs / (speeds.device_gibs or math.inf),
+        weighs_rows=True,
     )
     return replace(settings, terms=terms)
 

@@ -39,6 +39,7 @@ class ValueTerms:
     device_cost: float = 0.0  # the device's time to compute an expert, over the CPU's
     admission_cost: float = 0.0  # what an upload in the background adds to a step, likewise; 0 for none
     divides: bool = False  # the link takes a part of one of the CPU's misses
+    weighs_rows: bool = False  # an expert that many tokens chose takes the CPU longer; not so in older logs
 
 
 @dataclass(frozen=True, eq=False)

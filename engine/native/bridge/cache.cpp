@@ -71,7 +71,7 @@ cache_settings read_settings(const common_json & args) {
         json.at("policy").get<std::string>(),
         { terms.at("upload_cost").get<float>(), terms.at("overlap").get<float>(), terms.at("half_life").get<float>(),
           terms.at("margin").get<float>(), terms.at("margin_per_use").get<float>(), terms.at("device_cost").get<float>(),
-          terms.at("admission_cost").get<float>(), terms.at("divides").get<bool>() },
+          terms.at("admission_cost").get<float>(), terms.at("divides").get<bool>(), terms.at("weighs_rows").get<bool>() },
         json.value("zero_slots", false),
     };
 }

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from expertd.engine.llama.bridge import NativeError, clock
+from expertd.engine.llama.bridge import NativeError, clock, function
 from expertd.engine.llama.library import llama, recent_errors
 from expertd.engine.llama.sampler import Sampler
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import Failed, Token
 from expertd.engine.worker.batching.bans import Bans
 from expertd.engine.worker.batching.encoder import ImageEncoder
-from expertd.engine.worker.batching.scheduler import Batch, Chunk, Request
+from expertd.engine.worker.batching.scheduler import PADDING, Batch, Chunk, Request
 from expertd.engine.worker.batching.segments import Segment
 
 ALLOCATION_FAILED = -2  # of llama_process
@@ -31,6 +31,9 @@ class Runner:
         self._batch: Any = llama.llama_batch_ext_init(context)
         self._samplers: dict[int, Sampler] = {}  # by request id
         self._bans: dict[int, Bans] = {}  # likewise
+        masks = ctypes.c_void_p, ctypes.c_int32, ctypes.c_uint32, ctypes.c_uint32
+        self._begin_drafts = function("drafts_begin_batch", None, *masks)
+        self._end_drafts = function("drafts_end_batch", None, *masks)
         vocab: Any = llama.llama_model_get_vocab(model)
         self.n_vocab = llama.llama_vocab_n_tokens(vocab)
         self.end_tokens = frozenset(id for id in range(self.n_vocab) if llama.llama_vocab_is_eog(vocab, id))
@@ -48,6 +51,21 @@ class Runner:
         llama.cpp waits for the device at every cached layer. Only after the last is this thread free, while
         the device multiplies by the whole vocabulary. That is when `meanwhile` is called.
         """
+        if not any(chunk.draft for chunk in batch.chunks):
+            return self._run(batch, meanwhile)
+        drafted = [is_draft for chunk in batch.chunks for is_draft in (False, *[True] * len(chunk.draft))]
+        padding = [token == PADDING for chunk in batch.chunks for token in (*chunk.tokens, *chunk.draft)]
+        kept: list[bool] = []
+        self._begin_drafts(self._context, len(drafted), _bits(drafted), _bits(padding))
+        try:
+            results, seconds = self._run(batch, meanwhile)
+            for chunk, sampled in zip(batch.chunks, results, strict=True):
+                kept += [at < len(sampled) for at in range(1 + len(chunk.draft))]
+        finally:
+            self._end_drafts(self._context, len(drafted), _bits(drafted), _bits(kept))
+        return results, seconds
+
+    def _run(self, batch: Batch, meanwhile: Callable[[], None]) -> tuple[list[list[Token | Failed]], float]:
         segment = batch.chunks[0].segment
         outputs = self._fill_image(batch.chunks[0], segment) if segment else self._fill(batch)
         started = clock()
@@ -158,3 +176,7 @@ class Runner:
         best = np.argpartition(logprobs, -count)[-count:].tolist() if count > 0 else []
         top = sorted(((id, float(logprobs[id])) for id in best), key=lambda pair: (-pair[1], pair[0]))
         return Token(token, float(logprobs[token]), tuple(top))
+
+
+def _bits(flags: list[bool]) -> int:
+    return sum(flag << at for at, flag in enumerate(flags))

@@ -66,6 +66,7 @@ class Drafter:
             self.memory = Paired(target, self._source)
         # Uneven drafts would split a recurrent model's batch, and a later part can displace what rolls back.
         self._pads = target.recurrent
+        self._most = bridge.function("drafts_most_in_batch", ctypes.c_int, ctypes.c_void_p)(loaded.context)
 
         self._costs = StepCosts()
         self._ngram_lengths = DraftLength(self._costs)
@@ -90,7 +91,7 @@ class Drafter:
     def propose(self, chunks: list[Chunk], limits: list[int]) -> list[list[int]]:
         """A draft for each stream of a decode batch, within its limit. N-grams go first."""
         self._began, self._length = bridge.clock(), 0
-        most = min(self._longest, MAX_CACHED_BATCH // len(chunks) - 1)
+        most = min(self._longest, MAX_CACHED_BATCH // len(chunks) - 1, self._most // len(chunks))
         drafts = [_Draft(chunk, min(limit, most)) for chunk, limit in zip(chunks, limits, strict=True)]
         self._drafts = {draft.chunk.sequence: draft for draft in drafts}
         wanted = [draft for draft in drafts if draft.limit > 0]

@@ -1,8 +1,13 @@
 // Speculative decoding, for engine/worker/drafts/drafter.py. It proposes tokens; Python verifies them.
 
+#include "adapter/context.h"
+#include "adapter/rollback.h"
 #include "bridge/reply.h"
+#include "cache/context/runtime.h"
+#include "cache/policy/policy.h"
 #include "draft_source.h"
 #include "llama-model.h"
+#include "llama-moe-cache.h"
 
 #include <algorithm>
 #include <list>
@@ -144,6 +149,8 @@ EXPERTD_API const char * expertd_drafts_open(llama_context * target, llama_conte
     });
 }
 
+EXPERTD_API int expertd_drafts_most_in_batch(const llama_context * target) { return expertd::most_drafted(*target); }
+
 // Each stream brings its history from `start` on. A start of 0 begins a new text.
 EXPERTD_API const char * expertd_drafts_from_ngrams(drafter * self, const char * request) {
     return reply(request, [&](const common_json & args) {
@@ -220,3 +227,22 @@ EXPERTD_API const char * expertd_drafts_follow(drafter * self, const char * requ
 EXPERTD_API void expertd_drafts_catch_up(drafter * self, int sequence) { self->source->catch_up(sequence); }
 
 EXPERTD_API void expertd_drafts_forget(drafter * self, int sequence, int from) { self->source->forget(sequence, from); }
+
+// Before and after the model runs a batch that has drafts. There is a bit for each of its tokens.
+EXPERTD_API void expertd_drafts_begin_batch(llama_context * target, int32_t n_tokens, uint32_t drafted, uint32_t padding) {
+    expertd::runtime_of(*target).rows = { n_tokens, drafted, padding };
+    expertd::runtime_of(*target).meter.begin_drafts();
+}
+
+// `classlru` knows nothing of drafts, and depends on the order of a lookup's tokens.
+EXPERTD_API void expertd_drafts_end_batch(llama_context * target, int32_t n_tokens, uint32_t drafted, uint32_t accepted) {
+    expertd::expert_runtime & runtime = expertd::runtime_of(*target);
+    expertd::cache_policy *   policy  = expertd::cache_of(*target) ? expertd::cache_of(*target)->policy() : nullptr;
+    runtime.rows                      = {};
+    if (policy) {
+        policy->confirm(accepted);
+    }
+    if (!policy || policy->settings().by_value()) {
+        runtime.meter.end_drafts(n_tokens, drafted, accepted);
+    }
+}

@@ -1,7 +1,8 @@
 // llama-common runs a draft context over every batch, rejected tokens too, and then once for each token of a draft.
 // Here the accepted tokens wait, and go through it with the next draft's first token, or many at once.
 
-#include "counter_fields.h"
+#include "adapter/context.h"
+#include "cache/context/runtime.h"
 #include "draft_source.h"
 #include "sampling.h"
 
@@ -85,7 +86,7 @@ class lazy_source final : public draft_source {
             add_backlog(sequence);
             streams.push_back({ sequence, wanted, add(wanted->id_last, wanted->pos0, sequence, waiting.states.data() + waiting.tokens.size() * width_, true) });
         }
-        run();
+        run_first_pass(streams);
         std::vector<std::vector<uint8_t>> saved;
         for (const auto & [sequence, wanted] : requests) {
             mark_read(backlogs_[sequence], backlogs_[sequence].tokens.size());
@@ -193,6 +194,19 @@ class lazy_source final : public draft_source {
                 throw std::runtime_error("the draft context could not run a batch");
             }
         }
+    }
+
+    // A head has one layer, so its experts count only for the tokens that give logits. It runs them as its model's.
+    void run_first_pass(const std::vector<stream> & streams) {
+        batch_rows & rows = runtime_of(*target_).rows;
+        if (width_ && batch_.size() < max_cached_batch) {
+            rows = { batch_.size(), 0, (1u << batch_.size()) - 1 };
+            for (const stream & each : streams) {
+                rows.unread &= ~(1u << each.row);
+            }
+        }
+        run();
+        rows = {};
     }
 
     // Gives each draft the token of the pass that has run, and batches those that go on. False if none does.

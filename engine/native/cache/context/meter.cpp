@@ -46,6 +46,33 @@ const std::vector<uint16_t> & meter::take_lookups() {
     return taken_;
 }
 
+void meter::end_drafts(int32_t n_tokens, uint32_t drafted, uint32_t accepted) {
+    constexpr size_t      header = sizeof(lookup_header) / sizeof(uint16_t);
+    const uint32_t        rejected = drafted & ~accepted;
+    lookup_header *       last     = nullptr;
+    std::vector<uint16_t> ids;
+    for (size_t at = drafts_from_; at < lookups_.size();) {
+        auto *     head = reinterpret_cast<lookup_header *>(&lookups_[at]);
+        uint16_t * to   = &lookups_[at + header];
+        at += header + head->n_ids;
+        if (head->n_tokens != n_tokens || head->flags & lookup_header::split) {
+            continue;
+        }
+        ids.assign(to, to + head->n_ids);
+        const int32_t n_used = head->n_ids / n_tokens;
+        for (const uint32_t tokens : { ~drafted, drafted & accepted, rejected }) {
+            for (int32_t token = 0; token < n_tokens; ++token) {
+                to = tokens >> token & 1 ? std::copy_n(&ids[token * n_used], n_used, to) : to;
+            }
+        }
+        head->flags |= __builtin_popcount(drafted) << lookup_header::drafted_shift | __builtin_popcount(rejected) << lookup_header::rejected_shift;
+        last = head;
+    }
+    if (last) {
+        last->flags |= lookup_header::ends_drafts;
+    }
+}
+
 void meter::planned(const lookup & asked, const decision & decided, const cache_settings & settings) {
     const stopwatch clocked{ counts_->meter_ns };
     add(asked.layer, &cache_stats::lookups, 1);

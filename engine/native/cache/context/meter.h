@@ -17,6 +17,11 @@ class meter {
     // The lookups since the last call. They stay valid until the next one.
     const std::vector<uint16_t> & take_lookups();
 
+    // Around a batch that has drafts: marks its lookups for replay. That puts each one's drafted tokens after the
+    // others, and the rejected ones last.
+    void begin_drafts() { drafts_from_ = lookups_.size(); }
+    void end_drafts(int32_t n_tokens, uint32_t drafted, uint32_t accepted);
+
     // Call it once for each decode lookup. True now and then for one that `uploads`, whose parts should then be timed.
     bool wants_timing(bool uploads);
 
@@ -46,6 +51,7 @@ class meter {
 
     std::vector<bool>     recorded_; // by layer
     std::vector<uint16_t> lookups_;
+    size_t                drafts_from_ = 0; // in `lookups_`
     std::vector<uint16_t> taken_;
     std::vector<int32_t>  ids_;
     std::vector<int32_t>  distinct_;

@@ -28,6 +28,7 @@ void expert_runtime::begin(ggml_backend_sched_t sched, ggml_cgraph * graph, llam
 }
 
 void expert_runtime::end() {
+    rows = {};
     pool_.rest();
     uploads.end();
 }

@@ -5,6 +5,7 @@
 #include "../disk/tier.h"
 #include "../graph/host_rows.h"
 #include "../uploads/uploader.h"
+#include "batch_rows.h"
 #include "meter.h"
 #include "split_timers.h"
 
@@ -46,6 +47,7 @@ class expert_runtime {
     uploader       uploads;
     split_timers   splits;
     host_rows      host_memory;
+    batch_rows     rows; // of the next graph, or the one that is running
 
     // See adapter/head.h. The first is set for a model that has a head, and the second for that head.
     llama_context * head = nullptr, * drafts_for = nullptr;

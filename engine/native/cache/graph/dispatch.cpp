@@ -62,11 +62,14 @@ dispatcher::dispatcher(cache_policy & policy, absent_experts & absent, std::vect
 }
 
 lookup dispatcher::asked(const lookup_site & site) const {
-    return { site.layer, site.n_tokens, site.n_used, ids_, site.ffn.has_value(), site.more_passes, is_divisible_ };
+    return { site.layer, site.n_tokens, site.n_used, ids_, site.ffn.has_value(), site.more_passes, is_divisible_, drafted_ };
 }
 
 void dispatcher::look_up(const lookup_site & site, ggml_tensor * routes, expert_runtime & runtime) {
     fetch(site, runtime);
+    const batch_rows rows = runtime.rows.of(site.n_tokens);
+    rows.redirect(ids_, site.n_used);
+    drafted_ = rows.drafted;
     runtime.disk.look_up(site.layer, ids_, site.n_tokens, site.n_used);
     side_stream * side = banks_of(site.layer).side(site.layer, runtime.uploads);
     is_divisible_      = side && site.ffn && !site.ffn->rescales && site.ffn->n_neurons() % neuron_parts == 0 && site.n_tokens <= max_divided_batch;

@@ -75,6 +75,7 @@ class dispatcher {
     bool                 is_contended_ = false;   // its job, by a prefetch
 
     const decision * decided_   = nullptr; // of a decode step
+    uint32_t         drafted_   = 0;
     bool             is_timed_  = false;
     uint64_t         n_divided_ = 0;
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
@@ -47,10 +48,19 @@ struct lookup_header {
     // The high byte of a split batch's flags is its upload cost.
     static constexpr uint16_t no_cpu_part = 1, more_passes = 2, split = 4, blocking = 8, divisible = 16;
 
+    // Where it is not split, two fields of five bits count its last tokens: those that were drafted, and those rejected.
+    static constexpr uint16_t drafted_shift = 5, rejected_shift = 10, ends_drafts = 1 << 15; // on a step's last such lookup
+
     uint16_t layer;
     uint16_t n_tokens;
     uint16_t n_ids;
     uint16_t flags;
+
+    // A bit for each of the tokens that such a field counts.
+    uint32_t last_tokens(uint16_t shift) const {
+        const int count = flags & split || n_tokens > max_cached_batch ? 0 : std::min<int>(flags >> shift & 31, n_tokens);
+        return count ? ((1u << count) - 1) << (n_tokens - count) : 0;
+    }
 };
 
 } // namespace expertd

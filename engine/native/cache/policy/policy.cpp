@@ -107,6 +107,14 @@ const decision & cache_policy::plan(const lookup & asked) {
     return decision_;
 }
 
+void cache_policy::confirm(uint32_t accepted) {
+    for (const auto & group : groups_) {
+        if (group) {
+            group->confirm(accepted);
+        }
+    }
+}
+
 bool cache_policy::adjust(const cache_settings & settings) {
     const bool same_slots = settings.size == settings_.size && settings.policy == settings_.policy &&
                             settings.has_cpu_part() == settings_.has_cpu_part() &&

@@ -22,6 +22,7 @@ struct value_terms {
     float device_cost    = 0;
     float admission_cost = 0;
     bool  divides        = false;
+    bool  weighs_rows    = false;
 };
 
 struct cache_settings {
@@ -47,6 +48,7 @@ struct lookup {
     bool            cpu_part; // the graph can compute misses on the CPU
     bool            more_passes = false; // this step will read the layer again, so its clock stands still
     bool            divisible   = false; // the graph can divide a miss
+    uint32_t        drafted     = 0;     // a bit for each token that may yet be rejected
 };
 
 struct placed {
@@ -76,6 +78,7 @@ class group_policy {
     virtual ~group_policy() = default;
 
     virtual void plan(const lookup &, const cache_settings &, decision &) = 0;
+    virtual void confirm(uint32_t /* accepted */) {}
     virtual void save(snapshot &) const = 0;
     virtual void load(const snapshot &) = 0; // only on a new policy
 };
@@ -104,6 +107,9 @@ class cache_policy {
     bool serves(int32_t layer, int64_t n_tokens, int64_t n_used) const;
 
     const decision & plan(const lookup &);
+
+    // Ends a step whose lookups had drafted tokens. Those with a bit in `accepted` now count as uses.
+    void confirm(uint32_t accepted);
 
     // Takes settings that need the same slots, and returns false for any others.
     bool adjust(const cache_settings &);

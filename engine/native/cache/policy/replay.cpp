@@ -39,7 +39,8 @@ outcome through_cache(cache_policy & policy, const lookup_header & head, const s
     const bool cpu_part = policy.settings().has_cpu_part() && !policy.layout().offloads(head.n_tokens) &&
                           !(head.flags & lookup_header::no_cpu_part);
     const decision & d = policy.plan({ head.layer, head.n_tokens, head.n_ids / head.n_tokens, ids.data(), cpu_part,
-                                       bool(head.flags & lookup_header::more_passes), cpu_part && head.flags & lookup_header::divisible });
+                                       bool(head.flags & lookup_header::more_passes), cpu_part && head.flags & lookup_header::divisible,
+                                       head.last_tokens(lookup_header::drafted_shift) });
     return { head.layer, head.n_tokens, head.n_ids, uint16_t(d.hits), uint16_t(d.uploads.size()),
              uint16_t(d.cpu.size()), cpu_part ? path::shared : path::cached, d.filling, 0, uint16_t(d.later.size()), uint16_t(d.device_parts) };
 }
@@ -77,6 +78,9 @@ size_t replay(cache_policy & policy, std::string_view lookups, outcome * out, si
             out[count++] = through_cache(policy, head, ids);
         } else {
             out[count++] = past_cache(policy, head, ids);
+        }
+        if (head.flags & lookup_header::ends_drafts && !(head.flags & lookup_header::split)) {
+            policy.confirm(~head.last_tokens(lookup_header::rejected_shift));
         }
     }
     return count;

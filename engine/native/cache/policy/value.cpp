@@ -1,5 +1,6 @@
 #include "policy.h"
 #include "selection.h"
+#include "split.h"
 #include "zero_slots.h"
 
 #include <algorithm>
@@ -17,19 +18,22 @@ struct layer_time {
     const group_layout & layout;
     size_t               n_misses, n_experts;
     bool                 divides;
+    float                more_rows = 0; // what the CPU's experts take beyond that, for having many rows
+
+    layer_time without(float rows) const { return { terms, layout, n_misses, n_experts, divides, more_rows - rows }; }
 
     float with(size_t uploads) const {
         if (divides) {
             return with(uploads, best_parts(uploads));
         }
-        const float device = terms.upload_cost * uploads + terms.device_cost * n_experts, cpu = n_misses - uploads;
+        const float device = terms.upload_cost * uploads + terms.device_cost * n_experts, cpu = n_misses - uploads + more_rows;
         return device + cpu - terms.overlap * std::min(device, cpu);
     }
 
     // The first products run beside the upload of the last matrices. The last product waits for a divided miss's neurons.
     float with(size_t uploads, int32_t parts) const {
         const float down = float(layout.tensor_bytes.back()) / layout.expert_bytes(), products = terms.device_cost * n_experts;
-        const float sent = uploads + float(layout.divided_bytes(parts)) / layout.expert_bytes(), cpu = n_misses - sent;
+        const float sent = uploads + float(layout.divided_bytes(parts)) / layout.expert_bytes(), cpu = n_misses - sent + more_rows;
         const float link = terms.upload_cost * sent, first_links = link - terms.upload_cost * down * (uploads + (parts > 0));
         const float ready = std::max(link, first_links + (1 - down) * products);
         return parts ? std::max(ready, cpu) + down * products : std::max(ready + down * products, cpu);
@@ -47,7 +51,8 @@ struct layer_time {
 // Decides for each miss: it is uploaded if its recent uses beat those of the weakest cached expert by
 // enough to pay for the upload. Where that is the cheaper way, the CPU computes it all the same, and it is
 // uploaded in the background. The link then takes as much of one more miss as it has time for.
-// A layer's clock ticks once a step, since a batch reads an expert once.
+// A layer's clock ticks once a step, since a batch reads an expert once. A drafted token's use counts only once it is
+// accepted, so until then its miss can take only the place of an expert that its earlier uses beat.
 class value_policy final : public group_policy {
   public:
     value_policy(const group_slots & group, float half_life) :
@@ -70,15 +75,21 @@ class value_policy final : public group_policy {
         out.hits = selected_.experts().size() - misses_.size();
 
         zero_slots_.release_all();
-        const layer_time time{ settings.terms, group_.layout, misses_.size(), selected_.experts().size(), settings.terms.divides && asked.divisible };
-        for (const int32_t expert : misses_) {
+        layer_time time{ settings.terms, group_.layout, misses_.size(), selected_.experts().size(), settings.terms.divides && asked.divisible };
+        const auto more_rows = [&](int32_t expert) {
+            return settings.terms.weighs_rows ? cpu_load_of(__builtin_popcount(selected_.tokens_of(expert))) - 1 : 0;
+        };
+        for (const miss & each : misses_) {
+            time.more_rows += more_rows(each.expert);
+        }
+        for (const auto [expert, recent] : misses_) {
             // What one more upload adds. Below 0 where it is the cheaper way, or hides behind the CPU's work.
-            const float extra = time.with(out.uploads.size() + 1) - time.with(out.uploads.size());
+            const float extra = time.without(more_rows(expert)).with(out.uploads.size() + 1) - time.with(out.uploads.size());
             const bool  full  = n_filled_ == group_.n_slots;
             const float aside = settings.terms.admission_cost;
             const bool  later = full && asked.cpu_part && aside > 0 && aside < extra;
             const bool  pays  = !full || !asked.cpu_part || (time.divides && extra < 0) ||
-                               pays_back(asked.layer, expert, settings.terms, later ? aside : extra);
+                               pays_back(asked.layer, recent, settings.terms, later ? aside : extra);
             int32_t &   slot  = group_.of[asked.layer][expert];
             if ((!pays || later) && zero_slots_.take(selected_.tokens_of(expert))) {
                 out.cpu.push_back(expert);
@@ -89,6 +100,10 @@ class value_policy final : public group_policy {
             } else {
                 slot = full ? evict(victim_layer(asked.layer)) : n_filled_++;
                 out.uploads.push_back({ expert, slot });
+                time.more_rows -= more_rows(expert);
+            }
+            if (record & its = layers_[asked.layer].experts[expert]; its.score == 0 && holds(asked.layer, expert)) {
+                its = make_record(1, -1); // as weak as a snapshot lets a cached expert be
             }
         }
         out.device_parts = time.best_parts(out.uploads.size());
@@ -96,6 +111,16 @@ class value_policy final : public group_policy {
 
         layers_[asked.layer].stale = true;
         layers_[asked.layer].clock += !asked.more_passes;
+    }
+
+    void confirm(uint32_t accepted) override {
+        for (const drafted_use & use : drafted_) {
+            if (use.tokens & accepted) {
+                count_use(use.layer, use.expert, use.clock);
+                layers_[use.layer].stale = true;
+            }
+        }
+        drafted_.clear();
     }
 
     void save(snapshot & hot) const override {
@@ -141,6 +166,18 @@ class value_policy final : public group_policy {
         bool                stale   = true; // `weakest` must be found again
     };
 
+    struct miss {
+        int32_t expert;
+        float   uses;
+    };
+
+    // Of an expert that only drafted tokens chose.
+    struct drafted_use {
+        int32_t  layer, expert;
+        uint32_t tokens;
+        int64_t  clock;
+    };
+
     record make_record(float score, int64_t last_use) const {
         return { score, last_use, std::log2(score) + last_use / double(half_life_) };
     }
@@ -153,29 +190,37 @@ class value_policy final : public group_policy {
 
     float uses(int32_t layer, int32_t expert) const { return std::exp2(float(log_uses(layer, expert))); }
 
+    float count_use(int32_t layer, int32_t expert, int64_t clock) {
+        record & its = layers_[layer].experts[expert];
+        its          = make_record(std::exp2(float(its.rank - clock / double(half_life_))) + 1, clock);
+        return its.score;
+    }
+
     // Leaves the misses in order, the most used first.
     void count_uses(const lookup & asked) {
         layer_state & layer = layers_[asked.layer];
         selected_.read(asked);
         misses_.clear();
         for (const int32_t expert : selected_.experts()) {
-            layer.experts[expert] = make_record(uses(asked.layer, expert) + 1, layer.clock);
+            const bool  is_sure = selected_.tokens_of(expert) & ~asked.drafted;
+            const float recent  = is_sure ? count_use(asked.layer, expert, layer.clock) : uses(asked.layer, expert);
+            if (!is_sure) {
+                drafted_.push_back({ asked.layer, expert, selected_.tokens_of(expert), layer.clock });
+            }
             if (!holds(asked.layer, expert)) {
-                misses_.push_back(expert);
+                misses_.push_back({ expert, recent });
             }
         }
-        std::sort(misses_.begin(), misses_.end(), [&](int32_t a, int32_t b) {
-            return std::pair(layer.experts[b].score, a) < std::pair(layer.experts[a].score, b);
-        });
+        std::sort(misses_.begin(), misses_.end(), [](miss a, miss b) { return std::pair(b.uses, a.expert) < std::pair(a.uses, b.expert); });
         layer.stale = true;
     }
 
     // High counts are noisier, so a stronger victim takes a wider margin.
-    bool pays_back(int32_t layer, int32_t expert, const value_terms & terms, float extra) {
+    bool pays_back(int32_t layer, float recent, const value_terms & terms, float extra) {
         const int32_t loser  = victim_layer(layer);
         const float   lost   = uses(loser, layers_[loser].weakest);
         const float   margin = terms.margin * std::copysign(std::sqrt(std::abs(extra)), extra) * (1 + terms.margin_per_use * lost);
-        return layers_[layer].experts[expert].score - lost > margin;
+        return recent - lost > margin;
     }
 
     // The layer of the weakest cached expert that the current lookup does not need. There is one
@@ -217,11 +262,12 @@ class value_policy final : public group_policy {
     const float              half_life_;
     std::vector<layer_state> layers_;
     int32_t                  n_filled_ = 0;
+    std::vector<drafted_use> drafted_; // of the current step
 
     // Of the current lookup.
-    zero_slots           zero_slots_;
-    selection            selected_;
-    std::vector<int32_t> misses_;
+    zero_slots        zero_slots_;
+    selection         selected_;
+    std::vector<miss> misses_;
 };
 
 } // namespace

@@ -39,6 +39,12 @@ def step(*tokens, layer=0, flags=0):
     return Step("decode", len(tokens), len(tokens), 0, 0.0, CacheStats(), lookups)
 
 
+def checked(token, *draft, accepted):
+    """A step of one stream, in one layer, as the engine logs it."""
+    flags = DIVISIBLE | len(draft) << 5 | (len(draft) - accepted) << 10 | 1 << 15
+    return step(token, *draft, flags=flags)
+
+
 def fates(checkpoint, experts):
     outcomes = replay(checkpoint, [step([expert]) for expert in experts]).outcomes
     return "".join(
@@ -91,12 +97,35 @@ def test_the_link_takes_the_whole_misses_and_the_parts_that_balance_it(misses, u
     assert not replay(cold, [*warm, step(chosen)]).outcomes[-1]["device_parts"]
 
 
+def test_only_an_accepted_draft_counts_as_a_use():
+    warm = [step([0]), step([1]), step([2])] * 3
+    for accepted, admitted in [(0, []), (1, [8]), (2, [8, 9])]:
+        steps = [*warm, *[checked([0], [8], [9], accepted=accepted)] * 30]
+        after = replay(start(3, upload_cost=2), steps).end
+        assert [each for each in (8, 9) if fates(after, [each]) == "h"] == admitted
+
+
+def test_rejected_drafts_that_the_link_takes_share_one_slot_and_leave_the_hot_set():
+    hot = [step([expert]) for expert in range(6)] * 8
+    wrong = [checked([0], [6 + each % 10], accepted=0) for each in range(60)]
+    replayed = replay(start(6, upload_cost=0.01, overlap=1, divides=True), hot + wrong)
+    assert replayed.outcomes["uploads"][len(hot) :].all()
+    assert [fates(replayed.end, [expert]) for expert in range(6)].count("h") == 5
+
+
+@pytest.mark.parametrize(("rows", "weighs", "uploads"), [(3, True, 0), (8, True, 1), (8, False, 0)])
+def test_a_miss_that_many_tokens_chose_goes_to_the_link_sooner(rows, weighs, uploads):
+    warm = [step([expert]) for expert in range(8)]
+    cold = start(8, upload_cost=2, weighs_rows=weighs, margin=3)
+    assert replay(cold, [*warm, step(*[[9]] * rows)]).outcomes[-1]["uploads"] == uploads
+
+
 tokens = st.lists(st.integers(0, 15), min_size=2, max_size=2, unique=True)
 steps = st.builds(
     lambda batch, layer: step(*batch, layer=layer, flags=DIVISIBLE),
     st.lists(tokens, min_size=1, max_size=3),
     st.integers(0, 1),
-)
+) | st.builds(checked, tokens, tokens, tokens, accepted=st.integers(0, 2))
 
 
 @given(st.lists(steps, min_size=2, max_size=60), st.data(), st.sampled_from([VALUE, "classlru"]))

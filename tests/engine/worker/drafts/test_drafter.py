@@ -10,8 +10,10 @@ from bench.synthetic import SHAPES, write_model
 from expertd.engine.protocol.config import DraftConfig
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import Token
-from expertd.engine.protocol.routing import Step
+from expertd.engine.protocol.routing import LOOKUP, Step
+from expertd.engine.tools.replay import total
 from tests.engine.engines import (
+    F32_ATTENTION,
     Reply,
     ask,
     assert_same,
@@ -36,7 +38,7 @@ CASES = {
     "ngram-maps": ("tiny-swa", ("ngram-map-k4v", "ngram-mod"), None),
     "model": ("tiny-swa", ("draft-simple",), "tiny-swa"),
     "hybrid-model": ("tiny-hybrid", ("draft-simple",), "tiny-hybrid"),
-    "head": ("tiny-mtp", ("draft-mtp",), None),
+    "head": ("tiny-qwen4exp-mtp", ("draft-mtp",), None),
     "head-file-and-ngrams": ("tiny-mtp", ("draft-mtp", "ngram-simple"), "tiny-mtp"),
     "eagle3": ("tiny-swa", ("draft-eagle3",), "eagle3"),
     "dflash-and-cache": ("tiny-hybrid", ("draft-dflash", "ngram-cache"), "dflash"),
@@ -173,6 +175,65 @@ async def test_drafts_stay_in_batches_that_the_cache_serves(synthetic):
     assert sum(step.n_tokens - step.n_sequences for step in decodes) == drafted > 0
     assert sum(step.kept for step in decodes) == 2 * 29 < sum(step.n_tokens for step in decodes)
     assert all(step.stats.lookups == SHAPES["tiny"].layers for step in decodes)
+
+
+def lookups(step):
+    """Each one's flags, and its experts by token."""
+    words, at = np.frombuffer(step.lookups, "<u2"), 0
+    while at < len(words):
+        _, n_tokens, n_ids, flags = LOOKUP.unpack_from(step.lookups, 2 * at)
+        at += LOOKUP.size // 2 + n_ids
+        yield flags, words[at - n_ids : at].reshape(n_tokens, -1).tolist()
+
+
+async def test_a_hybrid_models_streams_have_drafts_of_their_own_lengths_and_replay_agrees(synthetic):
+    """The short reply has no room for a draft, and the others have one wherever the draft model is sure."""
+    model, records = synthetic("tiny-hybrid"), []
+
+    async def replies(engine):
+        with paused(engine.pid):
+            streams = [submit(engine, text(n, 9), most, SAMPLED) for n, most in [(1, 40), (2, 2), (3, 25)]]
+        return [await finish(each) for each in streams] + [await ask(engine, text(4, 2), 9, sampling=SAMPLED)]
+
+    async with running(model, **F32_ATTENTION) as engine:
+        expected = await replies(engine)
+    drafts = replace(fixed("draft-simple", model=model), p_min=0.12)
+    card = {"device": "emulated", "cpu_moe": True, "moe_cache_mib": 5, **F32_ATTENTION}
+    async with running(model, records.append, drafts=drafts, **card) as engine:
+        found = await replies(engine)
+        counted, replayed = engine.counters.stats(), total(records)
+    for reply, plain in zip(found, expected, strict=True):
+        assert reply.tokens == plain.tokens
+        assert_same(reply, plain)
+    assert (replayed.hits, replayed.cpu_misses) == (counted.hits, counted.cpu_misses)
+    assert replayed.uploaded_bytes == counted.decode_upload_bytes
+
+    steps = [step for step in records if isinstance(step, Step) and step.phase == "decode"]
+    padding = sum(step.n_tokens - step.n_sequences for step in steps)
+    padding -= sum(reply.timings.drafted_tokens for reply in found)
+    assert padding > 0 == found[1].timings.drafted_tokens
+    repeated = 0
+    for step in steps:
+        flags, experts = zip(*lookups(step), strict=True)
+        assert len(flags) == SHAPES["tiny-hybrid"].layers  # in one batch
+        counts = {(each >> 5 & 31, each >> 10 & 31) for each in flags}
+        assert counts == {(step.n_tokens - step.n_sequences, step.rejected)}
+        # An expert is read once, however many tokens chose it, and padding chooses none of its own.
+        assert step.stats.hits + step.stats.misses == sum(len(np.unique(each)) for each in experts)
+        repeated += step.n_tokens - len(np.unique(experts, axis=1)[0])
+    assert repeated >= padding
+
+
+async def test_a_head_that_is_always_wrong_rests_and_reads_the_text_all_the_same(synthetic):
+    """This draft model would foresee every greedy token, but no token is greedy while it rests."""
+    model = synthetic(untied("tiny-hybrid"))
+    drafts = DraftConfig(("draft-simple",), (model,))
+    async with running(model, parallel=1, drafts=drafts) as engine:
+        first = await ask(engine, text(1, 9), 300, sampling=SAMPLED | {"top_k": 0, "temperature": 100})
+        second = await ask(engine, text(1, 9) + first.tokens, 400)
+    assert 0 < first.timings.drafted_tokens < 60
+    assert second.timings.cached_tokens == 308
+    assert second.timings.accepted_tokens == second.timings.drafted_tokens > 0
 
 
 async def test_a_draft_model_or_head_takes_its_memory_from_the_cache(synthetic):
