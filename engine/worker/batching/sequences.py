@@ -1,26 +1,22 @@
 """The state that llama.cpp keeps for each sequence: the pool's `Memory`. For the engine process alone."""
 
-import ctypes
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from expertd.engine.llama import bridge
 from expertd.engine.llama.library import llama
-from expertd.engine.worker.batching.conversations import State, unfilled
+from expertd.engine.worker.batching.conversations import State
+from expertd.engine.worker.batching.saved_states import SavesStates, pointer_to
 
-PREPARED_FROM = 16 << 20  # bytes of a state: new memory costs more than the copy into it
 
-
-class Sequences:
+class Sequences(SavesStates):
     def __init__(self, model: Any, context: Any, *, is_head: bool = False) -> None:
+        super().__init__()
         self._context = context
         self._memory: Any = llama.llama_get_memory(context)
         self._window = llama.llama_model_n_swa(model)
         self.recurrent = is_recurrent(model) and not is_head  # an MTP head's layers all attend
         self._rolls_back = self.recurrent and llama.llama_n_rs_seq(context) > 0
         self.needs_checkpoints = self.recurrent or self._window > 0
-        self._preparer = ThreadPoolExecutor(1)
-        self._prepared: dict[int, Future[State]] = {}  # by sequence
 
     def shortest(self, sequence: int) -> int:
         length: int = llama.llama_memory_seq_pos_max(self._memory, sequence) + 1
@@ -49,22 +45,14 @@ class Sequences:
     def size(self, sequence: int, *, partial: bool) -> int:
         return int(llama.llama_state_seq_get_size_ext(self._context, sequence, _flags(partial)))
 
-    def prepare_to_save(self, sequence: int) -> bool:
-        if sequence not in self._prepared:
-            if (size := self.size(sequence, partial=False)) < PREPARED_FROM:
-                return True
-            self._prepared[sequence] = self._preparer.submit(_touched, size)
-        return self._prepared[sequence].done()
+    def write(self, sequence: int, into: memoryview, *, partial: bool) -> None:
+        llama.llama_state_seq_get_data_ext(
+            self._context, pointer_to(into), len(into), sequence, _flags(partial)
+        )
 
-    def save(self, sequence: int, *, partial: bool) -> State:
-        size, prepared = self.size(sequence, partial=partial), self._prepared.pop(sequence, None)
-        state = prepared.result() if prepared and len(prepared.result()) == size else State(size)
-        llama.llama_state_seq_get_data_ext(self._context, _view(state), len(state), sequence, _flags(partial))
-        return state
-
-    def restore(self, sequence: int, state: State, *, partial: bool) -> bool:
-        view, flags = _view(state), _flags(partial)
-        return bool(llama.llama_state_seq_set_data_ext(self._context, view, len(state), sequence, flags))
+    def restore(self, sequence: int, state: State | memoryview, *, partial: bool) -> bool:
+        data, flags = pointer_to(state), _flags(partial)
+        return bool(llama.llama_state_seq_set_data_ext(self._context, data, len(state), sequence, flags))
 
 
 def is_recurrent(model: Any) -> bool:
@@ -73,14 +61,3 @@ def is_recurrent(model: Any) -> bool:
 
 def _flags(partial: bool) -> int:
     return llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY if partial else 0
-
-
-def _touched(size: int) -> State:
-    state: State = unfilled(None, size)
-    ctypes.memset(_view(state), 0, size)  # without the GIL
-    return state
-
-
-def _view(state: State) -> Any:
-    # Not an array: ctypes would keep a new type for every length.
-    return ctypes.byref(ctypes.c_uint8.from_buffer(state))

@@ -3,13 +3,15 @@
 import struct
 
 from expertd.engine.worker.batching.conversations import State
-from expertd.engine.worker.batching.pool import Memory
+from expertd.engine.worker.batching.saved_states import SavesStates
+from expertd.engine.worker.batching.sequences import Sequences
 
 _SIZE = struct.Struct("Q")  # before each part of a state
 
 
-class Paired:
-    def __init__(self, target: Memory, draft: Memory) -> None:
+class Paired(SavesStates):
+    def __init__(self, target: Sequences, draft: Sequences) -> None:
+        super().__init__()
         self._both = (target, draft)
         self.needs_checkpoints = target.needs_checkpoints or draft.needs_checkpoints
 
@@ -17,9 +19,11 @@ class Paired:
         return max(memory.shortest(sequence) for memory in self._both)
 
     def cut(self, sequence: int, length: int) -> bool:
+        self._prepared.pop(sequence, None)
         return all(memory.cut(sequence, length) for memory in self._both)
 
     def clear(self, sequence: int) -> None:
+        self._prepared.pop(sequence, None)
         for memory in self._both:
             memory.clear(sequence)
 
@@ -30,21 +34,22 @@ class Paired:
     def size(self, sequence: int, *, partial: bool) -> int:
         return sum(_SIZE.size + memory.size(sequence, partial=partial) for memory in self._parts(partial))
 
-    def prepare_to_save(self, sequence: int) -> bool:
-        return all([memory.prepare_to_save(sequence) for memory in self._both])  # noqa: C419
-
-    def save(self, sequence: int, *, partial: bool) -> State:
-        parts = [memory.save(sequence, partial=partial) for memory in self._parts(partial)]
-        return State().join(piece for part in parts for piece in (_SIZE.pack(len(part)), part))
+    def write(self, sequence: int, into: memoryview, *, partial: bool) -> None:
+        end = 0
+        for memory in self._parts(partial):
+            start = end + _SIZE.size
+            _SIZE.pack_into(into, end, size := memory.size(sequence, partial=partial))
+            end = start + size
+            memory.write(sequence, into[start:end], partial=partial)
 
     def restore(self, sequence: int, state: State, *, partial: bool) -> bool:
         end = 0
         for memory in self._parts(partial):
             start = end + _SIZE.size
             end = start + _SIZE.unpack_from(state, end)[0]
-            if not memory.restore(sequence, state[start:end], partial=partial):
+            if not memory.restore(sequence, memoryview(state)[start:end], partial=partial):
                 return False
         return True
 
-    def _parts(self, partial: bool) -> list[Memory]:
+    def _parts(self, partial: bool) -> list[Sequences]:
         return [memory for memory in self._both if memory.needs_checkpoints or not partial]

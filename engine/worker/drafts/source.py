@@ -75,7 +75,7 @@ class Source(Sequences):
         self._catch_up(self._native, sequence)
         return super().size(sequence, partial=partial)
 
-    def restore(self, sequence: int, state: State, *, partial: bool) -> bool:
+    def restore(self, sequence: int, state: State | memoryview, *, partial: bool) -> bool:
         self._forget(self._native, sequence, 0)
         return super().restore(sequence, state, partial=partial)
 

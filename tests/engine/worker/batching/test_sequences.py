@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from expertd.engine.worker.batching.pool import IDLE_STEPS, LAST_LINES, TAIL
-from expertd.engine.worker.batching.sequences import PREPARED_FROM
+from expertd.engine.worker.batching.saved_states import PREPARED_FROM
 from tests.engine.engines import ask, assert_same, finish, running, submit, text, untied
 from tests.tools import paused
 
