@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from expertd.engine.client.client import HOPELESS, EngineClient
 from expertd.engine.client.process import EXIT_GRACE_SECONDS, exit_cause
@@ -12,6 +13,8 @@ from expertd.engine.client.regrowth import regrow
 from expertd.engine.client.state import State
 from expertd.engine.client.watchdog import watch_changes, watch_files, watch_progress
 from expertd.engine.client.watched_files import FILE_CHANGED, ModelChanged
+from expertd.engine.models.gguf_header import read_header
+from expertd.engine.models.heads import has_head
 from expertd.engine.protocol.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -19,6 +22,11 @@ log = logging.getLogger(__name__)
 DOZE_RETRY_SECONDS = 0.05
 RELOAD_TIMEOUT = 10  # times the first load's duration, on top of `hang_seconds`
 SHUTTING_DOWN = "The server is shutting down."
+
+
+def _with_head(paths: tuple[Path, ...]) -> tuple[Path, ...]:
+    """The model's files, if they hold an MTP head."""
+    return paths if has_head([read_header(path) for path in paths]) else ()
 
 
 class Engine(EngineClient):
@@ -49,12 +57,13 @@ class Engine(EngineClient):
         try:
             await self._launch(self.config)
         except UserError as error:
-            if not ((drafts := self.config.drafts) and drafts.optional and drafts.paths):
+            drafts = self.config.drafts
+            if not (drafts and drafts.optional and (head := drafts.paths or _with_head(self.config.paths))):
                 raise
             self.config = replace(self.config, drafts=drafts.only_ngrams)
             await self._launch(self.config)
             log.warning(
-                "The MTP head %s is left out, as the start failed with it. %s", drafts.paths[0].name, error
+                "The MTP head in %s is left out, as the start failed with it. %s", head[0].name, error
             )
 
     async def stop(self, reason: str = SHUTTING_DOWN) -> None:

@@ -160,7 +160,8 @@ class Planner:
         residents: list[int] = []
         while short > 0 and spare:
             device = max(spare, key=spare.__getitem__)
-            left = [n for n, home in needs.cacheable.items() if home == device and n not in residents]
+            stay = {*residents, *self.model.head_layers}  # a head's experts save a prompt nothing
+            left = [n for n, home in needs.cacheable.items() if home == device and n not in stay]
             # A cache that was asked for needs a layer to serve.
             if len(left) <= bool(asked) or (size := self.model.experts[max(left)].size) > spare[device]:
                 del spare[device]

@@ -397,7 +397,9 @@ def _head_paths(config: EngineConfig) -> tuple[Path, ...]:
 def _load_model(config: EngineConfig, params: Any) -> Any:
     recent_errors.clear()
     head = _head_paths(config)
-    names = [*config.paths, "", *head] if head else config.paths  # as native/head/file.h says
+    names: Sequence[Path | str] = (
+        [*config.paths, "", *head] if head else config.paths
+    )  # as native/head/file.h says
     paths = (ctypes.c_char_p * len(names))(*map(os.fsencode, names))
     return llama.llama_model_load_from_splits(paths, len(paths), params) or _fail(config)
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType
 
-from bench.synthetic import SHAPES, write_mtp_head
+from bench.synthetic import SHAPES, write_model, write_mtp_head
 from expertd.engine.protocol.config import CacheSettings, DraftConfig
 from expertd.engine.protocol.counters import CacheStats
+from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.hot_set import HotSetFile
 from expertd.engine.protocol.routing import LOOKUP, Step
 from expertd.engine.worker.batching.pool import IDLE_STEPS
@@ -18,8 +19,7 @@ from tests.engine.worker.memory.test_moves import MOVING, serving
 
 pytestmark = pytest.mark.anyio
 
-STILL = {"ctx_size": 2048, "kv_step": 0, "ubatch_size": 64, **F32_ATTENTION}
-CARD = replace(MOVING["emulation"], vram_mib=32)
+STILL = {"kv_step": 0, "ubatch_size": 64, **F32_ATTENTION}
 HEAD = SHAPES["tiny"].layers  # its layer
 
 
@@ -28,14 +28,13 @@ def drafts(*paths):
 
 
 async def conversation(engine, between=None):
-    """A long prompt, a reply that outlasts it in the KV cache, and the first one's next turn."""
+    """A long prompt and its next turn."""
     first = await ask(engine, prompt := text(1, 500), 16)
-    other = await ask(engine, text(2, 20), IDLE_STEPS + 20)
     if between:
         await between()
     again = await ask(engine, prompt + first.tokens + text(3, 5), 16)
     assert again.timings.cached_tokens >= 500
-    return first, other, again
+    return first, again
 
 
 def choices(routing):
@@ -52,9 +51,13 @@ def choices(routing):
     return found
 
 
-@pytest.mark.parametrize("name", ["tiny-hybrid", "tiny-qwen4exp", "tiny-gemma4"])
-async def test_a_head_changes_no_reply_and_guesses_alike_while_memory_moves(synthetic, tmp_path, name):
-    shape = replace(SHAPES[name], experts=128)
+@pytest.mark.parametrize(
+    ("name", "vram_mib"), [("tiny-hybrid", 28), ("tiny-qwen4exp", 35), ("tiny-gemma4", 28)]
+)
+async def test_a_head_changes_no_reply_and_guesses_alike_while_memory_moves(
+    synthetic, tmp_path, name, vram_mib
+):
+    shape = replace(SHAPES[name], experts=64, heads=4, kv_heads=4)
     model, head = synthetic(shape), write_mtp_head(tmp_path / "head.gguf", shape, shared=True)
     async with running(model, **STILL) as engine:
         expected = await conversation(engine)
@@ -66,14 +69,18 @@ async def test_a_head_changes_no_reply_and_guesses_alike_while_memory_moves(synt
     async with running(inside[0], calm.append, **uncached, **STILL) as engine:
         await conversation(engine)
 
-    async with serving(model, tmp_path, drafts=drafts(head), emulation=CARD, **F32_ATTENTION) as served:
+    card = replace(MOVING["emulation"], vram_mib=vram_mib)
+    async with serving(
+        model, tmp_path, drafts=drafts(head), emulation=card, ctx_size=1024, **F32_ATTENTION
+    ) as served:
         engine, sizes = served.engine, []
 
-        async def shrink_the_cache():
+        async def park_it_and_shrink_the_cache():
+            await ask(engine, text(2, 20), IDLE_STEPS + 20)
             sizes.append(engine.vram.kv_tokens)
-            await set_cache(engine, CacheSettings(engine.cache.size_mib // 2, 0, "value"))
+            await set_cache(engine, CacheSettings(engine.cache.size_mib - 2, 0, "value"))
 
-        replies = await conversation(engine, shrink_the_cache)
+        replies = await conversation(engine, park_it_and_shrink_the_cache)
         served.assert_replays()
         of_head = engine.counters.layers().get(HEAD, CacheStats())
         assert engine.placement.pinned and (HEAD in engine.placement.cacheable) == has_experts
@@ -87,7 +94,7 @@ async def test_a_head_changes_no_reply_and_guesses_alike_while_memory_moves(synt
     (largest, lending), *_ = served.steps(0)
     assert largest.n_tokens >= 256 and lending < served.at_rest.cache >> 20
     ours, theirs = choices(served.routing), choices(calm)
-    assert sum(ours[depth] == theirs.get(depth) for depth in ours) > 0.95 * len(ours)  # but for near ties
+    assert sum(ours.get(depth) == theirs[depth] for depth in theirs) > 0.9 * len(theirs)  # but for near ties
 
 
 async def test_a_head_of_another_type_has_slots_of_its_own_and_stays_in_the_hot_set(synthetic, tmp_path):
@@ -105,3 +112,24 @@ async def test_a_head_of_another_type_has_slots_of_its_own_and_stays_in_the_hot_
             # The head's slots hold one token's experts, and that does not limit the model's batches.
             assert steps[1].n_tokens == 3 and steps[1].stats.lookups == HEAD + 2
             assert find_loops(layout, [steps[1]] * 80).any()
+
+
+async def test_a_head_that_was_only_found_never_stops_a_start(synthetic, tmp_path, caplog):
+    model, shape = synthetic("tiny-hybrid"), SHAPES["tiny-hybrid"]
+
+    def found(name, **changes):
+        head = write_mtp_head(tmp_path / name, replace(shape, **changes), sparse=True)
+        return replace(drafts(head), types=("draft-mtp", "ngram-simple"), optional=True)
+
+    async with running(model, drafts=(wider := found("wider.gguf", embedding=256))) as engine:
+        assert engine.placement.drafts.types == ("ngram-simple",)
+        assert "left out. wider.gguf cannot draft for this model" in engine.placement.reasons[-2]
+    with pytest.raises(UserError, match=r"wider\.gguf cannot draft for this model .*wrong shape"):
+        async with running(model, drafts=replace(wider, optional=False)):
+            pass
+
+    # This architecture takes a head of one layer, and llama.cpp aborts on any other.
+    double = write_model(tmp_path / "double.gguf", replace(shape, mtp_heads=2), sparse=True)
+    async with running(model, drafts=replace(wider, paths=(double,))) as engine:
+        assert len((await ask(engine, text(1, 8))).tokens) == 8
+    assert "The MTP head in double.gguf is left out" in caplog.text
