@@ -13,18 +13,18 @@ function(add_to target)
 endfunction()
 
 file(GLOB_RECURSE step_sources CONFIGURE_DEPENDS ${here}/adapter/*.cpp ${here}/cache/*.cpp ${here}/head/*.cpp ${here}/memory/*.cpp)
-list(REMOVE_ITEM step_sources ${here}/adapter/parser.cpp ${here}/adapter/projector.cpp)
-add_to(llama ${step_sources} INSTEAD_OF src/llama-moe-cache.cpp src/llama-grammar.cpp)
+list(REMOVE_ITEM step_sources ${here}/adapter/projector.cpp)
+add_to(llama ${step_sources} INSTEAD_OF src/llama-moe-cache.cpp)
 set_source_files_properties(${step_sources} TARGET_DIRECTORY llama PROPERTIES
     INCLUDE_DIRECTORIES "${PROJECT_SOURCE_DIR}/ggml/src;${PROJECT_SOURCE_DIR}/ggml/src/ggml-cpu")
-add_to(llama-common ${here}/adapter/parser.cpp ${here}/sampling/shortlist.cpp)
+add_to(llama-common ${here}/sampling/shortlist.cpp)
 add_to(mtmd ${here}/adapter/projector.cpp INSTEAD_OF tools/mtmd/mtmd.cpp)
 
 # Only the adapter sees what llama.cpp keeps private. Naming it as a friend would mean patching four headers.
 file(GLOB adapter_sources ${here}/adapter/*.cpp)
-set_property(SOURCE ${adapter_sources} TARGET_DIRECTORY llama llama-common mtmd APPEND PROPERTY COMPILE_OPTIONS -fno-access-control)
+set_property(SOURCE ${adapter_sources} TARGET_DIRECTORY llama mtmd APPEND PROPERTY COMPILE_OPTIONS -fno-access-control)
 
-file(GLOB_RECURSE bridge_sources CONFIGURE_DEPENDS ${here}/bridge/*.cpp ${here}/grammar/*.cpp)
+file(GLOB_RECURSE bridge_sources CONFIGURE_DEPENDS ${here}/bridge/*.cpp)
 add_library(expertd SHARED ${bridge_sources})
 target_include_directories(expertd PRIVATE ${here} ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/ggml/src)
 target_link_libraries(expertd PRIVATE llama-common mtmd)

@@ -9,7 +9,7 @@ from expertd.engine.protocol.config import GIB, CacheSettings, EngineConfig
 from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.placement import Placement
 from expertd.engine.protocol.routing import CacheCheckpoint, Layout, Step
-from expertd.engine.protocol.text import PlacedImage
+from expertd.engine.protocol.text import Grammar, PlacedImage
 
 # In RAM, by CPython's sizes.
 TOKEN_BYTES = 48  # in a list, and in a copy of that list
@@ -45,13 +45,13 @@ class Generate:
     @property
     def size(self) -> int:
         """About the bytes of the engine's own copy of it."""
-        grammar, biases = self.sampling.get("grammar") or "", self.sampling.get("logit_bias") or ()
+        grammar, biases = self.sampling.get("grammar") or Grammar(""), self.sampling.get("logit_bias") or ()
         files = sum(len(image.data) for image in self.images)
         tokens = len(self.prompt) * (PACKED_TOKEN_BYTES if self.embed else TOKEN_BYTES)
         listed = len(self.sampling.get("allowed_token_ids", ())) + sum(
             map(len, self.sampling.get("bad_words", ()))
         )
-        return tokens + listed * TOKEN_BYTES + len(grammar) + len(biases) * _BIAS_BYTES + files
+        return tokens + listed * TOKEN_BYTES + len(grammar.text) + len(biases) * _BIAS_BYTES + files
 
 
 @dataclass(frozen=True, slots=True)

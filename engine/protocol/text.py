@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from expertd.engine.protocol.config import Vision
 
@@ -78,7 +78,7 @@ class Chat:
     chat_template_kwargs: Json = field(default_factory=dict)
     options: Options = field(default_factory=Options)
     continue_final_message: Continuation | None = None  # None takes the server's default
-    strict_schema: bool = False  # whether `Prompt.relaxed` covers `json_schema`
+    strict_schema: bool = False  # `json_schema` holds in full, or the request is refused
     include_reasoning: bool = True  # in the reply
     keeps_text: bool = False  # asks for `Prompt.text`
     add_generation_prompt: bool = True  # False ends that text with the last message, and is not for a reply
@@ -101,7 +101,7 @@ class Raw:
     prompt: str | Sequence[int]
     json_schema: Json | bool | None = None
     options: Options = field(default_factory=Options)
-    strict_schema: bool = False  # whether `Prompt.relaxed` covers `json_schema`
+    strict_schema: bool = False  # as in `Chat`
     add_special: bool = True  # a text gets the beginning token that the model wants
     skip_special: bool = True  # the reply's text has no control tokens
 
@@ -139,6 +139,18 @@ class CheckImage:
     owner: str  # the time that a check takes must not show what another has sent
 
 
+class Grammar(NamedTuple):
+    """What holds a reply to its format. It goes under "grammar" in a prompt's sampling."""
+
+    text: str  # in llguidance's Lark
+    opening: tuple[int, ...] = ()  # the tokens of the reply that the prompt has already
+    triggers: tuple[str, ...] = ()  # with these regular expressions, it starts at a match, or at its group
+    before: str = ""  # the end of the prompt, which a match may start in
+    thought_start: str = ""  # a reply that starts so is free until one of the ends, which are expressions too
+    thought_ends: tuple[str, ...] = ()
+    is_strict: bool = False
+
+
 @dataclass(frozen=True)
 class Prompt:
     tokens: list[int]
@@ -148,7 +160,6 @@ class Prompt:
     render_request: str | None = None  # what the helper makes the reply's parser from; None is plain text
     conversation: int | None = field(default=None, compare=False)  # the helper keeps that under this number
     images: tuple[PlacedImage, ...] = ()
-    relaxed: tuple[str, ...] = ()  # what strict schemas ask and the grammar does not, as "path: keyword"
     text: str | None = None  # as the template wrote it
     unchecked: tuple[CheckImage, ...] = ()  # for the images of which only the header has been read
     shows_control: bool = False  # a plain reply's text has its control tokens

@@ -1,69 +1,143 @@
-"""What holds a reply to its request's tools, schema or grammar. For the text helper."""
+"""What holds a reply to its request's tools, schema or GBNF. For the text helper.
 
+Each grammar is tried here. What works here cannot fail in the engine, where a fault would cost every request.
+"""
+
+import json
 import re
+from contextlib import suppress
 
-from expertd.engine.llama import bridge
-from expertd.engine.llama.bridge import NativeError
-from expertd.engine.llama.sampler import Sampler
-from expertd.engine.protocol.text import BadInput, Chat, Json, Raw
+from expertd.engine.llama.grammars import BadOpening, GrammarError, Grammars
+from expertd.engine.protocol.text import BadInput, Chat, Grammar, Json, Raw
 from expertd.engine.text import schemas
+from expertd.engine.text.grammar import gbnf
+from expertd.engine.text.grammar.formats import ReplyFormat
+from expertd.engine.text.grammar.lark import Lark
+from expertd.engine.text.templates import Rendering
 from expertd.engine.text.vocabulary import Vocabulary, well_formed
 
-# llama.cpp allows 20 tabs or spaces at each gap in JSON, and a model that is at a loss fills them all.
-_SPACE_RULE = re.compile(r"^space ::= .*$", re.MULTILINE)
-_LESS_SPACE = r'space ::= | " " | "\n"{1,2} " "{0,12}'
-# For formats that mark each call by itself, llama-common repeats calls whatever was asked, and blanks too.
-_REPEATED_CALLS = re.compile(r"^tool-calls ::= \(tool-call\?? space\)\+$", re.MULTILINE)
+_LONGEST_HEADER = 64  # characters of a turn's header, with which some formats' calls start
 
 
 class Constraints:
+    """All of this raises BadInput."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary = vocabulary
+        self._vocabulary, self.grammars = vocabulary, Grammars(vocabulary.model, sparse=True)
 
-    def tightened(self, grammar: str, request: Json) -> str:
-        calls = "(tool-call space)+" if request["parallel_tool_calls"] else "tool-call space"
-        grammar = _with_less_space(self.vocabulary.unescape(grammar))
-        return _REPEATED_CALLS.sub(f"tool-calls ::= {calls}", grammar)
+    def _lark(self) -> Lark:
+        return Lark(
+            self._vocabulary.control_ids, self._vocabulary.control_text, self.grammars.tokenizer.eos_tokens
+        )
 
-    def relaxed(self, request: Chat | Raw, unenforced: list[str]) -> tuple[str, ...]:
-        strict = ["response"] * request.strict_schema + strict_tools(request)
-        owners = tuple(owner + step for owner in strict for step in ".[:")
-        entries = (self.vocabulary.unescape(well_formed(entry)) for entry in unenforced)
-        return tuple(dict.fromkeys(entry for entry in entries if entry.startswith(owners)))
-
-    def check_grammar(self, grammar: str, has_another: bool) -> None:
-        if has_another:
+    def for_gbnf(self, request: Chat | Raw) -> Grammar:
+        if request.constrained:
             raise BadInput("`grammar` cannot be used with tools or a JSON schema.", "grammar")
+        lark, text = self._lark(), well_formed(request.options.grammar or "")
         try:
-            self.try_out({"grammar": grammar})
-        except NativeError as error:
-            fix = "give GBNF with a rule named root, no undefined rule and no left recursion"
-            raise BadInput(f"`grammar` cannot be used ({error.brief}): {fix}.", "grammar") from None
-
-    def check_ranges(self, sampling: Json) -> None:
-        try:
-            self.try_out(sampling)
-        except NativeError as error:
-            raise BadInput(f"A sampling setting is out of range: {error.brief}") from None
-
-    def schema_grammar(
-        self, schema: Json, param: str, unenforced: list[str], owner: str = "the response"
-    ) -> str:
-        try:
-            made = bridge.call("schema_grammar", schema=schema)
-            unenforced += made["relaxed"]
-            grammar = _with_less_space(made["grammar"])
-            self.try_out({"grammar": grammar})
-        except NativeError as error:
-            raise BadInput(f"The schema of {owner} cannot be used: {error.brief}", param) from None
+            grammar = Grammar(lark.text(gbnf.Reader(text, lark, self._token).rule("root")))
+            self.grammars.start(grammar, request.options.owner)
+        except (ValueError, GrammarError, RecursionError) as error:
+            cause = "its rules are nested too deeply" if isinstance(error, RecursionError) else error
+            fix = "give GBNF with a rule named root and no undefined rule"
+            raise BadInput(f"`grammar` cannot be used ({cause}): {fix}.", "grammar") from None
         return grammar
 
-    def try_out(self, sampling: Json) -> None:
-        """What works here cannot fail in the engine, where a fault would cost every request."""
-        Sampler(self.vocabulary.model, sampling, []).close()
+    def for_raw(self, raw: Raw) -> Grammar:
+        return self._tried(ReplyFormat([], own_schemas(raw)), Grammar(""), raw.options.owner)
+
+    def for_chat(self, rendering: Rendering, opening: str, owner: str) -> Grammar | None:
+        """`opening` is what the prompt has of the reply. Raises BadOpening too."""
+        reply, start = rendering.format, rendering.sampling["reasoning_start"].strip()
+        ends = [end for end in rendering.sampling["reasoning_ends"] if start and end.strip()]
+        if not reply.is_constrained:
+            return None
+        if not reply.follows_template:
+            return self._tried(reply, Grammar(""), owner)
+        if reply.scans or not reply.triggers:
+            return self._tried(reply, Grammar("", self._tokens(opening), reply.triggers), owner, *ends[:1])
+        thought = opening.rpartition(start)[2] if ends and start in opening else None
+        is_open = thought is not None and not any(end.strip() in thought for end in ends)
+        settings = Grammar(
+            "",
+            triggers=reply.triggers,
+            before=opening[-_LONGEST_HEADER:],
+            thought_start="" if is_open else start,
+            thought_ends=tuple(re.escape(end.strip()) for end in ends),
+            is_strict=reply.is_strict,
+        )
+        return self._tried(reply, settings, owner)
+
+    def _tried(self, reply: ReplyFormat, settings: Grammar, owner: str, thought_end: str = "") -> Grammar:
+        def tried(loose: bool) -> Grammar:
+            grammar = settings._replace(text=reply.grammar(self._lark(), loose, thought_end))
+            self.grammars.start(grammar, owner)
+            return grammar
+
+        try:
+            return tried(loose=False)
+        except BadOpening:
+            raise
+        except (GrammarError, RecursionError) as error:
+            cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        with suppress(GrammarError, RecursionError):
+            return tried(loose=True)
+        fix = "simplify it, or do not ask for a strict schema"
+        raise BadInput(f"A schema is too complex for a grammar ({cause}): {fix}.", reply.param)
+
+    def _token(self, text: str) -> int:
+        if text not in self._vocabulary.special_texts:
+            raise ValueError(f"{text[:100]} is not one token")
+        return self._vocabulary.encode(text, parse_special=True)[-1]
+
+    def _tokens(self, text: str) -> tuple[int, ...]:
+        """With exactly these bytes, to which some tokenizers would add spaces."""
+        vocabulary, tokens = self._vocabulary, []
+        specials = sorted(
+            (each for each in vocabulary.special_texts if each.strip() and each in text), key=len
+        )
+        parts = re.split(f"({'|'.join(map(re.escape, reversed(specials)))})", text) if specials else [text]
+        for at, part in enumerate(parts):
+            tokens += (
+                [self._token(part)]
+                if at % 2
+                else self.grammars.tokenizer.greedy_tokenize(vocabulary.unescape(part))
+            )
+        return tuple(tokens)
 
 
-def tools(chat: Chat, unenforced: list[str]) -> list[Json]:
+def shown_tools(chat: Chat) -> list[Json]:
+    return [
+        {
+            "type": "function",
+            "function": {
+                "name": function["name"],
+                "description": function.get("description") or "",
+                "parameters": schemas.shown_parameters(function.get("parameters"), function["name"]),
+            },
+        }
+        for function in _functions(chat)
+    ]
+
+
+def own_schemas(request: Chat | Raw) -> Json:
+    """For `ReplyFormat`, as the client wrote them."""
+    own: Json = {"tools": [], "must_call": False, "parallel": False, "answer": None}
+    if isinstance(request, Chat):
+        own["tools"] = [
+            {"name": each["name"], "parameters": each.get("parameters"), "strict": bool(each.get("strict"))}
+            for each in _functions(request)
+        ]
+        own["must_call"] = request.tool_name is not None or request.tool_choice == "required"
+        own["parallel"] = request.parallel_tool_calls and request.tool_name is None
+    if request.json_schema is not None and not own["must_call"]:
+        if request.json_schema is False:
+            raise BadInput("No reply fits the schema `false`.", "response_format")
+        own["answer"] = {"schema": request.json_schema, "strict": request.strict_schema}
+    return dict(json.loads(well_formed(json.dumps(own, ensure_ascii=False))))
+
+
+def _functions(chat: Chat) -> list[Json]:
     """Only those that may be called: a model that is shown others writes their calls as content."""
     functions = [tool.get("function") or {} for tool in chat.tools]
     if not all(isinstance(function.get("name"), str) and function["name"] for function in functions):
@@ -75,32 +149,4 @@ def tools(chat: Chat, unenforced: list[str]) -> list[Json]:
         return []
     elif chat.tool_choice == "required" and not functions:
         raise BadInput("`tool_choice` requires a call, but there are no `tools`.", "tool_choice")
-    return [
-        {
-            "type": "function",
-            "function": {
-                "name": function["name"],
-                "description": function.get("description") or "",
-                "parameters": schemas.relax_parameters(
-                    function.get("parameters"), unenforced, function["name"]
-                ),
-            },
-        }
-        for function in functions
-    ]
-
-
-def strict_tools(request: Chat | Raw) -> list[str]:
-    tools = request.tools if isinstance(request, Chat) else ()
-    return [tool["function"]["name"] for tool in tools if tool["function"].get("strict")]
-
-
-def answer_schema(schema: Json | bool | None, unenforced: list[str]) -> Json | None:
-    if schema is False:
-        raise BadInput("No reply fits the schema `false`.", "response_format")
-    # llama-common takes an empty schema for none at all.
-    return None if schema is None else schemas.relax(schema, unenforced) or {"description": "any JSON value"}
-
-
-def _with_less_space(grammar: str) -> str:
-    return _SPACE_RULE.sub(lambda _: _LESS_SPACE, grammar)
+    return functions

@@ -6,10 +6,12 @@ from functools import lru_cache, partial
 from pathlib import Path
 
 from expertd.engine.llama.bridge import NativeError
+from expertd.engine.llama.grammars import BadOpening
+from expertd.engine.llama.sampler import Sampler
 from expertd.engine.protocol.config import Vision
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.text import BadInput, Chat, Json, Options, Prompt, Raw, TextInfo
-from expertd.engine.text import constraints, prefills
+from expertd.engine.text import constraints, prefills, schemas
 from expertd.engine.text.history import repairs
 from expertd.engine.text.history.results import with_results_matched
 from expertd.engine.text.history.turns import normalize, results_as_user, with_instructions
@@ -29,7 +31,7 @@ class Prompter:
         vision: Vision | None = None,
     ) -> None:
         self.vocabulary = vocabulary = Vocabulary(path, override_kv)
-        self._constraints = constraints.Constraints(vocabulary)
+        self.constraints = constraints.Constraints(vocabulary)
         self.images = ImagePlacer(vocabulary, vision) if vision else None
         source = (chat_template or "").removeprefix("\ufeff")
         try:
@@ -54,69 +56,48 @@ class Prompter:
             raise BadInput(
                 "`ignore_eos` cannot be used with tools, a JSON schema or a grammar.", "ignore_eos"
             )
-        if request.options.grammar:
-            self._constraints.check_grammar(request.options.grammar, request.constrained)
         sampling = self._sampling(request.options)
+        if request.options.grammar:
+            sampling["grammar"] = self.constraints.for_gbnf(request)
         prompt = self._chat(request, sampling) if isinstance(request, Chat) else self._raw(request, sampling)
         if not prompt.tokens:
             raise BadInput("The prompt is empty.", "messages" if isinstance(request, Chat) else "prompt")
         return prompt
 
     def _raw(self, raw: Raw, sampling: Json) -> Prompt:
-        self._constraints.check_ranges(sampling)
         if isinstance(raw.prompt, str):
             tokenize = self.vocabulary.tokenize_prompt if raw.add_special else self.vocabulary.tokenize
             tokens = tokenize(well_formed(raw.prompt))
         else:
             self._check_ids(tokens := list(raw.prompt), "prompt")
-        unenforced: list[str] = []
-        if (schema := constraints.answer_schema(raw.json_schema, unenforced)) is not None:
-            sampling["grammar"] = self._constraints.schema_grammar(schema, "response_format", unenforced)
+        if raw.constrained:
+            sampling["grammar"] = self.constraints.for_raw(raw)
         stop = tuple(map(well_formed, raw.options.stop))
-        return Prompt(
-            tokens,
-            sampling,
-            stop=stop,
-            relaxed=self._constraints.relaxed(raw, unenforced),
-            shows_control=not raw.skip_special,
-        )
+        return Prompt(tokens, sampling, stop=stop, shows_control=not raw.skip_special)
 
     def _chat(self, chat: Chat, asked: Json) -> Prompt:
         messages, files = (
             self.images.mark(chat.messages, chat.options.owner) if self.images else (chat.messages, [])
         )
         chat, prefill = prefills.split(replace(chat, messages=messages), self.vocabulary.escape)
-        unenforced: list[str] = []
-        request = self._request(chat, unenforced)
+        request = self._request(chat)
         render_request = json.dumps(request | prefill.fields)
-        rendering = None
         try:
             rendering = self.render(render_request)
-            sampling = asked | rendering.sampling
-            opening = sampling["generation_prompt"] = prefill.written(
-                sampling["generation_prompt"], rendering
-            )
-            sampling["grammar"] = self._constraints.tightened(sampling["grammar"], request)
-            if chat.reasoning_budget is not None:
-                sampling["reasoning_budget"] = min(chat.reasoning_budget, 2**31 - 1)
-            if chat.options.grammar:
-                sampling = asked  # it starts with the first token that the model writes
-            self._constraints.try_out(sampling)
         except NativeError as error:
-            # Each of these raises if it is the cause.
-            self._constraints.check_ranges(asked)
-            if "json_schema" in request:
-                self._constraints.schema_grammar(request["json_schema"], "response_format", [])
-            for tool in request["tools"]:
-                self._constraints.schema_grammar(
-                    tool["function"]["parameters"], "tools", [], tool["function"]["name"]
-                )
-            if prefill.text and rendering:
-                message = (
-                    "The last message is not the start of a reply that the schema or tool_choice allows."
-                )
-                raise BadInput(message, "messages") from None
             raise BadInput(f"The chat template refuses this request: {error.brief}", "messages") from None
+        sampling = asked | rendering.sampling
+        opening = sampling["generation_prompt"] = prefill.written(sampling["generation_prompt"], rendering)
+        if chat.reasoning_budget is not None:
+            sampling["reasoning_budget"] = min(chat.reasoning_budget, 2**31 - 1)
+        if chat.options.grammar:
+            sampling = asked  # it starts with the first token that the model writes
+        try:
+            if grammar := self.constraints.for_chat(rendering, opening, chat.options.owner):
+                sampling["grammar"] = grammar
+        except BadOpening:
+            message = "The last message is not the start of a reply that the schema or tool_choice allows."
+            raise BadInput(message, "messages") from None
 
         text = prefill.prompt(rendering, partial(self._render_with, request))
         if self.images and files:
@@ -129,20 +110,17 @@ class Prompter:
         reply = len(tokens) - len(self.vocabulary.tokenize(opening))
         starts = sorted(start for start in {*users[:1], *users[-1:], reply} if 0 < start < len(tokens))
         stop = (*map(well_formed, chat.options.stop), *rendering.stop)
-        relaxed = self._constraints.relaxed(chat, unenforced + rendering.unenforced)
         parsed_as = render_request if prefill.can_parse(rendering) else None
         shown = self.vocabulary.unescape(with_markers(text)) if chat.keeps_text else None
-        prompt = Prompt(
-            tokens, sampling, tuple(starts), stop, parsed_as, images=images, relaxed=relaxed, text=shown
-        )
+        prompt = Prompt(tokens, sampling, tuple(starts), stop, parsed_as, images=images, text=shown)
         if not self.images:
             return prompt
         return replace(prompt, unchecked=self.images.unchecked(files))
 
-    def _request(self, chat: Chat, unenforced: list[str]) -> Json:
+    def _request(self, chat: Chat) -> Json:
         template, escape = self._template, self.vocabulary.escape
         turns = with_results_matched(normalize(chat.messages, escape))
-        tools = escape(constraints.tools(chat, unenforced))
+        tools, own = escape(constraints.shown_tools(chat)), constraints.own_schemas(chat)
         uses_tools = bool(tools) or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns)
         if adds_calls := uses_tools and not template.caps["supports_tool_calls"]:
             turns = results_as_user(turns)
@@ -150,21 +128,20 @@ class Prompter:
             turns = with_instructions(turns, instructions)
         turns = repairs.repaired(turns, (template.with_calls if adds_calls else template).probe, bool(tools))
 
-        must_call = chat.tool_name is not None or chat.tool_choice == "required"
-        schema = None if must_call else constraints.answer_schema(chat.json_schema, unenforced)
+        must_call, answer = own["must_call"], own["answer"]
         return {
             "owner": chat.options.owner,  # or a quick answer from `render` would show what another sent
             "adds_calls": adds_calls,
             "messages": turns,
             "add_generation_prompt": chat.add_generation_prompt,
             "tools": tools,
-            "strict_tools": escape(constraints.strict_tools(chat)),
+            "own_schemas": own,
             "tool_choice": "required" if must_call else "auto",
-            "parallel_tool_calls": chat.parallel_tool_calls and chat.tool_name is None,
+            "parallel_tool_calls": own["parallel"],
             # Where the content is constrained, it has no room for thoughts.
-            "reasoning_format": "auto" if must_call or schema else chat.reasoning_format,
+            "reasoning_format": "auto" if must_call or answer else chat.reasoning_format,
             "kwargs": escape(self._template_kwargs(chat)),
-            **({"json_schema": schema} if schema else {}),
+            **({"json_schema": escape(schemas.shown(answer["schema"], "response"))} if answer else {}),
         }
 
     def _render(self, render_request: str) -> Rendering:
@@ -193,7 +170,7 @@ class Prompter:
         self._check_ids(list(options.logit_bias), "logit_bias")
         self._check_ids(sorted(options.stop_token_ids), "stop_token_ids")
         self._check_ids(list(options.allowed_token_ids), "allowed_token_ids")
-        others = {name: getattr(options, name) for name in ("seed", "ignore_eos", "grammar")}
+        others = {name: getattr(options, name) for name in ("seed", "ignore_eos")}
         sampling = options.sampling | {name: value for name, value in others.items() if value is not None}
         if options.allowed_token_ids:
             sampling["allowed_token_ids"] = list(options.allowed_token_ids)
@@ -201,7 +178,14 @@ class Prompter:
             sampling["bad_words"] = [
                 self.vocabulary.encode(lead + word) for word in words for lead in ("", " ")
             ]
-        return self.vocabulary.sampling_defaults | sampling | {"logit_bias": list(options.logit_bias.items())}
+        sampling = (
+            self.vocabulary.sampling_defaults | sampling | {"logit_bias": list(options.logit_bias.items())}
+        )
+        try:  # what works here cannot fail in the engine
+            Sampler(self.vocabulary.model, sampling, []).close()
+        except NativeError as error:
+            raise BadInput(f"A sampling setting is out of range: {error.brief}") from None
+        return sampling
 
     def _check_ids(self, tokens: list[int], param: str) -> None:
         size = self.vocabulary.size

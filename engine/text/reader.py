@@ -60,7 +60,7 @@ class Reader:
     def _parse(self, final: bool) -> Message:
         self._parsed = self._splitter.safe
         text = bytes(self._splitter.text[: self._parsed])
-        has_values = self._rendering and self._rendering.sampling["grammar"]
+        has_values = self._rendering and self._rendering.format.is_constrained
         self._cost = len(text) + (_BYTES_A_VALUE * text.count(b",") if has_values else 0)
         if self._rendering:
             return self._rendering.parse(text, self._starts.tobytes(), final)

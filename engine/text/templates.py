@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from expertd.engine.llama import bridge
 from expertd.engine.protocol.text import Json, Message
 from expertd.engine.text import scans, schemas
+from expertd.engine.text.grammar.formats import ReplyFormat
+from expertd.engine.text.grammar.forms import ANSWER_STAND_IN
 from expertd.engine.text.history.examples import TOOL, Probe, example
 from expertd.engine.text.history.turns import Turns, results_as_user
 from expertd.engine.text.vocabulary import Vocabulary
@@ -69,20 +71,22 @@ _CALL_TOKEN = re.compile(r"[<\[|]+(tool|function)_calls?[|\]>]+", re.IGNORECASE)
 
 
 class Rendering:
-    """One request's prompt, its grammar, and the parser for its replies."""
+    """One request's prompt, and the format and the parser for its replies."""
 
-    def __init__(self, applied: Json, vocabulary: Vocabulary) -> None:
+    def __init__(self, applied: Json, vocabulary: Vocabulary, own_schemas: Json | None) -> None:
         self.text: str = applied["text"]
         self.sampling: Json = applied["sampling"]
         self.stop: list[str] = applied["stop"]
-        self.unenforced: list[str] = applied["relaxed"]  # as `schemas.relax` names them
         # The control tokens that the parser must see, and as what text. It gets no others.
         self.markers = dict(zip(applied["markers"], vocabulary.pieces(applied["markers"]), strict=True))
         self._syntax = applied["syntax"]
+        weakref.finalize(self, bridge.function("syntax_close", None, ctypes.c_void_p), self._syntax)
+        self.format = ReplyFormat(applied["forms"], own_schemas)
+        for text in vocabulary.control_text.findall(self.format.call_text):  # llama-common overlooks some
+            self.markers[vocabulary.control_ids[text]] = text.encode()
         self.before = Message()
         if applied["continues"]:  # the parser reads the message that is continued too
             self.before = self.parse(b"", b"", final=False)
-        weakref.finalize(self, bridge.function("syntax_close", None, ctypes.c_void_p), self._syntax)
 
     def user_turns(self, tokens: list[int]) -> list[int]:
         starts: list[int] = bridge.call("syntax_user_turns", self._syntax, tokens=tokens)
@@ -122,10 +126,13 @@ class Template:
             native = bridge.call("template_open", self._vocabulary.model, source=narrowed + "\n")["templates"]
         return native
 
-    def _apply(self, **request: Any) -> Rendering:
+    def _apply(self, own_schemas: Json | None = None, **request: Any) -> Rendering:
         native = self._native_with_tools if request.get("tools") else self._native
         applied = bridge.call("template_apply", self._vocabulary.model, native, **request)
-        return Rendering(applied, self._vocabulary)
+        if "json_schema" in request:  # a few templates print it
+            shown = json.dumps(request["json_schema"], ensure_ascii=False)
+            applied["text"] = applied["text"].replace(ANSWER_STAND_IN, shown)
+        return Rendering(applied, self._vocabulary, own_schemas)
 
     def _printable(self, tool: Json) -> Json:
         try:
@@ -178,13 +185,11 @@ class _TemplateWithCalls(Template):
 
     def render(self, **request: Any) -> Rendering:
         rendering = super().render(**request)
-        sampling = rendering.sampling
         if (
             request["tools"]
             and self._call_form.opening == _MARKER
             and (own := next(filter(_CALL_TOKEN.fullmatch, self._vocabulary.special_texts), None))
         ):
             rendering.markers[self._vocabulary.tokenize(own)[0]] = _MARKER.encode()
-            sampling["grammar"] = sampling["grammar"].replace(f'"{_MARKER}"', f'("{_MARKER}" | "{own}")')
-            sampling["grammar_triggers"] += [{**word, "value": own} for word in sampling["grammar_triggers"]]
+            rendering.format.spellings[_MARKER] = own
         return rendering

@@ -38,9 +38,9 @@ class Vocabulary:
         self.adds: dict[str, bool] = loaded["adds"]  # by role: whether the model puts it round a text
         self.bos, self.eos = (self._text_of(self.roles[role]) for role in ("bos", "eos"))
         self._opening = self.added("bos") if self.bos else []
-        self._control_ids = {text: token for token, text in self.control.items() if text.strip()}
-        longest_first = sorted(self._control_ids, key=len, reverse=True)
-        self._control_text = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self.control_ids = {text: token for token, text in self.control.items() if text.strip()}
+        longest_first = sorted(self.control_ids, key=len, reverse=True)
+        self.control_text = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
     def added(self, role: str) -> list[int]:
         return self.roles[role] * self.adds[role]
@@ -49,8 +49,8 @@ class Vocabulary:
         """`value`, such that nothing in its strings is tokenized as a control token."""
         match value:
             case str():
-                return self._control_text.sub(
-                    lambda m: f"{_STAND_IN}{self._control_ids[m[0]]}q", well_formed(value)
+                return self.control_text.sub(
+                    lambda m: f"{_STAND_IN}{self.control_ids[m[0]]}q", well_formed(value)
                 )
             case dict():
                 return {self.escape(key): self.escape(item) for key, item in value.items()}
@@ -69,7 +69,7 @@ class Vocabulary:
 
     def tokenize(self, text: str) -> list[int]:
         tokens: list[int] = []
-        for part in self._control_text.split(text) if _STAND_IN in text else [text]:
+        for part in self.control_text.split(text) if _STAND_IN in text else [text]:
             plain = self.unescape(part)
             tokens += self.encode(plain, parse_special=plain == part)
         return tokens

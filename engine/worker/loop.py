@@ -31,6 +31,7 @@ from expertd.engine.worker.batching.sequences import Sequences, is_recurrent
 from expertd.engine.worker.batching.space import MemoryRequest
 from expertd.engine.worker.cache.hot_set_saver import HotSetSaver
 from expertd.engine.worker.cache.live import ExpertCache
+from expertd.engine.worker.compiler import Compiler
 from expertd.engine.worker.drafts.drafter import Drafter
 from expertd.engine.worker.embedding.worker import EmbeddingWorker
 from expertd.engine.worker.loading import loader
@@ -65,6 +66,7 @@ class Worker:
         images = ImageEncoder(loaded.projector, placement.n_ubatch) if loaded.projector else None
         self._images = images
         self._runner = runner = Runner(model, context, images)
+        self._compiler = Compiler(model)
         with quiet(logging.WARNING):  # llama.cpp warns that on the CPU a head's input is in host memory
             self._drafter = drafter = Drafter(placement.drafts, loaded) if placement.drafts else None
         memory = drafter.memory if drafter else Sequences(model, context)
@@ -110,7 +112,7 @@ class Worker:
         with suppress(EOFError, ConnectionError):
             while True:
                 idle = not (self._scheduler.running or self._scheduler.waiting)
-                if idle:
+                if idle and not self._compiler.held:
                     self._hot_set.save()
                     if not self._parent.has_message():
                         self._memory.provide(MemoryRequest(0, self._loaded.placement.n_ctx))
@@ -120,6 +122,8 @@ class Worker:
                     self._handle(self._parent.receive())
                 while self._parent.has_message():
                     self._handle(self._parent.receive())
+                if self._compiler.held:
+                    self._take_compiled(DECODING_POLL_SECONDS if idle else 0)
                 self._step()
                 if self._archive:
                     self._archive.after_step(self._parent.has_message)
@@ -130,9 +134,13 @@ class Worker:
 
     def _handle(self, message: Submit | Cancel | Peek | ChangeCache) -> None:
         match message:
+            case Submit() if "grammar" in message.generate.sampling:
+                self._compiler.hold(message)
             case Submit():
                 self._scheduler.add(message)
             case Cancel(id):
+                if id in self._compiler.held:
+                    self._scheduler.add(self._compiler.drop(id))
                 self._scheduler.cancel(id)
             case Peek():
                 self._parent.send(Snapshot(self._cache.checkpoint().snapshot))
@@ -142,6 +150,11 @@ class Worker:
                 self._parent.send(
                     self._changes.answer(message)._replace(checkpoint=self._reporter.checkpoint())
                 )
+
+    def _take_compiled(self, seconds: float) -> None:
+        for submit, matcher in self._compiler.finished(seconds):
+            self._runner.matchers[submit.id] = matcher
+            self._scheduler.add(submit)
 
     def _step(self) -> None:
         began, self._drafting = clock(), _Drafting()

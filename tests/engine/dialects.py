@@ -12,8 +12,9 @@ import gguf
 from bench.harness.templates import template_path
 from expertd.engine.client.text.helper import TextHelper
 from expertd.engine.client.watched_files import WatchedFiles
-from expertd.engine.llama.library import llama
+from expertd.engine.llama.grammars import Grammars
 from expertd.engine.protocol.text import Content, Raw, Reasoning, TextSetup
+from expertd.engine.text.vocabulary import Vocabulary
 
 END = "<|endoftext|>"
 CONTROL = [END, "<|im_start|>", "<|im_end|>", "<|assistant|>", "<|user|>", "<|tool_call|>"]
@@ -106,26 +107,30 @@ def joined(deltas):
 
 
 @functools.cache
-def _vocab(path):
-    params = llama.llama_model_default_params()
-    params.vocab_only = True
-    return llama.llama_model_get_vocab(llama.llama_model_load_from_file(bytes(path), params))
+def _grammars(path):
+    return Grammars(Vocabulary(path).model)
+
+
+def walk(grammars, prompt, tokens):
+    """Yields the number of each start of `tokens` after which the prompt's grammar lets the reply end."""
+    matcher, end = grammars.start(prompt.sampling["grammar"], ""), grammars.tokenizer.eos_token
+    for count, token in enumerate([*tokens, end]):
+        mask = matcher.mask()
+        if is_allowed(mask, end):
+            yield count
+        if not is_allowed(mask, token) or token in grammars.tokenizer.eos_tokens:
+            return
+        matcher.accept(token)
+
+
+def is_allowed(mask, token):
+    return mask is None or mask[token // 8] >> token % 8 & 1
 
 
 async def allows(path, helper, prompt, text):
     """Whether the prompt's grammar lets the model write `text` and end there."""
-    assert not prompt.sampling.get("grammar_lazy")
-    grammar = llama.llama_sampler_init_grammar(_vocab(path), prompt.sampling["grammar"].encode(), b"root")
-    try:
-        for token in await tokenize(helper, prompt.sampling.get("generation_prompt", "") + text + END):
-            candidate = (llama.llama_token_data * 1)((token, 0.0, 0.0))
-            llama.llama_sampler_apply(grammar, llama.llama_token_data_array(candidate, 1, -1, False))
-            if candidate[0].logit < 0:
-                return False
-            llama.llama_sampler_accept(grammar, token)
-        return True
-    finally:
-        llama.llama_sampler_free(grammar)
+    tokens = await tokenize(helper, text)
+    return len(tokens) in walk(_grammars(path), prompt, tokens)
 
 
 def _json(value):

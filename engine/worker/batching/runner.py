@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from expertd.engine.llama.bridge import NativeError, clock, function
+from expertd.engine.llama.grammars import GrammarError, Matcher
 from expertd.engine.llama.library import llama, recent_errors
 from expertd.engine.llama.sampler import Sampler
 from expertd.engine.protocol.errors import UserError
@@ -31,6 +33,7 @@ class Runner:
         self._batch: Any = llama.llama_batch_ext_init(context)
         self._samplers: dict[int, Sampler] = {}  # by request id
         self._bans: dict[int, Bans] = {}  # likewise
+        self.matchers: dict[int, Future[Matcher]] = {}  # compiled, for the requests that have a grammar
         masks = ctypes.c_void_p, ctypes.c_int32, ctypes.c_uint32, ctypes.c_uint32
         self._begin_drafts = function("drafts_begin_batch", None, *masks)
         self._end_drafts = function("drafts_end_batch", None, *masks)
@@ -98,6 +101,7 @@ class Runner:
 
     def forget(self, request_id: int) -> None:
         self._bans.pop(request_id, None)
+        self.matchers.pop(request_id, None)
         if sampler := self._samplers.pop(request_id, None):
             sampler.close()
         if self._images:
@@ -152,13 +156,14 @@ class Runner:
                     generate.sampling,
                     request.segments.text(generate.prompt),
                     request.end - len(generate.prompt),
+                    self.matchers[request.id].result() if request.id in self.matchers else None,
                 )
                 self._bans[request.id] = Bans(generate.sampling)
             bans = self._bans[request.id]
             with bans.applied(self._logits(index)) if bans else nullcontext():
                 token = self._samplers[request.id].sample(self._context, index)
             bans.accept(token)
-        except (NativeError, UserError, TypeError, ValueError) as error:
+        except (NativeError, GrammarError, UserError, TypeError, ValueError) as error:
             return Failed(f"Sampling failed: {error}")
         if generate.top_logprobs is None:
             return Token(token)

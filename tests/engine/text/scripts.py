@@ -2,11 +2,11 @@
 
 import json
 import re
+from itertools import accumulate
 
-from expertd.engine.llama.library import llama
 from expertd.engine.protocol.text import Chat
 from expertd.engine.text.reader import Reader
-from tests.engine.dialects import END, USER
+from tests.engine.dialects import USER, walk
 
 _NULL = 424242  # stands in for a null, which some templates leave out
 # What some templates write in a history, and their grammars keep a model from writing.
@@ -26,34 +26,15 @@ def text_of(prompter, chat):
     return b"".join(prompter.vocabulary.pieces(prompter.prepare(chat).tokens)).decode()
 
 
-def walk(prompter, prompt, text):
+def ends(prompter, prompt, text):
     """Yields the length of each start of `text` after which the grammar lets the reply end."""
-    sampling, vocabulary = prompt.sampling, prompter.vocabulary
-    opening = sampling.get("generation_prompt", "")
-    done = -len(opening.encode())
-    if sampling.get("grammar_lazy"):
-        words = [each["value"] for each in sampling["grammar_triggers"] if each["value"] in text]
-        start = min(map(text.index, words))
-        opening, done, text = "", len(text[:start].encode()), text[start:]
-    tokens, (end,) = vocabulary.tokenize(opening) + vocabulary.tokenize(text), vocabulary.tokenize(END)
-    vocab = llama.llama_model_get_vocab(vocabulary.model)
-    grammar = llama.llama_sampler_init_grammar(vocab, sampling["grammar"].encode(), b"root")
-    try:
-        for token, piece in zip([*tokens, end], [*vocabulary.pieces(tokens), b""], strict=True):
-            candidates = (llama.llama_token_data * 2)((token, 0.0, 0.0), (end, 0.0, 0.0))
-            llama.llama_sampler_apply(grammar, llama.llama_token_data_array(candidates, 2, -1, False))
-            if candidates[1].logit == 0 and done >= 0:
-                yield done
-            if candidates[0].logit < 0 or token == end:
-                return
-            llama.llama_sampler_accept(grammar, token)
-            done += len(piece)
-    finally:
-        llama.llama_sampler_free(grammar)
+    tokens = prompter.vocabulary.tokenize(text)
+    lengths = [0, *accumulate(map(len, prompter.vocabulary.pieces(tokens)))]
+    return (lengths[count] for count in walk(prompter.constraints.grammars, prompt, tokens))
 
 
 def fits(prompter, prompt, text):
-    return len(text.encode()) in walk(prompter, prompt, text)
+    return len(text.encode()) in ends(prompter, prompt, text)
 
 
 def calls_in(prompter, prompt, text, step=10_000):
@@ -88,7 +69,7 @@ class Script:
                 if "▁" in written[start:].partition("<")[0]:
                     continue  # outside a token, the tokenizer takes it for a space
                 reply = (self._opening + written[start:]).encode()
-                for end in walk(prompter, prompt, reply.decode()):
+                for end in ends(prompter, prompt, reply.decode()):
                     if b"someword" in reply[:end] and calls_in(prompter, prompt, reply[:end].decode()):
                         self._before, self._after = written[:start], reply[end:].decode()
                         return

@@ -1,12 +1,11 @@
 import json
 import random
+import re
 from functools import cache
 
 import pytest
 
-from expertd.engine.llama.library import llama
-from expertd.engine.protocol.text import Chat, Raw
-from expertd.engine.text.prompts import Prompter
+from expertd.engine.protocol.text import BadInput, Chat, Raw
 from expertd.engine.text.templates import Rendering
 from tests.engine.dialects import USER, running, template, text_of, tokenize
 from tests.engine.text.generated import ROUNDS, TEMPLATES, record, typed
@@ -95,36 +94,73 @@ def test_what_a_schema_allows_and_forbids(returned, name):
 
 
 @pytest.mark.parametrize("name", ["Qwen-Qwen3-0.6B", "Qwen3-Coder"])
-def test_many_required_arguments_keep_their_order_only_in_a_strict_tool(returned):
-    arguments = {f"a{i}": i for i in range(12)}
-    schema, backwards = (
-        needs(*arguments, **dict.fromkeys(arguments, NUMBER)),
-        dict(reversed(arguments.items())),
-    )
-    assert returned(schema, backwards) == returned(schema, arguments, strict=True) == arguments
-    assert returned(schema, backwards, strict=True) is None
+def test_many_required_arguments_come_in_any_order_and_each_once(returned):
+    arguments = {f"a{i}": i for i in range(64)}
+    schema = needs(*arguments, **dict.fromkeys(arguments, NUMBER))
+    backwards = dict(reversed(arguments.items()))
+    assert returned(schema, backwards) == returned(schema, backwards, strict=True) == arguments
     assert returned(schema, dict(list(arguments.items())[1:])) is None
 
 
-def test_what_a_strict_schema_loses_is_named(prompter_for):
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_strict_schema_holds_in_every_format(returned, name):
     schema = needs(
-        kept=NUMBER | {"minimum": 1},
         file=TEXT | {"pattern": r"\.py", "format": "uri"},
-        rates={"type": "array", "items": {"type": "number", "maximum": 1}, "uniqueItems": True},
+        rates={"type": "array", "items": {"type": "number", "maximum": 1}, "maxItems": 2},
         name=TEXT | {"maxLength": 9},
+        step=NUMBER | {"multipleOf": 7},
     )
-    lost = {"f.file: pattern", "f.file: format", "f.rates: uniqueItems", "f.rates[]: maximum"}
-    tools = [function("f", schema, strict=True), function("f2", schema)]
-    as_json, as_tags = prompter_for("Qwen-Qwen3-0.6B"), prompter_for("Qwen3-Coder")
-    assert set(as_json.prepare(Chat(USER, tools)).relaxed) == lost
-    assert set(as_tags.prepare(Chat(USER, tools)).relaxed) == lost | {"f.name: minLength and maxLength"}
-    assert as_json.prepare(Chat(USER, json_schema=schema)).relaxed == ()
+    good = {"step": 714, "name": "two\nlines", "rates": [0.5, 1], "file": "file:///a.py"}
+    assert returned(schema, good, "auto", strict=True) == good
+    for bad in (
+        {"file": "a.py"},
+        {"rates": [1.5]},
+        {"rates": [0] * 3},
+        {"name": "0123456789"},
+        {"step": 713},
+    ):
+        assert returned(schema, bad, "auto", strict=True) is None, bad
 
-    wide = needs(**{f"p{i}": NUMBER for i in range(300)})
-    for request in (Chat(USER, json_schema=wide, strict_schema=True), Raw("Hi", wide, strict_schema=True)):
-        prompt = as_json.prepare(request)
-        assert prompt.relaxed == ("response: order of properties",)
-        assert fits(as_json, prompt, '{"p9": 1, "p2": 2}') and not fits(as_json, prompt, '{"p9": ""}')
+
+def test_what_a_strict_schema_would_lose_is_named(prompter_for):
+    prompter, either = prompter_for("Qwen3-Coder"), [needs("v", v=TEXT), needs("v", v=NUMBER)]
+    cases = {
+        "`uniqueItems` at f.v ": needs(v={"type": "array", "uniqueItems": True}),
+        "`pattern` at f.v[] ": needs(v={"items": {"pattern": "(^a)b"}}),
+        "`format` at f.v ": needs(v={"format": "regex"}),
+        "`oneOf` at f.v ": needs(v={"oneOf": [NUMBER, {"minimum": 2}]}),
+        "`minLength` at f.v ": needs(v={"minLength": "2"}),
+        "`$ref` at f.v ": needs(v={"$ref": "other.json"}),
+        "`dependentRequired` at f ": needs(v=TEXT) | {"dependentRequired": {"v": ["w"]}},
+        "`anyOf` at f ": {"anyOf": either},  # in tags, 7 and "7" look the same
+        "no value fits": needs("v", v=NUMBER | {"minimum": 1, "maximum": 6, "multipleOf": 7}),
+    }
+    for words, schema in cases.items():
+        prompter.prepare(Chat(USER, [function("f", schema)]))
+        with pytest.raises(BadInput, match=re.escape(words)):
+            prompter.prepare(Chat(USER, [function("f", schema, strict=True)]))
+
+    tagged = {"oneOf": [needs("kind", kind={"const": kind}, v=NUMBER) for kind in "ab"]}
+    wide = needs(**{f"p{i}": {"pattern": f"^{i}[a-z]{{1,99}}$"} for i in range(400)})
+    for schema, good, bad in [
+        (tagged, '{"kind": "b"}', '{"v": 1}'),
+        (wide, '{"p399": "399a", "p2": "2a"}', '{"p399": "a"}'),
+    ]:
+        prompt = prompter.prepare(Raw("Hi", schema, strict_schema=True))
+        assert fits(prompter, prompt, good) and not fits(prompter, prompt, bad)
+
+
+def test_a_thought_is_free_but_cannot_end_the_reply_with_a_call_that_breaks_a_strict_tool(prompter_for):
+    prompter = prompter_for("GLM-4.7-Flash")
+    call = "<tool_call>f<arg_key>v</arg_key><arg_value>{}</arg_value></tool_call>".format
+    for strict in (False, True):
+        prompt = prompter.prepare(
+            Chat(USER, [function("f", needs(v=NUMBER | {"maximum": 9}), strict=strict)])
+        )
+        assert fits(prompter, prompt, f"Not {call(10)} but so.</think>{call(9)}")
+        assert not fits(prompter, prompt, f"So.</think>{call(10)}")
+        assert fits(prompter, prompt, f"So. {call(9)}")
+        assert fits(prompter, prompt, f"So. {call(10)}") != strict
 
 
 @pytest.mark.parametrize("name", ["Qwen3-Coder", "GLM-4.7-Flash"])
@@ -154,35 +190,6 @@ async def test_a_call_keeps_the_id_that_mistral_wrote_and_is_accepted_back(byte_
             Chat([*USER, {"role": "assistant", "tool_calls": [call]}, result], tools)
         )
         assert text in await text_of(helper, again)
-
-
-def test_a_wide_grammar_allows_the_same_tokens_in_one_scan_as_one_by_one(starter):
-    prompter = Prompter(starter, template("Qwen-Qwen3-0.6B"))
-    names = [first + rest for first in "abcdefghijklmnopqrstuvwxyzé日" for rest in ("", "ate", "est_it")]
-    sampling = prompter.prepare(Chat(USER, [function(name, {}) for name in names], "required")).sampling
-    vocabulary = prompter.vocabulary
-    grammar = llama.llama_sampler_init_grammar(
-        llama.llama_model_get_vocab(vocabulary.model), sampling["grammar"].encode(), b"root"
-    )
-
-    def allowed(tokens):
-        candidates = (llama.llama_token_data * len(tokens))(*((token, 0.0, 0.0) for token in tokens))
-        llama.llama_sampler_apply(grammar, llama.llama_token_data_array(candidates, len(tokens), -1, False))
-        return [each.id for each in candidates if each.logit == 0]
-
-    for written in (sampling["generation_prompt"] + "<tool_call>\n{", '"name": "'):
-        for token in vocabulary.tokenize(written):
-            llama.llama_sampler_accept(grammar, token)
-        together = allowed(range(1500))
-        assert len(together) > 3 and together == [token for token in range(1500) if allowed([token])]
-    llama.llama_sampler_free(grammar)
-
-
-def test_counts_are_relaxed_once_they_would_make_the_grammar_too_large(prompter_for):
-    schema = needs(**{f"p{i}": {"pattern": f"^{i}[a-z]{{1,99}}$"} for i in range(400)})
-    for name in ("Qwen-Qwen3-0.6B", "Qwen3-Coder"):
-        relaxed = prompter_for(name).prepare(Chat(USER, [function("f", schema, strict=True)])).relaxed
-        assert relaxed == tuple(f"f.p{i}: pattern" for i in range(30_000 // 99, 400))
 
 
 def test_a_long_array_is_parsed_in_linear_work(prompter_for, script_for, monkeypatch):

@@ -8,6 +8,7 @@ from expertd.engine.protocol.text import BadInput, Chat, Message, Options
 from expertd.engine.text.prompts import Prompter
 from expertd.engine.text.reader import Reader
 from tests.engine.dialects import DIALECTS, USER, template, tool, write_vocabulary
+from tests.engine.text.scripts import fits
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
 
@@ -61,7 +62,7 @@ def test_an_empty_message_starts_a_reply_as_usual(prompter):
 
 
 def test_a_schema_goes_on_from_the_message_or_refuses_it(prompter):
-    fence = "```json\n" * ("```json" in prompter.prepare(Chat(USER, json_schema=SCHEMA)).sampling["grammar"])
+    fence = "```json\n" * ("DSML" in prompter.info.chat_template)
     prompt = continued(prompter, {"content": fence + '{"n":'}, json_schema=SCHEMA)
     assert prompt.sampling["generation_prompt"].endswith('{"n":')
     assert json.loads('{"n":' + read(prompter, prompt, " 7}").content) == {"n": 7}
@@ -72,7 +73,8 @@ def test_a_schema_goes_on_from_the_message_or_refuses_it(prompter):
 def test_what_a_grammar_makes_the_model_write_is_content(prompter):
     grammar = 'root ::= "yes" | "no"'
     prompt = prompter.prepare(Chat(USER, options=Options(grammar=grammar)))
-    assert (prompt.sampling["grammar"], prompt.sampling.get("generation_prompt")) == (grammar, None)
+    assert fits(prompter, prompt, "yes") and not fits(prompter, prompt, "<think></think>yes")
+    assert "generation_prompt" not in prompt.sampling
     assert "unfinished" not in text_of(prompter, prompt)
     assert read(prompter, prompt, "yes") == Message("yes", "", [])
 

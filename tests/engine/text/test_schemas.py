@@ -30,7 +30,19 @@ CASES = [
     ({"type": "array", "items": NUMBER, "maxItems": 2000}, [1], '["a"]'),
     ({**TEXT, "maxLength": 3}, "abc", '"abcd"'),
     ({**TEXT, "maxLength": 2**53 - 1, "minLength": None}, "abc", "1"),
-    ({**TEXT, "format": "uri"}, "https://example.com", "1"),
+    ({**TEXT, "format": "uri"}, "https://example.com:80/a%20b?c=d#e", '"example.com"'),
+    ({**TEXT, "format": "email"}, "first.last+tag@mail.example.co.uk", '"a@b@c.d"'),
+    ({**TEXT, "format": "date-time"}, "2000-02-29T23:59:00.5+01:00", '"1900-02-29T00:00:00Z"'),
+    ({**TEXT, "format": "ipv6"}, "fe80::1:2", '"1::2::3"'),
+    ({**TEXT, "format": "unheard-of", "maxLength": 1}, "a", '"ab"'),
+    ({**NUMBER, "multipleOf": 7}, 714, "713"),
+    ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, 0.25, "0"),
+    ({"type": "number"}, 6.02e23, "1e999"),
+    ({"type": "array", "items": NUMBER, "uniqueItems": True, "minItems": 2}, [1, 2], "[1]"),
+    ({"patternProperties": {"^x-": NUMBER}, "additionalProperties": False}, {"x-a": 1}, '{"y": 1}'),
+    ({"additionalProperties": NUMBER, "propertyNames": {"enum": ["a", "b"]}}, {"b": 1}, '{"c": 1}'),
+    (record(a=TEXT | {"minLength": 2, "maxLength": 1}, b=NUMBER), {"a": "", "b": 1}, '{"a": "", "b": ""}'),
+    (pattern(r"^\d\w$"), "1a", '"1é"'),
     ({**TEXT, "format": "date"}, "2024-02-29", '"tomorrow"'),
     ({**TEXT, "nullable": True}, None, "1"),
     ({**TEXT, "enum": []}, "a", "1"),
@@ -38,10 +50,11 @@ CASES = [
     ({**NUMBER, "exclusiveMinimum": True}, 1, '"1"'),
     (pattern(r"^\d{3}-\w+\.[a-z\-]{2,}$"), "123-a_1.x-y", '"12-a.xy"'),
     (pattern(r"^(?:https?|ftp):\/\/[\w.]+$"), "http://a.b", '"gopher://a.b"'),
-    (pattern(r"\.py"), "a.py.txt", "1"),
+    (pattern(r"\.py"), "a.py.txt", '"apy"'),
     (pattern(r"^(?!\.)(?=.*@)\S+$"), "a@b", "1"),
     (pattern(r"^.+$"), 'C:\\a "b"', '"a"b"'),
     (pattern(r"^[^/]+$"), "a", '"a"b"'),
+    (pattern(r"^[^/]+$"), "a", '"a/b"'),
     (pattern(r"^(unbalanced$"), "a", "1"),
     (pattern(r"^(\p{L}{1,100}){1,100}$"), "é", "1"),
     (pattern(r"^([a-z]{1,63}\.){1,125}[a-z]{2,63}$"), "a.bc", "1"),
@@ -83,7 +96,7 @@ async def test_a_schema_keeps_what_a_grammar_can_express(path):
         for schema, good, bad in CASES:
             for request in (Chat(USER, json_schema=schema), Raw("Hi", json_schema=schema)):
                 prompt = await helper.prepare(request)
-                assert await allows(path, helper, prompt, json.dumps(good)), schema
+                assert await allows(path, helper, prompt, json.dumps(good, ensure_ascii=False)), schema
                 assert not await allows(path, helper, prompt, bad), schema
 
 

@@ -168,10 +168,10 @@ async def test_the_models_own_call_token_counts_where_the_template_has_no_calls(
     async with running(path, template("ibm-granite-granite-3.3-2B-Instruct")) as helper:
         auto, required = [await helper.prepare(Chat(USER, TOOLS, choice)) for choice in ("auto", "required")]
         assert await read(helper, auto, text) == ("", "", [("edit_all", "{}")])
-        assert {word["value"] for word in auto.sampling["grammar_triggers"]} == {
-            "<tool_call>",
-            "<|tool_call|>",
-        }
+        for marker in ("<tool_call>", "<|tool_call|>"):
+            call = text.replace("<|tool_call|>", marker)
+            assert await allows(path, helper, auto, call)
+            assert not await allows(path, helper, auto, call.replace("edit_all", "unknown"))
         assert await allows(path, helper, required, text)
 
 

@@ -10,6 +10,7 @@ from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import Failed, Load, Started, Token
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
+from expertd.engine.protocol.text import Grammar
 from tests.engine.engines import ask, assert_same, finish, in_step, set_cache, submit, text, until
 
 pytestmark = pytest.mark.anyio
@@ -104,7 +105,7 @@ async def test_log_probabilities_come_from_the_raw_logits_and_only_when_asked(en
 
 @pytest.mark.parametrize(
     ("prompt", "sampling"),
-    [([1, 10**12], {}), ([1] * 4096, {}), ([1], {"grammar": "root ::= ("}), ([1], {"seed": "x"})],
+    [([1, 10**12], {}), ([1] * 4096, {}), ([1], {"grammar": Grammar("start: (")}), ([1], {"seed": "x"})],
     ids=["token id", "too long", "grammar", "seed"],
 )
 async def test_a_bad_request_fails_alone(engine, prompt, sampling):

@@ -1,4 +1,4 @@
-"""Schemas through a server: what a strict one loses, and the largest ones."""
+"""Schemas through a server: a strict one that cannot hold, and the largest ones."""
 
 import json
 
@@ -10,8 +10,7 @@ from tests.parrot import drone
 CHAT = "/v1/chat/completions"
 HI = [{"role": "user", "content": "Hi"}]
 RAW = {"prompt": "Hi", "max_tokens": 50}
-LOOSE = {"type": "object", "properties": {"é\r\n,": {"type": "string", "pattern": "unanchored"}}}
-NAMED = "%C3%A9%0D%0A%2C: pattern"
+LOOSE = {"type": "object", "properties": {"é": {"type": "array", "uniqueItems": True}}}
 
 
 def requests(strict):
@@ -28,24 +27,13 @@ def requests(strict):
 
 
 @pytest.mark.parametrize(("strict", "stream"), [(True, False), (True, True), (False, False)])
-def test_what_a_strict_schema_loses_is_in_a_header_and_the_log(parrot, strict, stream):
-    for owner, route, body in requests(strict):
+def test_only_a_strict_schema_is_refused_for_a_keyword(parrot, strict, stream):
+    always_strict = {"messages": HI, "output_config": {"format": {"type": "json_schema", "schema": LOOSE}}}
+    for owner, route, body in requests(strict) + [("response", "/v1/messages", always_strict)] * strict:
         limit = "max_output_tokens" if "input" in body else "max_tokens"
-        headers = parrot.http.post(route, json=body | {limit: 1, "stream": stream}).raise_for_status().headers
-        assert headers.get("X-Schema-Relaxed") == (f"{owner}.{NAMED}" if strict else None)
-        line = f"{headers['X-Request-Id']}: these parts of a strict schema are not enforced: {owner}.{NAMED}"
-        assert (line in parrot.log()) == strict
-
-
-def test_a_long_list_of_what_is_lost_is_cut(parrot):
-    schema = {"properties": {word * 20: {"multipleOf": 2} for word in words(200)}}
-    body = {
-        "messages": HI,
-        "max_tokens": 1,
-        "output_config": {"format": {"type": "json_schema", "schema": schema}},
-    }
-    listed = parrot.http.post("/v1/messages", json=body).raise_for_status().headers["X-Schema-Relaxed"]
-    assert len(listed) < 2000 and listed.endswith(f"and {201 - listed.count(',')} more")
+        reply = parrot.http.post(route, json=body | {limit: 1, "stream": stream})
+        assert reply.status_code == (400 if strict else 200), route
+        assert not strict or f"`uniqueItems` at {owner}.é " in reply.json()["error"]["message"]
 
 
 def test_an_enum_of_60000_values_is_enforced(parrot):
@@ -56,9 +44,16 @@ def test_an_enum_of_60000_values_is_enforced(parrot):
     assert json.loads(reply.json()["choices"][0]["text"]) in values
 
 
-def test_a_grammar_whose_ways_keep_doubling_fails_its_request_alone(parrot):
+def test_a_schema_whose_ways_keep_doubling_is_followed(parrot):
+    reply = parrot.http.post("/v1/completions", json=RAW | ambiguous(40) | drone("[") | {"max_tokens": 40})
+    assert reply.raise_for_status().json()["choices"][0]["text"] == "[" * 40
+
+
+def test_a_grammar_that_becomes_too_much_work_fails_its_request_alone(parrot):
     restarts = parrot.metrics()["expertd_engine_restarts_total"]
-    reply = parrot.http.post("/v1/completions", json=RAW | ambiguous(40) | drone("["))
+    ways = " | ".join(f"way{count}" for count in range(2000))  # each can have started at each letter
+    grammar = f'root ::= "a"* ({ways})' + "".join(f'\nway{i} ::= "a"+ "{i}"' for i in range(2000))
+    reply = parrot.http.post("/v1/completions", json=RAW | {"grammar": grammar} | drone())
     assert reply.is_error and "too ambiguous" in reply.text
     parrot.http.post(CHAT, json={"messages": HI, "max_tokens": 1}).raise_for_status()
     assert parrot.metrics()["expertd_engine_restarts_total"] == restarts

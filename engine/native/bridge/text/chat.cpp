@@ -1,4 +1,4 @@
-// llama-common's chat templates: a prompt, a grammar and a parser for each request.
+// llama-common's chat templates: a prompt and a parser for each request.
 
 #include "bridge/reply.h"
 #include "bridge/text/forms.h"
@@ -59,14 +59,7 @@ common_chat_params apply_once(
 }
 
 common_json sampling_of(const common_chat_params & form) {
-    common_json triggers = common_json::array();
-    for (const auto & trigger : form.grammar_triggers) {
-        triggers.push_back({ { "type", trigger.type }, { "value", trigger.value } });
-    }
     return {
-        { "grammar", form.grammar },
-        { "grammar_lazy", form.grammar_lazy },
-        { "grammar_triggers", triggers },
         { "generation_prompt", form.generation_prompt },
         { "reasoning_start", form.thinking_start_tag },
         { "reasoning_ends", form.thinking_end_tags },
@@ -147,10 +140,9 @@ EXPERTD_API const char * expertd_template_open(const llama_model * model, const 
 EXPERTD_API const char * expertd_template_apply(
         const llama_model * model, const common_chat_templates * templates, const char * request) {
     return expertd::reply(request, [&](const common_json & body) {
-        std::vector<std::string> relaxed;
         const auto * vocab = llama_model_get_vocab(model);
         const auto   apply = [&](const auto & inputs) { return apply_once(vocab, templates, inputs); };
-        const auto   forms = expertd::forms_of(read_inputs(body), body, apply, relaxed);
+        const auto   forms = expertd::forms_of(read_inputs(body), body, apply);
         const auto & main  = forms.back();
 
         auto result = std::make_unique<syntax>();
@@ -161,6 +153,10 @@ EXPERTD_API const char * expertd_template_apply(
             params.generation_prompt = common_chat_input_tokenize(vocab, form.generation_prompt);
             common_sampling_add_preserved_tokens(markers, vocab, form.preserved_tokens);
         }
+        common_json described = common_json::array();
+        for (size_t i = 0; i < forms.size() && (body.contains("json_schema") || !body.value("tools", common_json()).empty()); i++) {
+            described.push_back(expertd::describe(forms[i], result->parsers[i].parser));
+        }
         result->vocab      = vocab;
         result->delimiters = main.message_delimiters;
         result->delimiters.tokenize(vocab);
@@ -170,7 +166,7 @@ EXPERTD_API const char * expertd_template_apply(
             { "continues", body.contains("continued") },
             { "stop", main.additional_stops },
             { "markers", markers.preserved_tokens },
-            { "relaxed", relaxed },
+            { "forms", described },
             { "syntax", expertd::address(result.release()) },
         };
     });

@@ -5,6 +5,7 @@
 #include "sampling.h"
 #include "sampling/shortlist.h"
 
+#include <algorithm>
 #include <cmath>
 #include <stdexcept>
 #include <tuple>
@@ -12,26 +13,8 @@
 
 namespace {
 
-void read_grammar(const common_json & request, const llama_vocab * vocab, common_params_sampling & params) {
-    params.generation_prompt = request.value("generation_prompt", "");
-    const std::string grammar = request.value("grammar", "");
-    if (grammar.empty()) {
-        return;
-    }
-    // A grammar of this type starts by accepting the generation prompt.
-    params.grammar      = { COMMON_GRAMMAR_TYPE_TOOL_CALLS, grammar };
-    params.grammar_lazy = request.value("grammar_lazy", false);
-
-    std::vector<common_grammar_trigger> triggers;
-    for (const auto & trigger : request.value("grammar_triggers", common_json::array())) {
-        triggers.push_back({ common_grammar_trigger_type(trigger.at("type").get<int>()), trigger.at("value") });
-        common_sampling_add_preserved_tokens(params, vocab, { triggers.back().value });
-    }
-    common_sampling_add_grammar_triggers(params, vocab, triggers);
-}
-
-// The tags also hold a lazy grammar back while the model thinks, so they matter without a budget too.
 void read_reasoning(const common_json & request, const llama_vocab * vocab, common_params_sampling & params) {
+    params.generation_prompt = request.value("generation_prompt", "");
     for (const auto & tag : request.value("reasoning_ends", std::vector<std::string>())) {
         params.reasoning_budget_end.push_back(common_tokenize(vocab, tag, false, true));
     }
@@ -93,7 +76,6 @@ common_params_sampling read_params(const common_json & request, const llama_voca
             }
         }
     }
-    read_grammar(request, vocab, params);
     read_reasoning(request, vocab, params);
     return params;
 }
@@ -134,6 +116,32 @@ common_sampler_ptr make_sampler(const llama_model * model, common_params_samplin
     return sampler;
 }
 
+// Holds the logits of the tokens that `mask` has no bit for at minus infinity, for as long as it lives.
+class masked_logits {
+  public:
+    masked_logits(llama_context * context, int index, const uint32_t * mask) {
+        const int32_t size = mask ? llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context))) : 0;
+        logits_            = llama_get_logits_ith(context, index);
+        own_.assign(logits_, logits_ + size);
+        for (int32_t first = 0; first < size; first += 32) {
+            const int32_t count = std::min(32, size - first);
+            if (mask[first / 32] == 0) {
+                std::fill_n(logits_ + first, count, -INFINITY);
+                continue;
+            }
+            for (uint32_t banned = ~mask[first / 32]; banned && __builtin_ctz(banned) < count; banned &= banned - 1) {
+                logits_[first + __builtin_ctz(banned)] = -INFINITY;
+            }
+        }
+    }
+
+    ~masked_logits() { std::copy(own_.begin(), own_.end(), logits_); }
+
+  private:
+    float *                                       logits_;
+    static inline thread_local std::vector<float> own_; // kept, since new memory costs more than the copy
+};
+
 } // namespace
 
 EXPERTD_API const char * expertd_sampler_open(const llama_model * model, const char * request) {
@@ -147,10 +155,12 @@ EXPERTD_API const char * expertd_sampler_open(const llama_model * model, const c
 }
 
 // Without JSON, since the device waits for it. On a failure it returns -1, and `error` lives until the next one.
-EXPERTD_API llama_token expertd_sampler_sample(common_sampler * sampler, llama_context * context, int index, const char ** error) {
+// `mask` is null where every token is allowed.
+EXPERTD_API llama_token expertd_sampler_sample(
+        common_sampler * sampler, llama_context * context, int index, const uint32_t * mask, const char ** error) {
     try {
-        const llama_token token = common_sampler_sample(sampler, context, index);
-        // Accepting an end token that the grammar forbids would abort the process.
+        const masked_logits allowed(context, index, mask);
+        const llama_token   token = common_sampler_sample(sampler, context, index);
         const auto * candidates = common_sampler_get_candidates(sampler, /* do_sort = */ false);
         if (candidates->data[candidates->selected].logit == -INFINITY) {
             throw std::runtime_error("the grammar allows no token here");

@@ -114,3 +114,33 @@ EXPERTD_API const char * expertd_vocabulary_pieces(const llama_model * model, co
         return pieces;
     });
 }
+
+// Every token's bytes, in hexadecimal. Those of a token that is not text start with FF, as llguidance wants.
+// With `sparse`, an ordinary token of several bytes has none.
+EXPERTD_API const char * expertd_vocabulary_tokens(const llama_model * model, const char * request) {
+    return expertd::reply(request, [&](const common_json & body) {
+        const auto * vocab  = llama_model_get_vocab(model);
+        const bool   sparse = body.at("sparse").get<bool>();
+        std::string  pieces;
+        llama_tokens ends;
+        for (llama_token token = 0; token < llama_vocab_n_tokens(vocab); token++) {
+            const bool is_end = llama_vocab_is_eog(vocab, token);
+            if (is_end) {
+                ends.push_back(token);
+            }
+            std::string piece = common_token_to_piece(vocab, token, true);
+            const auto  kind  = llama_vocab_get_attr(vocab, token);
+            if (is_end || kind & (LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_UNKNOWN)) {
+                piece.insert(0, "\xff");
+            } else if (piece[0] == '\xff' || (sparse && piece.size() > 1 && !(kind & LLAMA_TOKEN_ATTR_USER_DEFINED))) {
+                piece.clear();
+            }
+            for (const unsigned char byte : piece) {
+                pieces += { "0123456789abcdef"[byte >> 4], "0123456789abcdef"[byte & 15] };
+            }
+            pieces += ',';
+        }
+        pieces.pop_back();
+        return common_json{ { "pieces", pieces }, { "ends", ends } };
+    });
+}

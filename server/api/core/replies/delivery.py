@@ -5,12 +5,11 @@ import json
 import logging
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterator
 from contextlib import aclosing, suppress
 from functools import partial
-from itertools import accumulate, chain, islice
+from itertools import chain, islice
 from typing import Any, TypeVar
-from urllib.parse import quote
 
 from fastapi.responses import Response, StreamingResponse
 from pydantic import BaseModel
@@ -28,8 +27,6 @@ T = TypeVar("T")
 
 _ITEMS_AT_ONCE = 128  # of a long list in a whole reply: the streams wait while they are written
 _GAP = secrets.token_hex(16)
-
-_MOST_NAMES, _NAME_CHARS, _LIST_CHARS = 50, 120, 1500
 
 REPLY_RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {
@@ -72,15 +69,6 @@ def _in_pieces(data: Json) -> Iterator[bytes]:
         yield f"]{after}".encode()
 
 
-def _listed(names: Sequence[str]) -> str:
-    """Percent-encoded, since they hold a client's text, and short enough for any proxy."""
-    encoded = [quote(name[-_NAME_CHARS:], safe=" :[]*$") for name in names[:_MOST_NAMES]]
-    shown = [
-        name for name, end in zip(encoded, accumulate(map(len, encoded)), strict=True) if end <= _LIST_CHARS
-    ]
-    return ", ".join(shown + [f"and {len(names) - len(shown)} more"] * (len(shown) < len(names)))
-
-
 def list_response(
     id: str, items: Iterator[Any], at_once: int, head: bytes = b"", tail: bytes = b""
 ) -> Response:
@@ -106,9 +94,6 @@ class _Delivery(Response, ABC):
     def __init__(self, run: InferenceRun) -> None:
         super().__init__(headers={"X-Request-Id": run.id})
         del self.headers["content-length"]
-        if relaxed := run.choices[0].prompt.relaxed:
-            self.headers["X-Schema-Relaxed"] = names = _listed(relaxed)
-            logger.warning("request %s: these parts of a strict schema are not enforced: %s", run.id, names)
         self.run = run
 
     @abstractmethod

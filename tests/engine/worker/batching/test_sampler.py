@@ -7,7 +7,7 @@ from bench.synthetic import IM_END
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.messages import Failed, Finished, Generate, Token
-from expertd.engine.protocol.text import Chat, Options, Raw
+from expertd.engine.protocol.text import Chat, Grammar, Options, Raw
 from expertd.server.sampling import Sampling
 from tests.engine.dialects import USER, joined, running, template, tool
 from tests.engine.engines import ask
@@ -100,7 +100,7 @@ async def test_a_named_tool_is_called_by_a_model_that_would_rather_talk(engine, 
 
 async def test_a_grammar_with_no_way_on_fails_its_request_alone(engine, helper):
     generation, events = (
-        engine.submit(Generate([1], 4, {"grammar": r'root ::= "\x00"', "temperature": 0})),
+        engine.submit(Generate([1], 4, {"grammar": Grammar('start: "a" B\nB: /b/ & /c/'), "temperature": 0})),
         [],
     )
     while not events or not isinstance(events[-1], Finished | Failed):
