@@ -36,6 +36,7 @@ DEFAULT_BATCH = 2048
 LARGEST_CHUNK = 12_288
 LARGEST_DRAFTED_CHUNK = 4096  # for a head that keeps several layers' state for each token of a batch
 PINNABLE = 0.8  # of the RAM: the system cannot take pinned memory back when it runs short
+NEARLY_ALL = 0.9  # of the experts: an MTP head's come last, and may be the only ones left unpinned
 FIRST_PREFETCH_COST = 0.3  # of the CPU's time for an expert, until the engine has timed it
 AMPLE_CACHE = 0.3  # of the experts; with an eighth, half the half-life misses up to 3% less in five traces
 PINNED_OVERLAP = 0.9  # of the device's side with the CPU's; the tuner fits 0.90 to 0.95 on the emulated GPU
@@ -202,9 +203,10 @@ def with_pinning(placement: Placement, pinned: float, methods: Sequence[PinMetho
 def with_link_work(placement: Placement, config: EngineConfig, device: Device) -> Placement:
     """What the link does beside whole misses. The engine's timers then decide how much of it pays."""
     prefetches = not device.remote and "background-admission" not in config.disable
-    divides = placement.pinned and "divided-misses" not in config.disable
+    pinned = placement.pinned_part > NEARLY_ALL
+    divides = pinned and "divided-misses" not in config.disable
     terms = replace(placement.cache.terms, admission_cost=FIRST_PREFETCH_COST * prefetches, divides=divides)
-    if placement.pinned:  # admitting is then nearly free, and a small cache does best to forget sooner
+    if pinned:  # admitting is then nearly free, and a small cache does best to forget sooner
         cached = placement.cache.size_mib * MIB / placement.cacheable_bytes
         terms = replace(terms, half_life=terms.half_life * min(max(cached / AMPLE_CACHE, 0.5), 1))
     return replace(placement, cache=replace(placement.cache, terms=terms))

@@ -14,7 +14,7 @@ def explain(planner: Planner, placement: Placement) -> Iterator[str]:
     if config.vision:
         yield _projector_reason(planner, config.vision.path.name)
     chose_to_map = placement.load_mode == "mmap" and config.load_mode in (None, "auto")
-    if needs.cacheable and chose_to_map and planner.may_pin:
+    if len(placement.pinned_layers) < len(needs.cacheable) and chose_to_map and planner.may_pin:
         yield _mapping_reason(planner, placement)
     usual = planner.contexts()[0] if config.ctx_size is not None else planner.model.n_ctx_train
     if plan.n_ctx < usual:
