@@ -76,6 +76,15 @@ SCRIPTS = {
         'n\\"b\\" \\ud83c',
         '\\udf89\\n"}}\n</tool_call>',
     ],
+    "call_in_thought": [
+        "<think>Ask.",
+        '<tool_call>\n{"name": "weather", "arguments": {"city": "007"}}\n</tool_call>',
+    ],
+    "call_quoted": [
+        "<think>Not ",
+        '<tool_call>\n{"name": "weather", "arguments": {"city": "Beja"}}\n</tool_call>',
+        " today.</think>No need.",
+    ],
     "thought_text_call": [
         "<think>Rain?</think>",
         "Looking.",

@@ -141,7 +141,7 @@ class Matcher:
         )
         if self._thinks and (end := self._thought_end.search(self._text, max(recent, self._first))):
             self._thinks, self._must_close, self._thought_end, self._matcher = False, False, None, None
-            self._searched = end.start()  # the end of a thought may be the start of a call
+            self._searched = end.start()
 
     def _look_for_trigger(self, since: int) -> None:
         """One counts unless what has been written since its start already breaks the format."""

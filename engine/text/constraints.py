@@ -48,22 +48,23 @@ class Constraints:
 
     def for_chat(self, rendering: Rendering, opening: str, owner: str) -> Grammar | None:
         """`opening` is what the prompt has of the reply. Raises BadOpening too."""
-        reply, start = rendering.format, rendering.sampling["reasoning_start"].strip()
-        ends = [end for end in rendering.sampling["reasoning_ends"] if start and end.strip()]
+        reply, thought = rendering.format, rendering.thought
         if not reply.is_constrained:
             return None
         if not reply.follows_template:
             return self._tried(reply, Grammar(""), owner)
-        if reply.scans or not reply.triggers:
-            return self._tried(reply, Grammar("", self._tokens(opening), reply.triggers), owner, *ends[:1])
-        thought = opening.rpartition(start)[2] if ends and start in opening else None
-        is_open = thought is not None and not any(end.strip() in thought for end in ends)
+        if not reply.triggers:
+            ends = rendering.sampling["reasoning_ends"] if thought.start else []
+            return self._tried(reply, Grammar("", self._tokens(opening)), owner, *ends[:1])
+        # A format that scans for its calls reads the opening too.
+        start = (opening * reply.scans + thought.start).lstrip()
         settings = Grammar(
             "",
-            triggers=reply.triggers,
-            before=opening[-_LONGEST_HEADER:],
-            thought_start="" if is_open else start,
-            thought_ends=tuple(re.escape(end.strip()) for end in ends),
+            self._tokens(opening) if reply.scans else (),
+            reply.triggers,
+            before="" if reply.scans else opening[-_LONGEST_HEADER:],
+            thought_start="" if thought.is_open(opening) else start,
+            thought_ends=tuple(map(re.escape, thought.ends)) if thought.start else (),
             is_strict=reply.is_strict,
         )
         return self._tried(reply, settings, owner)

@@ -7,6 +7,7 @@ from expertd.engine.protocol.text import Message, Reading
 from expertd.engine.text.prompts import Prompter
 from expertd.engine.text.stops import ReplyText
 from expertd.engine.text.templates import Rendering
+from expertd.engine.text.thoughts import ThoughtParser, Written
 
 # llama-common parses a reply from its start every time. Waiting until it has grown by this fraction keeps
 # the total linear in its length: text comes a token at a time at first, and 100 bytes at a time at 100 kB.
@@ -25,6 +26,7 @@ class Reader:
         self._prompter, self._render_request = prompter, render_request
         self._rendering: Rendering | None = None  # made by the first read, which runs on a thread of its own
         self._shows_control = shows_control
+        self._parser: ThoughtParser | None = None
         self._splitter = ReplyText(stop)
         self._starts = array("i")  # for each byte of the text: the token that starts there, or -1
         self._counted = 0
@@ -35,6 +37,7 @@ class Reader:
         """The message is empty where too little is new to parse it again."""
         if self._render_request and not self._rendering:
             self._rendering = self._prompter.render(self._render_request)
+            self._parser = ThoughtParser(self._rendering, self._prompter.vocabulary)
         splitter, vocabulary = self._splitter, self._prompter.vocabulary
         markers = self._rendering.markers if self._rendering else {}
         for token, piece in zip(tokens, vocabulary.pieces(tokens), strict=True):
@@ -62,6 +65,6 @@ class Reader:
         text = bytes(self._splitter.text[: self._parsed])
         has_values = self._rendering and self._rendering.format.is_constrained
         self._cost = len(text) + (_BYTES_A_VALUE * text.count(b",") if has_values else 0)
-        if self._rendering:
-            return self._rendering.parse(text, self._starts.tobytes(), final)
+        if self._parser:
+            return self._parser.parse(Written(text, self._starts[: len(text)]), final)
         return Message(codecs.getincrementaldecoder("utf-8")("replace").decode(text))

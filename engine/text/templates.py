@@ -70,6 +70,16 @@ _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _CALL_TOKEN = re.compile(r"[<\[|]+(tool|function)_calls?[|\]>]+", re.IGNORECASE)
 
 
+class ThoughtTags(NamedTuple):
+    start: str
+    ends: tuple[str, ...]  # none if the format has no thoughts
+
+    def is_open(self, opening: str) -> bool:
+        """Whether a reply starts inside a thought. `opening` is what the prompt has of that reply."""
+        thought = opening.partition(self.start)[2] if self.start else opening
+        return bool(self.ends) and self.start in opening and not any(end in thought for end in self.ends)
+
+
 class Rendering:
     """One request's prompt, and the format and the parser for its replies."""
 
@@ -84,9 +94,25 @@ class Rendering:
         self.format = ReplyFormat(applied["forms"], own_schemas)
         for text in vocabulary.control_text.findall(self.format.call_text):  # llama-common overlooks some
             self.markers[vocabulary.control_ids[text]] = text.encode()
+        self.parallel = bool(
+            own_schemas and own_schemas["parallel"]
+        )  # whether a reply may have several calls
+        # Among the ends of a thought, llama-common lists the start of a call where its parser stops at one.
+        self._stops = [*dict.fromkeys(end.strip() for end in self.sampling["reasoning_ends"])]
+        ends = tuple(stop for stop in self._stops if "call" not in stop.lower())
+        self.thought = ThoughtTags(self.sampling["reasoning_start"].strip(), ends)
         self.before = Message()
         if applied["continues"]:  # the parser reads the message that is continued too
             self.before = self.parse(b"", b"", final=False)
+
+    @cached_property
+    def call_starts(self) -> list[str]:
+        """The texts that a call may start with, in a format that has thoughts."""
+        triggers = self.format.triggers if self.format.is_constrained else ()
+        words = [re.sub(r"(?s)\\(.)", r"\1", trigger) for trigger in triggers]
+        # Where a thought is a message of its own, as gpt-oss's is, so is a call.
+        header = self.sampling["generation_prompt"].partition(self.thought.start or "\n")[0].strip()
+        return [each for each in (*words, *self._stops, header) if each and each not in self.thought.ends]
 
     def user_turns(self, tokens: list[int]) -> list[int]:
         starts: list[int] = bridge.call("syntax_user_turns", self._syntax, tokens=tokens)

@@ -15,7 +15,10 @@ class _SentCall:
 
 
 class Sent:
-    """What a stream has sent cannot be taken back. So some text may go twice, but none is left out."""
+    """What a stream has sent cannot be taken back. So some text may go twice, but none is left out.
+
+    A call never goes twice, as a client would run it twice. One that can no longer be completed ends as text.
+    """
 
     def __init__(self) -> None:
         self._reasoning = self._content = ""  # as the readings that were followed had them
@@ -33,16 +36,17 @@ class Sent:
         if text := _growth(self._content, message.content):
             self._content = message.content
             deltas.append(Content(text))
-        again = []
         for index, call in enumerate(message.calls):
             if index == len(self._calls):
+                if call["arguments"] in ("", "{") and call is message.calls[-1] and not final:
+                    break  # its name may yet turn out to be the start of another's
                 deltas.append(self._open(call))
-            elif (more := _more_arguments(self._calls[index], call, final)) is None:
-                again.append(call)
-            elif more:
+            elif more := _more_arguments(self._calls[index], call, final):
                 self._calls[index].arguments += more
                 deltas.append(ToolCall(index, more))
-        return deltas + [self._open(call) for call in again if final]
+            elif more is None and final:
+                deltas.append(Content(f"{call['name']} {call['arguments']}"))
+        return deltas
 
     def _open(self, call: dict[str, str]) -> ToolCall:
         # Some templates need to see again the id that the model wrote.
@@ -58,7 +62,7 @@ def _growth(sent: str, text: str) -> str:
 
 
 def _more_arguments(sent: _SentCall, call: dict[str, str], final: bool) -> str | None:
-    """What completes the call that was begun. None if nothing can: it must then be sent again, whole."""
+    """What completes the call that was begun. None if nothing can."""
     arguments = call["arguments"]
     if call["name"] != sent.name:
         return None

@@ -36,11 +36,12 @@ def test_content_that_turns_out_to_be_a_thought_is_followed_by_all_of_the_answer
 @pytest.mark.parametrize(
     ("first", "last", "expected"),
     [
-        (call('{"a": 1 '), call('{"a": 1}'), [("f", '{"a": 1 }')]),
-        (call('{"a": 1}'), call('{"a":1}'), [("f", '{"a": 1}')]),
-        (call('{"a": "1'), call('{"a": 12}'), [("f", '{"a": "1'), ("f", '{"a": 12}')]),
-        (call(""), call("{}", "fg"), [("f", ""), ("fg", "{}")]),
+        (call('{"a": 1 '), call('{"a": 1}'), ("", [("f", '{"a": 1 }')])),
+        (call('{"a": 1}'), call('{"a":1}'), ("", [("f", '{"a": 1}')])),
+        (call('{"a": "1'), call('{"a": 12}'), ('f {"a": 12}', [("f", '{"a": "1')])),
+        (call(""), call("{}", "fg"), ("", [("fg", "{}")])),
+        (call("{"), call("{}", "fg"), ("", [("fg", "{}")])),
     ],
 )
-def test_a_call_is_completed_if_it_can_be_and_else_sent_again(first, last, expected):
-    assert stream(first, Message(calls=last.calls), last) == ("", "", expected)
+def test_a_call_is_completed_if_it_can_be_and_never_sent_again(first, last, expected):
+    assert stream(first, Message(calls=last.calls), last) == ("", *expected)

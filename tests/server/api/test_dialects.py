@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from bench.harness.servers import serve, wait_until
-from tests.chats import chat, function, refusal, user
+from tests.chats import both_ways, chat, function, refusal, user
 from tests.dialects import (
     RESPONSE_EVENT,
     message,
@@ -73,6 +73,23 @@ def test_one_conversation_has_one_prompt_in_all_three(parrot):
     (rendered,) = {json.loads(error.partition("revealed ")[2]) for error in errors}
     assert all(words in rendered for words in ("Be brief.", "<think>Two cities.", "Sun in Évora", "Thanks."))
     assert "<|im_start|>system\nBe brief." in rendered
+
+
+@both_ways
+def test_a_call_in_a_thought_counts_only_if_the_thought_is_never_closed(parrot, stream):
+    def called(script):
+        fields = say(script) | {"stream": stream}
+        (choice,) = chat(parrot, tools=[WEATHER], max_tokens=20, **fields).choices
+        items = respond(parrot, tools=[responses_tool(WEATHER)], max_output_tokens=20, **fields).output
+        blocks = message(parrot, tools=[messages_tool(WEATHER)], **fields).content
+        return choice.finish_reason, [
+            *(json.loads(call.function.arguments) for call in choice.message.tool_calls or ()),
+            *(json.loads(item.arguments) for item in items if item.type == "function_call"),
+            *(block.input for block in blocks if block.type == "tool_use"),
+        ]
+
+    assert called("call_in_thought") == ("tool_calls", [{"city": "007"}] * 3)
+    assert called("call_quoted") == ("stop", [])
 
 
 def test_claude_codes_next_turn_is_cached_under_a_new_billing_line(parrot):
