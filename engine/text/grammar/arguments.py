@@ -73,9 +73,21 @@ def read_json(parser: Parser, shapes: list[Shape], python_words: bool) -> int:
 
 
 def read_lookalike(parser: Parser, strings: list[Shape]) -> int:
-    """Reads those of their constants that would be taken for another type."""
+    """Reads those of their constants that would be taken for another type, and digits that a number would alter."""
     words = {word for shape in strings for word in shape.values or () if _looks_like_json(word)}
-    return parser.choice(*sorted(words, reverse=True))
+    codes = _read_codes(parser) if any(shape.is_plain for shape in strings) else []
+    return parser.choice(*codes, *sorted(words, reverse=True))
+
+
+def _read_codes(parser: Parser) -> list[int]:
+    """A version such as 3.10, a hash such as 12e4, and an id that is too long for a double."""
+    digit, digits = (parser.add("chars", text="[0-9]", least=1, most=most) for most in (1, -1))
+    but_last = parser.add("repeat", parser.sequence(digit, parser.add("and", digit)), least=1)
+    return [
+        parser.sequence(digits, ".", but_last, "0"),
+        parser.sequence(digits, "e", digits),
+        parser.add("chars", text="[0-9]", least=17),
+    ]
 
 
 def _looks_like_json(word: str) -> bool:
@@ -169,6 +181,9 @@ class Tags:
         is_word = parser.sequence(read_lookalike(parser, [] if self.names_type else strings), *self.closing)
         value = parser.tag(_JSON, read_json(parser, others, python_words=True))
         as_json = parser.sequence(opening(self.json), parser.add("not", is_word), value, *self.closing)
+        if any(shape.is_plain for shape in strings):  # Kimi K3 writes the type, and its parser skips that
+            said_text = parser.sequence(*self.json.before, name, '" type="string"')
+            as_json = parser.sequence(parser.add("not", said_text), as_json)
         return parser.choice(parser.add("atomic", as_json), as_text)  # only the value's end shows its type
 
     def notation(self, writer: Writer) -> "Arguments":

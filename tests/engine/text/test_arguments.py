@@ -71,6 +71,15 @@ def test_every_type_comes_back_in_any_order(returned, name):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+def test_a_string_is_not_retyped_where_a_number_is_allowed_too(returned, name):
+    values = ["3.10", "12e4", "12345678901234567890", "007", 3.1, 10, -2.5]
+    values += ["7", "true"] * (name in ("Kimi-K3", "deepseek-ai-DeepSeek-V3.2"))  # these write the type
+    arguments = {f"a{at}": value for at, value in enumerate(values)}
+    for either in ({"type": ["string", "number"]}, {}):
+        assert same(returned(needs(**dict.fromkeys(arguments, either)), arguments, step=1), arguments)
+
+
+@pytest.mark.parametrize("name", FORMATS)
 def test_what_a_schema_allows_and_forbids(returned, name):
     search = needs("pattern", pattern=TEXT, path=TEXT)
     switch = needs("v", v=TEXT | {"enum": ["on", "off"]})
