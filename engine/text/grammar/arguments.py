@@ -73,7 +73,7 @@ def read_json(parser: Parser, shapes: list[Shape], python_words: bool) -> int:
 
 
 def read_lookalike(parser: Parser, strings: list[Shape]) -> int:
-    """Reads those of their constants that would be taken for another type, and digits that a number would alter."""
+    """Reads their constants that would be taken for another type, and digits that a number would alter."""
     words = {word for shape in strings for word in shape.values or () if _looks_like_json(word)}
     codes = _read_codes(parser) if any(shape.is_plain for shape in strings) else []
     return parser.choice(*codes, *sorted(words, reverse=True))
