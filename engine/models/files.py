@@ -166,7 +166,7 @@ def _from_hub(spec: re.Match[str], selection: Selection, offline: bool, update: 
 def _run_fetcher(repo: str, offline: bool, **wanted: object) -> Path:
     """A child does the work, so that none of its libraries or buffers stay in this process."""
     request = json.dumps({"repo": repo, **wanted})
-    command = [sys.executable, "-P", "-m", "expertd.engine.models.download.fetcher", request]
+    command = [sys.executable, "-P", "-m", "expertd.engine.models.download", request]
     env = os.environ | {"HF_HUB_OFFLINE": "1"} if offline else None
     # Leaving this block, or dying, closes the child's stdin, which ends it.
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as child:

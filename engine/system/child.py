@@ -1,31 +1,21 @@
 """Child processes that exchange pickled messages with their parent over a private socket."""
 
 import asyncio
-import ctypes
-import gc
 import logging
 import os
 import pickle
-import select
 import signal
 import socket
-import struct
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 from expertd.engine.system import logs
+from expertd.engine.system.parent import LENGTH, frame
 
-_LENGTH = struct.Struct("Q")
-_PR_SET_PDEATHSIG = 1
 _STDERR_LINE_BYTES = 4096
 _KEYS = ("EXPERTD_API_KEY", "EXPERTD_ADMIN_KEY", "LLAMA_API_KEY", "LLAMA_ARG_API_KEY")
-
-
-def _frame(message: object) -> bytes:
-    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return _LENGTH.pack(len(data)) + data
 
 
 class Child:
@@ -82,11 +72,11 @@ class Child:
 
     def send(self, message: object) -> None:
         if not self._writer.is_closing():
-            self._writer.write(_frame(message))
+            self._writer.write(frame(message))
 
     async def receive(self) -> Any:
         try:
-            (length,) = _LENGTH.unpack(await self._reader.readexactly(_LENGTH.size))
+            (length,) = LENGTH.unpack(await self._reader.readexactly(LENGTH.size))
             return pickle.loads(await self._reader.readexactly(length))
         except ConnectionError:
             raise EOFError from None
@@ -119,41 +109,3 @@ async def _relay(stderr: asyncio.StreamReader, log: logging.Logger, level: int) 
 
 def _is_key(variable: str) -> bool:
     return variable.upper().startswith(_KEYS)
-
-
-class Parent:
-    """The child's end. `receive` raises EOFError once the parent has hung up."""
-
-    current: ClassVar["Parent | None"] = None  # this process's, for last words where nothing can be raised
-
-    def __init__(self) -> None:
-        fd, parent_pid, log_level, as_json = map(int, sys.argv[1:])
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent_pid:
-            sys.exit(1)
-        logs.configure(log_level, bool(as_json), sys.stdout)
-        sys.excepthook = lambda *fault: logging.critical("A child process failed", exc_info=fault)
-        self._socket = socket.socket(fileno=fd)
-        self._poll = select.poll()
-        self._poll.register(fd, select.POLLIN)
-        Parent.current = self
-        gc.freeze()  # the modules: searching them for garbage would slow the exit
-
-    def send(self, message: object) -> None:
-        self._socket.sendall(_frame(message))
-
-    def has_message(self, seconds: float = 0.0) -> bool:
-        """Waits that long for one."""
-        return bool(self._poll.poll(seconds * 1000))
-
-    def receive(self) -> Any:
-        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        return pickle.loads(self._read(length))
-
-    def _read(self, size: int) -> bytearray:
-        data = bytearray()
-        while len(data) < size:
-            if not (chunk := self._socket.recv(size - len(data))):
-                raise EOFError
-            data += chunk
-        return data

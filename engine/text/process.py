@@ -27,7 +27,7 @@ from expertd.engine.protocol.text import (
     Read,
 )
 from expertd.engine.protocol.tokens import Infill, Pairs, Tokenize
-from expertd.engine.system.child import Parent
+from expertd.engine.system.parent import Parent
 from expertd.engine.text.inputs import InputEncoder
 from expertd.engine.text.prompts import Prompter
 from expertd.engine.text.reader import Reader

@@ -21,7 +21,7 @@ from expertd.engine.protocol.messages import (
     Submit,
     Token,
 )
-from expertd.engine.system.child import Parent
+from expertd.engine.system.parent import Parent
 from expertd.engine.worker.batching.encoder import ImageEncoder
 from expertd.engine.worker.batching.pauses import PauseLimit
 from expertd.engine.worker.batching.pool import Memory, Pool

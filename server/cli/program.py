@@ -12,7 +12,6 @@ from expertd.engine.protocol.errors import UserError
 from expertd.engine.system import logs
 from expertd.server.cli import commands
 from expertd.server.cli.command_line import CommandParser, screen
-from expertd.server.settings.sources import load_settings
 from expertd.server.settings.suggestions import suggestion
 
 
@@ -20,9 +19,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     root = CommandParser(prog="expertd", description=metadata.metadata("expertd")["Summary"])
     root.add_argument("--version", action="version", version=metadata.version("expertd"))
     subparsers = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for found in pkgutil.iter_modules(commands.__path__):
-        command = importlib.import_module(f"{commands.__name__}.{found.name}")
-        name = found.name.replace("_", "-")
+    modules = {each.name.replace("_", "-"): each.name for each in pkgutil.iter_modules(commands.__path__)}
+    for name in argv[:1] if argv and argv[0] in modules else modules:  # each takes time to set up
+        command = importlib.import_module(f"{commands.__name__}.{modules[name]}")
         parser = subparsers.add_parser(
             name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
         )
@@ -39,6 +38,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
         if extra:  # not repeated, since it may be a key
             mistakes.append(f"there is a value with no flag before it: see expertd {args.command} --help")
         if mistakes and "model_argument" in args:
+            from expertd.server.settings.sources import load_settings
+
             load_settings(args)  # for its mistakes too
     except UserError as error:
         mistakes.append(str(error))

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from expertd.engine.protocol.errors import UserError
-from expertd.engine.system.child import Parent
+from expertd.engine.system.parent import Parent
 from expertd.tuning.analysis.answers import analyse, compare
 from expertd.tuning.reports.report import AnalysisRequest
 

@@ -57,7 +57,3 @@ def main(repo: str, **wanted: Any) -> None:
         fix = "free some space" if is_full else "make the cache writable"
         reply = {"error": f"cannot store {repo} ({error}): {fix}, or move it with XDG_CACHE_HOME and HF_HOME"}
     print(json.dumps(reply), flush=True)
-
-
-if __name__ == "__main__":
-    main(**json.loads(sys.argv[1]))

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import huggingface_hub as hf
 from httpx2 import HTTPError
-from huggingface_hub import constants
+from huggingface_hub import constants, model_info
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from expertd.engine.models import gguf_names
@@ -39,7 +39,7 @@ def fetch_gguf(repo: str, selection: Selection, revision: str, update: bool) -> 
     pinned = snapshot_of(cached).name if cached else None if update or revision == MAIN else snapshots.commit
     with explained(repo):
         try:
-            listing = partial(hf.model_info, repo, revision=pinned or revision, timeout=_LISTING_TIMEOUT_S)
+            listing = partial(model_info, repo, revision=pinned or revision, timeout=_LISTING_TIMEOUT_S)
             info = wait_out_limits(listing, patient=not cached)
             files = [sibling.rfilename for sibling in info.siblings or ()]
             if not (name := selection.pick(files)):
@@ -64,7 +64,7 @@ def fetch_head(repo: str, model: Path, patient: bool) -> Path:
     root = snapshot_of(model)
     if constants.HF_HUB_OFFLINE:
         return root
-    listing = partial(hf.model_info, repo, revision=root.name, timeout=_LISTING_TIMEOUT_S)
+    listing = partial(model_info, repo, revision=root.name, timeout=_LISTING_TIMEOUT_S)
     with explained(repo):
         info = wait_out_limits(partial(listing, files_metadata=True), patient)
         sizes = {sibling.rfilename: sibling.size or 0 for sibling in info.siblings or ()}

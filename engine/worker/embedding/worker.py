@@ -19,7 +19,7 @@ from expertd.engine.protocol.messages import (
     Submit,
     VramUse,
 )
-from expertd.engine.system.child import Parent
+from expertd.engine.system.parent import Parent
 from expertd.engine.worker.embedding.embedder import Embedder
 from expertd.engine.worker.embedding.packer import Packer
 from expertd.engine.worker.loading import loader

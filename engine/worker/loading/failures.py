@@ -13,7 +13,7 @@ from expertd.engine.llama import bridge
 from expertd.engine.llama.library import recent_errors
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system import logs
-from expertd.engine.system.child import Parent
+from expertd.engine.system.parent import Parent
 
 CHECK_THE_DRIVER = "check the GPU's driver, or use --device cpu"
 

@@ -17,7 +17,7 @@ from expertd.engine.protocol.placement import (
     Placement,
     round_up,
 )
-from expertd.engine.system.child import Parent
+from expertd.engine.system.parent import Parent
 from expertd.engine.worker.loading import loader
 from expertd.engine.worker.loading.default_drafts import place_with_drafts
 from expertd.engine.worker.loading.devices import find_machine

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, Discriminator, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, model_validator
 
 from expertd.server.api.core.requests.fields import INPUTS, Table, is_empty
 
@@ -14,6 +14,8 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 
 class Fields(BaseModel):
     """An object in which a field that is unknown, or optional and null or empty, counts as absent."""
+
+    model_config = ConfigDict(defer_build=True)  # a server hears few of the dialects, and so starts sooner
 
     @model_validator(mode="before")
     @classmethod
