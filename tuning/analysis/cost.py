@@ -1,7 +1,8 @@
 """The cost model: how long a step takes, given what its lookups ask of the link, the CPU and the device."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -71,11 +72,18 @@ class Work:
     cpu_extra_rows: Floats  # in a split batch the CPU has experts that few tokens chose
     prefetched_gib: Floats
     split_tokens: Floats
+    _goes: dict[tuple[Route, ...], NDArray[np.bool_]] = field(default_factory=dict, init=False)
 
     def by_step(self, by_kind: NDArray[Any]) -> Floats:
         return np.bincount(self.step, by_kind[self.kind], len(self.tokens)).astype(float)
 
-    @property
+    def goes(self, *routes: Route) -> NDArray[np.bool_]:
+        """By kind. A fit asks this thousands of times, and numpy is slow to compare with an enum."""
+        if routes not in self._goes:
+            self._goes[routes] = np.isin(self.route, routes)
+        return self._goes[routes]
+
+    @cached_property
     def batch_class(self) -> NDArray[np.intp]:
         """Steps of one phase whose batch sizes are within a factor of two."""
         classes: NDArray[np.intp] = (
@@ -120,7 +128,9 @@ def describe(layout: Layout, steps: Sequence[Step], outcomes: NDArray[Any], step
 def step_seconds(costs: Costs, work: Work) -> Floats:
     """In a pipelined step, the uploads run beside all the rest."""
     in_turn = fixed_seconds(costs, work) + work.by_step(lookup_seconds(costs, work))
-    uploads = work.by_step(upload_seconds(costs, work) * (work.route == Route.OFFLOADED))
+    if not work.pipelined.any():
+        return in_turn
+    uploads = work.by_step(upload_seconds(costs, work) * work.goes(Route.OFFLOADED))
     return np.where(work.pipelined, np.maximum(uploads, in_turn - uploads), in_turn)
 
 
@@ -136,7 +146,7 @@ def lookup_seconds(costs: Costs, work: Work) -> Floats:
     device_side = upload_seconds(costs, work) + device_seconds(costs, work)
     cpu_side = cpu_seconds(costs, work)
     sharing = costs.cpu_part + costs.split_part * work.split_tokens
-    switching = np.where(work.route == Route.ON_CPU, costs.handoff, sharing * (work.cpu_gib > 0))
+    switching = np.where(work.goes(Route.ON_CPU), costs.handoff, sharing * (work.cpu_gib > 0))
     switching += costs.admission * work.prefetched_gib
     seconds: Floats = switching + device_side + cpu_side - costs.overlap * np.minimum(device_side, cpu_side)
     return seconds
@@ -144,12 +154,12 @@ def lookup_seconds(costs: Costs, work: Work) -> Floats:
 
 def upload_seconds(costs: Costs, work: Work) -> Floats:
     """By kind."""
-    return costs.upload * work.upload_gib * np.where(work.route >= Route.OFFLOADED, costs.bulk, 1)
+    return costs.upload * work.upload_gib * np.where(work.goes(Route.OFFLOADED, Route.SPLIT), costs.bulk, 1)
 
 
 def device_seconds(costs: Costs, work: Work) -> Floats:
     """By kind."""
-    gib = work.hit_gib + work.upload_gib + costs.dropped_row * work.cpu_gib * (work.route == Route.SHARED)
+    gib = work.hit_gib + work.upload_gib + costs.dropped_row * work.cpu_gib * work.goes(Route.SHARED)
     seconds: Floats = costs.device * gib * (1 + costs.device_row * work.extra_rows)
     return seconds
 
