@@ -18,6 +18,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The other worker has a core too, so an engine's thread that spins for its partner keeps the partner waiting.
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's threads spin too
 
 # Workers take whole files in order, so the long ones go first and the short ones even out the end.
 LONG_FIRST = (
@@ -57,8 +58,9 @@ def synthetic(tmp_path_factory):
 
 
 @pytest.fixture
-async def card(synthetic, tmp_path, monkeypatch):
-    await (made := Card(synthetic("tiny"), tmp_path, monkeypatch)).measure()
+async def card(synthetic, tmp_path_factory, monkeypatch):
+    # Always the same folder, since remembered speeds go by the emulator's variables.
+    await (made := Card(synthetic("tiny"), tmp_path_factory.getbasetemp(), monkeypatch)).measure()
     return made
 
 

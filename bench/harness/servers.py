@@ -16,6 +16,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from expertd.engine.system.files import write_whole
 from expertd.engine.system.paths import cache_dir
 from expertd.server.bench.endpoint import Endpoint
 from expertd.server.bench.process import expertd, free_port, running
@@ -118,16 +119,30 @@ def wait_until(condition: Callable[[], Any], seconds: float = 120, poll_seconds:
 
 @contextmanager
 def start(*command: object, env: Mapping[str, str] | None = None) -> Iterator[Server]:
-    """Runs a server that takes --port, with a state folder of its own, until the block ends."""
+    """Runs a server that takes --port, with a state folder of its own, until the block ends.
+
+    The tests set BENCH_SPEEDS_FILE, in which their servers then share the results of the speed tests.
+    """
     port = free_port()
     url, words = f"http://127.0.0.1:{port}", [*map(str, command), "--port", str(port)]
     with tempfile.TemporaryDirectory() as folder:
         own = {"XDG_STATE_HOME": folder, "EXPERTD_ADMIN_KEY": ADMIN_KEY}
+        speeds, shared_speeds = Path(folder, "expertd", "speeds.json"), os.environ.get("BENCH_SPEEDS_FILE")
+        if shared_speeds:
+            speeds.parent.mkdir(0o700)
+            _copy(Path(shared_speeds), speeds)
         with running(words, {**own, **(env or {})}) as process, closing(Endpoint(url)) as endpoint:
             server = Server(url, process.popen, process.log_path, endpoint)
             with closing(server.http), closing(server.admin):
                 process.wait_until(server.healthy, TIMEOUT_S)
+                if shared_speeds:
+                    _copy(speeds, Path(shared_speeds))
                 yield server
+
+
+def _copy(source: Path, target: Path) -> None:
+    with suppress(FileNotFoundError):
+        write_whole(target, source.read_bytes())
 
 
 def serve(

@@ -15,6 +15,7 @@ class Card:
 
     def __init__(self, model, folder, monkeypatch):
         self.model, self._taken, self._empty_room = model, folder / "taken-mib", None
+        self._taken.unlink(missing_ok=True)
         monkeypatch.setenv("EXPERTD_EMULATED_SCRATCH_MIB", str(SCRATCH_MIB))
         monkeypatch.setenv("EXPERTD_EMULATED_TAKEN_FILE", str(self._taken))
         # An idle engine sleeps when the test says so.

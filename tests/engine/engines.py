@@ -1,9 +1,14 @@
 """Drives the real engine process with token ids."""
 
+import atexit
+import os
 import random
+import shutil
 import socket
+import tempfile
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -17,6 +22,11 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 TOLERANCE = 0.003  # nats; rounding moves them by a third of that, and one wrong token in the context by more
 DEFAULTS = {"device": "cpu", "threads": 1, "threads_batch": 1, "ctx_size": 1024, "cache_ram": 64}
 DEFAULTS |= {"batch_reports": True}  # as a server has it
+# The speed tests are most of a start on the emulated GPU. Servers and child processes share this file.
+if "BENCH_SPEEDS_FILE" not in os.environ:
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
+    os.environ["BENCH_SPEEDS_FILE"] = f"{folder}/speeds.json"
+DEFAULTS |= {"speeds_file": Path(os.environ["BENCH_SPEEDS_FILE"])}
 # Attention's rounding depends on a batch's shape, and now and then tips a near tie between two experts.
 # So a test that compares batches of other shapes takes an `untied` model, or this if it needs routing too.
 F32_ATTENTION = {"cache_type_k": "f32", "cache_type_v": "f32", "flash_attn": "off"}

@@ -2,8 +2,6 @@
 
 import ctypes
 import mmap
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from ctypes import CFUNCTYPE, c_int, c_int64, c_size_t, c_void_p
 from functools import cache
 from itertools import product
@@ -16,6 +14,7 @@ from gguf import GGMLQuantizationType as Type
 
 from expertd.engine.llama import bridge
 from expertd.engine.system.paths import library_dir
+from tests.engine.children import child_process
 
 OURS = [Type.MXFP4, Type.IQ4_NL, Type.IQ4_XS, Type.IQ3_XXS, Type.IQ3_S, Type.IQ2_S]
 FLOATS = [Type.F32, Type.F16, Type.BF16]
@@ -106,7 +105,7 @@ def instruction_sets():
 
 @pytest.fixture(scope="module")
 def child():
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+    with child_process() as process:
         yield lambda function, *arguments: process.submit(function, *arguments).result()
 
 

@@ -1,14 +1,13 @@
 """A context keeps the graphs of its recent batch sizes, in one set of buffers."""
 
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
 
 from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.messages import Generate
+from tests.engine.children import in_a_child
 from tests.engine.engines import DEFAULTS, GREEDY, text
 
 SETTINGS = DEFAULTS | {"device": "emulated", "moe_cache_mib": 4, "moe_cache_cpu_share": 0.5}
@@ -51,8 +50,7 @@ def play(path, settings, variables):
 
 
 def in_child(*args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return child.submit(play, *args).result()
+    return in_a_child(play, *args)
 
 
 @pytest.mark.parametrize("shape", ["tiny", "tiny-swa"])

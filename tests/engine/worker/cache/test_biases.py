@@ -2,9 +2,7 @@
 
 import itertools
 import logging
-import multiprocessing
 import re
-from concurrent.futures import ProcessPoolExecutor
 from logging.handlers import BufferingHandler
 
 import pytest
@@ -12,6 +10,7 @@ import pytest
 from bench.models.shapes import SHAPES, tensors
 from expertd.engine.protocol.config import MIB, EngineConfig
 from expertd.engine.protocol.placement import Plan
+from tests.engine.children import child_process
 from tests.engine.engines import ask, assert_same, running, text
 
 PLAN = Plan(1024, 5, frozenset(range(4)), (1.0,))
@@ -40,7 +39,7 @@ def outline(path, **flags):
 
 @pytest.fixture(scope="module")
 def outlined(synthetic):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+    with child_process() as child:
         yield lambda shape, **flags: child.submit(outline, synthetic(shape), **flags).result()
 
 

@@ -1,8 +1,6 @@
 """Large batches whose uploads run ahead, on the emulated GPU."""
 
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -11,6 +9,7 @@ from bench.synthetic import SHAPES, write_model
 from expertd.engine.protocol.config import MIB, CacheSettings, EngineConfig
 from expertd.engine.protocol.counters import Counters
 from expertd.engine.protocol.messages import Started
+from tests.engine.children import in_a_child
 from tests.engine.engines import (
     DEFAULTS,
     TOLERANCE,
@@ -62,15 +61,14 @@ def totals_if_agreed(path, batches, cards, **variables):
     return [[totals for _, totals in run] for run in runs]
 
 
-def in_a_child(*arguments, **variables):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return child.submit(totals_if_agreed, *arguments, **variables).result()
+def in_child(*arguments, **variables):
+    return in_a_child(totals_if_agreed, *arguments, **variables)
 
 
 @pytest.mark.parametrize("shape", ["tiny", "tiny-swa", "tiny-hybrid"])
 def test_pipelined_batches_agree_with_the_cpu(synthetic, shape):
     batches = [text(1, CHUNK - 1), text(2, CHUNK), text(3, CHUNK), [4]]
-    pinned, pageable = in_a_child(synthetic(shape), batches, [{}, {"no_host": True}])
+    pinned, pageable = in_child(synthetic(shape), batches, [{}, {"no_host": True}])
     for short, first, second, _ in (pinned, pageable):
         assert short.pipelined_bytes == 0 < first.pipelined_bytes < second.pipelined_bytes
         assert first.pipelined_bytes < 9 * MIB  # three layers, less what the cache holds
@@ -80,13 +78,13 @@ def test_pipelined_batches_agree_with_the_cpu(synthetic, shape):
 
 def test_a_prompt_that_uses_few_experts_stops_the_pipeline_until_one_uses_more(synthetic):
     batches = [[7] * CHUNK, [7] * CHUNK, text(1, CHUNK), text(2, CHUNK), text(3, CHUNK)]
-    ((closing, closed, *_, opened),) = in_a_child(synthetic("tiny"), batches, [{}])
+    ((closing, closed, *_, opened),) = in_child(synthetic("tiny"), batches, [{}])
     assert 0 < closing.pipelined_bytes == closed.pipelined_bytes < opened.pipelined_bytes
 
 
 def test_two_gpus_and_a_ring_that_is_not_pinned_stay_right(synthetic):
     cards = [{"no_host": True, "moe_cache_mib": 6}, {"no_host": True, "disable": ("pipeline",)}]
-    (on,), (off,) = in_a_child(synthetic("tiny"), [text(1, CHUNK)], cards, DEVICES="2", PINNED_MIB="16")
+    (on,), (off,) = in_child(synthetic("tiny"), [text(1, CHUNK)], cards, DEVICES="2", PINNED_MIB="16")
     assert on.pipelined_bytes > 0 == off.pipelined_bytes == on.staged_bytes
 
 
