@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 FADE = 0.5 ** (1 / 32)  # with each step
 LEAST_EVIDENCE = 0.05  # tokens: as it fades below this, a source is believed again
+LIKE_FIRST = 5  # tokens' worth of evidence that a draft's later guesses are as good as its first
 EDGES = (0.2, 0.4, 0.6, 0.8, 0.92)  # of the bands of confidence
 BELIEFS = (0.1, 0.3, 0.5, 0.7, 0.85, 0.9, 0.8)  # by band at first; the last is for a token with no confidence
 BELIEF_FADE, COUNT_FADE = 0.99, 0.95  # with each token
@@ -34,7 +35,7 @@ class Acceptance:
 
     def __init__(self) -> None:
         self._beliefs = [_Ratio(4 * belief, 4) for belief in BELIEFS]
-        self._trusts = _Ratio(2, 2), _Ratio(0, 0)
+        self._trusts = _Ratio(3, 3), _Ratio(0, 0)
         self._counts = {_band(None): 1e-3}, {_band(None): 1e-3}  # of recent guesses, by band
         self._checked = _Ratio(0, 0)
 
@@ -78,7 +79,7 @@ class Acceptance:
     def _trust(self, index: int) -> float:
         first, later = self._trusts
         trust = (first.part + LEAST_EVIDENCE) / (first.whole + LEAST_EVIDENCE)
-        return (later.part + trust) / (later.whole + 1) if index else trust
+        return (later.part + LIKE_FIRST * trust) / (later.whole + LIKE_FIRST) if index else trust
 
     def _chance(self, trust: float, band: int) -> float:
         return min(trust * self._beliefs[band].part / self._beliefs[band].whole, MOST)
