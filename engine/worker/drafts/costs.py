@@ -83,7 +83,7 @@ class StepCosts:
     def record(self, streams: int, drafted: int, seconds: float, *, built: bool = False) -> None:
         """A step that `built` a graph says little of the next of its size."""
         self._builds = self._builds + 1 if built else 0
-        if self.timed_the_last:
+        if self.timed_the_last and seconds > 0:  # the timing mode's clock can step back
             if streams not in self._fits:
                 self._fits[streams] = _Fit()
             self._fits[streams].add(drafted / streams, seconds)

@@ -74,7 +74,7 @@ class DraftLength:
 
     def time(self, streams: int, guesses: int, seconds: float) -> None:
         """Of drafting so many tokens for each stream."""
-        self._guess_seconds[streams].append(seconds / (max(guesses, 1) if self._by_token else 1))
+        self._guess_seconds[streams].append(max(seconds, 0) / (max(guesses, 1) if self._by_token else 1))
 
     def _yields(self, chance: float, most: int) -> list[float]:
         """The tokens to expect from 0 to `most` guesses, of which the first has this chance."""
