@@ -33,8 +33,27 @@ std::vector<int> rows_by_expert(const ggml_tensor * node) {
     return rows;
 }
 
-// How many keys each query of a FLASH_ATTN_EXT meets. Given lists of cells, CUDA reads only those (fattn-common.cuh).
-double keys_of(const ggml_tensor * node) { return node->src[5] ? node->src[5]->ne[0] : node->src[1]->ne[1]; }
+struct Attention {
+    double keys;   // that each query meets
+    double cells;  // that are read in all
+};
+
+// CUDA reads only the cells in a list, where it is given lists (fattn-common.cuh). For sparse attention it makes them
+// from the mask, once that halves its work: one for each query, or for each tile of them (fattn.cu).
+Attention attention_of(const ggml_tensor * node) {
+    if (const ggml_tensor * lists = node->src[5]) {
+        return {1.0 * lists->ne[0], 1.0 * lists->ne[0] * lists->ne[1]};
+    }
+    constexpr double TILE = 8, LEAST_SPARSE = 4096;
+    const int64_t head_size = node->src[0]->ne[0];
+    const double queries = node->src[0]->ne[1], cells = node->src[1]->ne[1], selected = node->op_params[4];
+    const bool has_tiles = head_size == 256 && queries > TILE / 2;
+    const double gathered = selected * (has_tiles ? TILE : std::min(queries, TILE));
+    if (selected == 0 || (head_size != 256 && head_size < 512) || cells < std::max(LEAST_SPARSE, 2 * gathered)) {
+        return {cells, cells};
+    }
+    return {has_tiles ? gathered : selected, std::min(cells, selected * queries)};
+}
 
 // The bytes that a node reads and writes, but for a MUL_MAT_ID's experts.
 double traffic(const ggml_tensor * node) {
@@ -48,8 +67,8 @@ double traffic(const ggml_tensor * node) {
         case GGML_OP_MUL_MAT_ID:
             return size_of(node) + size_of(node->src[1]);
         case GGML_OP_FLASH_ATTN_EXT: {
-            const double lists = node->src[5] ? node->src[5]->ne[1] : 1, part = lists * keys_of(node) / node->src[1]->ne[1];
-            const double mask  = node->src[3] ? size_of(node->src[3]) : 0;
+            const double part = attention_of(node).cells / node->src[1]->ne[1];
+            const double mask = node->src[3] ? size_of(node->src[3]) : 0;
             return size_of(node) + size_of(node->src[0]) + part * (size_of(node->src[1]) + size_of(node->src[2])) + mask;
         }
         default:
@@ -67,7 +86,7 @@ double flops(const ggml_tensor * node) {
         case GGML_OP_MUL_MAT_ID:
             return 2.0 * ggml_nelements(node) * node->src[0]->ne[0];
         case GGML_OP_FLASH_ATTN_EXT:  // each query against each key, then the sum over the values
-            return 2.0 * (ggml_nelements(node->src[0]) + ggml_nelements(node)) * keys_of(node);
+            return 2.0 * (ggml_nelements(node->src[0]) + ggml_nelements(node)) * attention_of(node).keys;
         default:
             return 0;
     }
