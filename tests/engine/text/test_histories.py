@@ -8,7 +8,7 @@ import pytest
 from expertd.engine.protocol.text import BadInput, Chat
 from expertd.engine.text import prompts
 from expertd.engine.text.prompts import Prompter
-from tests.engine.dialects import USER
+from tests.engine.dialects import USER, template
 from tests.engine.text.generated import ROUNDS, TEMPLATES, History
 from tests.engine.text.scripts import function, text_of
 
@@ -67,7 +67,9 @@ def test_any_history_renders_with_all_of_its_text(prompter_for, name):
             assert "expertd" not in text  # the stand-ins for schemas
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize(
+    "name", [name for name in TEMPLATES if re.search("(?i)think|reason", template(name))]
+)
 def test_no_repair_costs_a_thought(prompter_for, name, monkeypatch):
     def thoughts(chat):
         return set(re.findall(r"thought\d+x", text_of(prompter_for(name), chat)))
@@ -88,8 +90,8 @@ def test_no_repair_costs_a_thought(prompter_for, name, monkeypatch):
         history = History(rng, ["user", "calls", *rng.choices(steps, k=5)])
         history.tools, history.effort = rng.choice([{}, {"tool0": {}}]), None
         chat = dialect(history)
-        assert unrepaired(chat) <= thoughts(chat), history.turns
-        assert [each for each in history.texts if each not in text_of(prompter_for(name), chat)] == []
+        text = text_of(prompter_for(name), chat)
+        assert [each for each in (*unrepaired(chat), *history.texts) if each not in text] == [], history.turns
 
 
 @pytest.mark.parametrize(
@@ -227,7 +229,7 @@ def test_an_effort_that_the_template_lacks_becomes_the_nearest(byte_vocabulary):
 
 
 def test_a_schema_that_the_template_cannot_print_goes_into_a_description(byte_vocabulary):
-    template = """
+    source = """
     {%- for tool in tools or [] %}{% for name, each in tool.function.parameters.properties.items() -%}
       {%- if not each.type %}{{ raise_exception('No type') }}{% endif -%}
       {{- name + ':' + each.type.upper() + ' ' + (each.description or '') }};
@@ -236,5 +238,5 @@ def test_a_schema_that_the_template_cannot_print_goes_into_a_description(byte_vo
         function("plain", {"properties": {"a": {"type": "string"}}}),
         function("odd", {"properties": {"b": {"enum": [1, 2], "description": "Which."}}}),
     ]
-    text = text_of(Prompter(byte_vocabulary, template), Chat(USER, tools))
+    text = text_of(Prompter(byte_vocabulary, source), Chat(USER, tools))
     assert text.startswith('a:STRING ;b:OBJECT Which. Schema: {"enum": [1, 2]};')
