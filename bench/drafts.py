@@ -85,7 +85,7 @@ def simulate() -> bool:
         "--hit-curve", choices=HIT_CURVES, help="by default the first, unless there is --routing"
     )
     parser.add_argument("--acceptance", metavar="RATES", help="by default as published")
-    parser.add_argument("--tokens", type=int, default=600, help="in the reply")
+    parser.add_argument("--tokens", type=int, default=1500, help="in the reply")
     parser.add_argument("--flags", default="", help="more for the servers")
     parser.set_defaults(device=None, context=65_536, real_time=False, no_drafts=False)
     args = parser.parse_args()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from expertd.engine.worker.drafts.acceptance import Acceptance
 from expertd.engine.worker.drafts.costs import StepCosts
 
-TRIAL_PART = 0.006  # of the time, which trials may be expected to lose
+TRIAL_PART = 0.005  # of the time, which trials may be expected to lose
 MOST_SAVED = 1.5  # steps' time that is put by for trials, as it is at the start
 TRIAL_GAP = 12  # steps; the first few come sooner
 REST = 6  # steps with no draft, before the choice is made again

@@ -16,7 +16,7 @@ STEPS = [*ROUND * 3, *[(0, 0)] * 45, *ROUND]
 
 
 def play(path):
-    """For each way to read the text: the confidences of each draft by position, and each step's new graphs."""
+    """The confidences of each draft by position, in steps and after prompts, and each step's new graphs."""
     from expertd.engine.llama.library import llama
     from expertd.engine.worker.batching.runner import Runner
     from expertd.engine.worker.batching.scheduler import Batch, Chunk, Request
