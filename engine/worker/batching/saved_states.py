@@ -2,12 +2,14 @@
 
 import ctypes
 from abc import ABC, abstractmethod
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from expertd.engine.worker.batching.conversations import State, unfilled
 
 PREPARED_FROM = 16 << 20  # bytes of a state
+SPARE_CHECKPOINTS = 2  # a turn takes so many
 
 
 class SavesStates(ABC):
@@ -16,6 +18,7 @@ class SavesStates(ABC):
     def __init__(self) -> None:
         self._preparer = ThreadPoolExecutor(1)
         self._prepared: dict[int, Future[State]] = {}  # by sequence; drop one whose sequence gets shorter
+        self._spares = deque[Future[State]]()  # for checkpoints, which are seldom larger than the last
 
     @abstractmethod
     def size(self, sequence: int, *, partial: bool) -> int: ...
@@ -32,10 +35,16 @@ class SavesStates(ABC):
         return self._prepared[sequence].done()
 
     def save(self, sequence: int, *, partial: bool) -> State:
-        size, prepared = self.size(sequence, partial=partial), self._prepared.pop(sequence, None)
+        size = self.size(sequence, partial=partial)
+        prepared = self._take_spare(size) if partial else self._prepared.pop(sequence, None)
         state = prepared.result() if prepared and len(prepared.result()) == size else State(size)
         self.write(sequence, memoryview(state), partial=partial)
         return state
+
+    def _take_spare(self, size: int) -> Future[State] | None:
+        while size >= PREPARED_FROM and len(self._spares) <= SPARE_CHECKPOINTS:
+            self._spares.append(self._preparer.submit(_touched, size))
+        return self._spares.popleft() if self._spares else None
 
 
 def pointer_to(state: State | memoryview) -> Any:
