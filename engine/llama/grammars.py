@@ -4,6 +4,7 @@ import re
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -23,13 +24,15 @@ _LIMITS = LLParserLimits(
 )
 # Where all of a slice's tokens are allowed, none is looked at. Each slice takes time to make, with the GIL.
 _SLICES = [r'[^<"\\\x00-\x1F\x7F]{1,16}']  # call formats end their texts at a <
-_MASK_SECONDS = 0.5  # of CPU. The limits miss the work that grows with a reply to an ambiguous grammar.
+_WORTH_A_THREAD = 0.0003  # seconds of a mask. Waking a thread costs a step more where all cores are busy.
+_MASK_SECONDS = 0.25  # of CPU. The limits miss the work that grows with a reply to an ambiguous grammar.
 _KEPT, _KEPT_CHARS = 4, 200_000  # compiled grammars: an agent sends the same tools with each turn
 _LONGEST_TRIGGER = 1024  # bytes
+_TOO_AMBIGUOUS = "the grammar is too ambiguous"
 _CAUSES = {  # by a part of llguidance's words
     "NoExtension": "the grammar allows no token here",
     "u16::MAX": "the grammar has too many rules",
-    " items": "the grammar is too ambiguous",
+    " items": _TOO_AMBIGUOUS,
 }
 
 _masking = ThreadPoolExecutor(2, "masks")
@@ -90,7 +93,7 @@ class Grammars:
 
 
 class Matcher:
-    """Follows one reply. After each token, the next mask is computed on a thread while the model runs."""
+    """Follows one reply. Each mask is computed while the model runs: on a thread, or else by `look_ahead`."""
 
     def __init__(self, unused: LLMatcher, tokenizer: LLTokenizer, grammar: Grammar) -> None:
         self._unused, self._tokenizer = unused, tokenizer
@@ -101,22 +104,38 @@ class Matcher:
         self._tokens: list[tuple[int, int]] = []  # each with where its text ends
         self._thought, self._thought_end = grammar.thought_start.encode(), _any_of(grammar.thought_ends)
         self._is_strict, self._thinks, self._must_close = grammar.is_strict, False, False
-        self._next: Future[bytes] | None = None
+        self._next: Future[bytes] | bytes | None = None
+        self._seconds = 0.0  # that a mask has lately taken
         if not all(map(self._take, grammar.opening)):
             raise BadOpening("the prompt does not end with the start of such a reply")
-        self.mask()
+        self._next = self.mask()
 
     def mask(self) -> bytes | None:
         """A bit for each token that may come next. None where all may. Raises GrammarError."""
         ahead, self._next = self._next, None
         if self._thinks or not self._matcher:
             return self._without_ends() if self._must_close else None
-        return ahead.result() if ahead and not ahead.cancel() else _mask_of(self._matcher)
+        if isinstance(ahead, Future):
+            return self._compute(self._matcher) if ahead.cancel() else ahead.result()
+        return ahead or self._compute(self._matcher)
 
     def accept(self, token: int) -> None:
         self._take(token)
-        if self._matcher and not self._thinks:
-            self._next = _masking.submit(_mask_of, self._matcher)
+        if self._matcher and not self._thinks and self._seconds > _WORTH_A_THREAD:
+            self._next = _masking.submit(self._compute, self._matcher)
+
+    def look_ahead(self) -> None:
+        """For when the caller would only wait for the device."""
+        if not self._next:
+            with suppress(GrammarError):  # `mask` meets it again
+                self._next = self.mask()
+
+    def _compute(self, matcher: LLMatcher) -> bytes:
+        began, mask = time.thread_time(), _mask_of(matcher)
+        self._seconds += (time.thread_time() - began - self._seconds) / 4
+        if self._seconds > _MASK_SECONDS:
+            raise GrammarError(_TOO_AMBIGUOUS)
+        return mask
 
     def _take(self, token: int) -> bool:
         if self._matcher and not self._thinks:
@@ -136,9 +155,7 @@ class Matcher:
     def _follow_thought(self, recent: int) -> None:
         if not self._thought_end:
             return
-        self._thinks = self._thinks or self._text[self._first : _LONGEST_TRIGGER].lstrip().startswith(
-            self._thought
-        )
+        self._thinks |= self._text[self._first : _LONGEST_TRIGGER].lstrip().startswith(self._thought)
         if self._thinks and (end := self._thought_end.search(self._text, max(recent, self._first))):
             self._thinks, self._must_close, self._thought_end, self._matcher = False, False, None, None
             self._searched = end.start()
@@ -151,12 +168,9 @@ class Matcher:
         if (start := found.start(found.lastindex or 0)) < self._first:
             return
         (first, end), *rest = [each for each in self._tokens[-_LONGEST_TRIGGER:] if each[1] > start]
-        is_whole = end - start == len(self._tokenizer.decode_bytes([first]))
-        head = (
-            [first]
-            if is_whole
-            else self._tokenizer.greedy_tokenize(self._text[start:end].decode(errors="ignore"))
-        )
+        head, piece = [first], self._text[start:end]
+        if len(piece) < len(self._tokenizer.decode_bytes(head)):
+            head = self._tokenizer.greedy_tokenize(piece.decode(errors="ignore"))
         tokens, matcher = head + [token for token, _ in rest], self._unused.deep_copy()
         self._matcher = matcher if matcher.try_consume_tokens(tokens) == len(tokens) else None
 
@@ -172,9 +186,7 @@ def _any_of(expressions: tuple[str, ...]) -> re.Pattern[bytes] | None:
 
 
 def _mask_of(matcher: LLMatcher) -> bytes:
-    began, mask = time.thread_time(), matcher.compute_bitmask()
-    if time.thread_time() - began > _MASK_SECONDS:
-        raise GrammarError("the grammar is too ambiguous")
+    mask = matcher.compute_bitmask()
     if error := matcher.get_error():
         cause = error.partition("\n")[0][:300]
         raise GrammarError(next((plain for sign, plain in _CAUSES.items() if sign in cause), cause))

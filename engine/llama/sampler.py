@@ -28,7 +28,7 @@ class Sampler:
         max_tokens: int = _WINDOW,
         matcher: Matcher | None = None,
     ) -> None:
-        self._matcher, sampling = matcher, sampling | {"grammar": None}
+        self.matcher, sampling = matcher, sampling | {"grammar": None}
         if "seed" in sampling:
             sampling = {**sampling, "seed": sampling["seed"] % _RANDOM_SEED}
         # llama.cpp allocates a whole window at once, and has no word for "everything".
@@ -49,12 +49,12 @@ class Sampler:
 
     def sample(self, context: Any, index: int) -> int:
         """Picks a token from the logits of the last batch's entry `index`, and accepts it."""
-        mask = self._matcher.mask() if self._matcher else None
+        mask = self.matcher.mask() if self.matcher else None
         token: int = self._sample(self._native, context, index, mask, self._error)
         if token < 0:
             raise bridge.NativeError((self._error.value or b"").decode(errors="replace"))
-        if self._matcher:
-            self._matcher.accept(token)
+        if self.matcher:
+            self.matcher.accept(token)
         return token
 
     def close(self) -> None:

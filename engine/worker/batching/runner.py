@@ -79,6 +79,9 @@ class Runner:
         if status:
             # The state of every sequence is in doubt now: only a restart is safe.
             raise RuntimeError(f"llama_process returned {status}: {' '.join(recent_errors)}")
+        for chunk in batch.chunks:
+            if (sampler := self._samplers.get(chunk.request.id)) and sampler.matcher:
+                sampler.matcher.look_ahead()
         meanwhile()
         llama.llama_synchronize(self._context)
         seconds = clock() - started
