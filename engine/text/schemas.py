@@ -71,8 +71,9 @@ def printable(parameters: Json) -> Json:
         described = f"{schema.get('description', '')} Schema: {json.dumps(rest, ensure_ascii=False)}"
         return {"type": kind if kind in _SCALARS else "object", "description": described.lstrip()}
 
-    properties = parameters.get("properties", {})
-    required = [name for name in parameters.get("required", ()) if name in properties]
+    properties, required = parameters.get("properties"), parameters.get("required")
+    properties = properties if isinstance(properties, dict) else {}
+    required = [name for name in properties if isinstance(required, list) and name in required]
     plain_properties = {name: plain(schema) for name, schema in properties.items()}
     return {"type": "object", "properties": plain_properties, "required": required}
 

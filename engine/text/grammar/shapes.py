@@ -123,14 +123,21 @@ class Schema:
     @cached_property
     def shapes(self) -> list["Shape"]:
         """Empty where no value fits."""
-        shapes = []
-        for parts, rivals in self.document.branches(self.parts, self.path):
-            for shape in self._by_kind(parts):
-                shapes.append(shape)
-                for keyword, schemas, own in rivals if self.document.strict else ():
-                    if not all(shape.excludes(each) for at, each in enumerate(schemas) if at != own):
-                        self.document.lose(self.path, keyword)
-        return shapes
+        for shape, branch in self._unchecked if self.document.strict else ():
+            for keyword, schemas, own in branch.rivals:
+                if not all(shape.excludes(each) for at, each in enumerate(schemas) if at != own):
+                    self.document.lose(self.path, keyword)
+        return self.candidates
+
+    @cached_property
+    def candidates(self) -> list["Shape"]:
+        """Its shapes, for the check of `oneOf` and `not`, which may lead back here."""
+        return [shape for shape, _ in self._unchecked]
+
+    @cached_property
+    def _unchecked(self) -> list[tuple["Shape", Branch]]:
+        branches = self.document.branches(self.parts, self.path)
+        return [(shape, branch) for branch in branches for shape in self._by_kind(branch.parts)]
 
     def loosened(self) -> "Schema":
         """For a value that must be there: any at all, where no value fits a schema that is not strict."""
@@ -266,7 +273,7 @@ class Shape:
             unlisted = [*names, f"~{one_of(self.properties)}"] if self.properties else names
             parts = (each for part in self.parts for each in self._for_property(part, None, {own}))
             schema = self.document.schema(parts, f"{self.path}.*")
-            if schema.shapes and (not names or has_match(" & ".join(["/(?s:.+)/", *unlisted]))):
+            if schema.candidates and (not names or has_match(" & ".join(["/(?s:.+)/", *unlisted]))):
                 others.append(Others(unlisted, schema))
         return others
 
@@ -310,20 +317,19 @@ class Shape:
             return True
         if self.values is not None and constants is not None:
             return set(map(keywords.key, self.values)).isdisjoint(map(keywords.key, constants))
-        if self.kind != "object" or not depth:
-            return False
-        rival = replace(self, parts=parts)
         return (
-            any(name not in self.properties and not self.others for name in rival.required)
-            or any(
-                all(shape.excludes(listed[name], depth - 1) for shape in self.properties[name].shapes)
-                for listed in rival.each("properties")
-                for name in listed.keys() & self.properties.keys() & (self.required | rival.required)
-            )
-            or any(
-                part.get("additionalProperties") is False
-                and "patternProperties" not in part
-                and self.required - part.get("properties", {}).keys()
-                for part in parts
-            )
+            self.kind == "object" and depth > 0 and self._excludes_object(replace(self, parts=parts), depth)
         )
+
+    def _excludes_object(self, rival: "Shape", depth: int) -> bool:
+        if rival.required - self.properties.keys() and not self.others:
+            return True
+        for part in rival.parts:
+            listed = part.get("properties", {})
+            is_closed = part.get("additionalProperties") is False and "patternProperties" not in part
+            if is_closed and self.required - listed.keys():
+                return True
+            for name in listed.keys() & self.properties.keys() & (self.required | rival.required):
+                if all(shape.excludes(listed[name], depth - 1) for shape in self.properties[name].candidates):
+                    return True
+        return False

@@ -149,7 +149,9 @@ def test_what_a_strict_schema_would_lose_is_named(prompter_for):
         with pytest.raises(BadInput, match=re.escape(words)):
             prompter.prepare(Chat(USER, [function("f", schema, strict=True)]))
 
-    tagged = {"oneOf": [needs("kind", kind={"const": kind}, v=NUMBER) for kind in "ab"]}
+    tagged = {"oneOf": [needs("kind", kind={"const": kind}, v={"$ref": "#"}) for kind in "ab"]}
+    lists = {"oneOf": [needs("v", v={"anyOf": [{"$ref": "#"}, {"type": "null"}]}), needs("v", v=NUMBER)]}
+    prompter.prepare(Raw("Hi", lists, strict_schema=True))
     wide = needs(**{f"p{i}": {"pattern": f"^{i}[a-z]{{1,99}}$"} for i in range(400)})
     for schema, good, bad in [
         (tagged, '{"kind": "b"}', '{"v": 1}'),
