@@ -102,8 +102,10 @@ class value_policy final : public group_policy {
                 out.uploads.push_back({ expert, slot });
                 time.more_rows -= more_rows(expert);
             }
-            if (record & its = layers_[asked.layer].experts[expert]; its.score == 0 && holds(asked.layer, expert)) {
-                its = make_record(1, -1); // as weak as a snapshot lets a cached expert be
+            if (holds(asked.layer, expert)) {
+                layers_[asked.layer].cached.push_back(expert);
+                record & its = layers_[asked.layer].experts[expert];
+                its          = its.score == 0 ? make_record(1, -1) : its; // as weak as a snapshot lets a cached expert be
             }
         }
         out.device_parts = time.best_parts(out.uploads.size());
@@ -149,6 +151,7 @@ class value_policy final : public group_policy {
         }
         for (const int32_t key : hot.choose(group_.layout.layers, group_.layout.n_expert, group_.n_slots)) {
             group_.of[key / hot.n_expert][key % hot.n_expert] = n_filled_++;
+            layers_[key / hot.n_expert].cached.push_back(key % hot.n_expert);
         }
     }
 
@@ -160,10 +163,11 @@ class value_policy final : public group_policy {
     };
 
     struct layer_state {
-        std::vector<record> experts;
-        int64_t             clock   = 0;
-        int32_t             weakest = none; // of its cached experts
-        bool                stale   = true; // `weakest` must be found again
+        std::vector<record>  experts;
+        std::vector<int32_t> cached; // in no order
+        int64_t              clock   = 0;
+        int32_t              weakest = none; // of the cached ones; the lowest of equals
+        bool                 stale   = true; // `weakest` must be found again
     };
 
     struct miss {
@@ -245,17 +249,20 @@ class value_policy final : public group_policy {
         double        low   = INFINITY;
         state.weakest       = none;
         state.stale         = false;
-        for (int32_t expert = 0; expert < group_.layout.n_expert; ++expert) {
-            if (holds(layer, expert) & (state.experts[expert].rank < low) & !(spare_selected && selected_.tokens_of(expert))) {
+        for (const int32_t expert : state.cached) {
+            const double rank = state.experts[expert].rank;
+            if (std::pair(rank, expert) < std::pair(low, state.weakest) && !(spare_selected && selected_.tokens_of(expert))) {
                 state.weakest = expert;
-                low           = state.experts[expert].rank;
+                low           = rank;
             }
         }
     }
 
     int32_t evict(int32_t layer) {
-        layers_[layer].stale = true;
-        return std::exchange(group_.of[layer][layers_[layer].weakest], group_.n_slots);
+        layer_state & state = layers_[layer];
+        state.stale         = true;
+        state.cached.erase(std::find(state.cached.begin(), state.cached.end(), state.weakest));
+        return std::exchange(group_.of[layer][state.weakest], group_.n_slots);
     }
 
     const group_slots        group_;
