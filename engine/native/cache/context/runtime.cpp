@@ -21,7 +21,7 @@ void expert_runtime::install(ggml_backend_sched_t sched) {
 
 void expert_runtime::begin(ggml_backend_sched_t sched, ggml_cgraph * graph, llama_moe_cache * cache, int n_threads, bool has_several_tokens) {
     n_threads_ = n_threads;
-    if (has_device_ && has_several_tokens) { // one token's is too little to be worth a pass over its graph
+    if (has_device_ && has_several_tokens && !rows.drafted) { // one token's or a draft's is too little to be worth a pass over its graph
         grow_scratch(scratch_, sched, graph);
     }
     uploads.begin(sched, graph, cache);
