@@ -55,8 +55,9 @@ def create_app(
     # FastAPI's documentation pages would fetch their scripts from outside.
     app = FastAPI(title="expertd", version=metadata.version("expertd"), docs_url=None, redoc_url=None)
     app.state.models, app.state.responses = models, responses
+    app.include_router(monitoring)  # first, since FastAPI builds each router that a request has to pass
     dialects.include_in(app)
-    for router in (routes.router, admin.router, monitoring, status_page.router):
+    for router in (routes.router, admin.router, status_page.router):
         app.include_router(router)
     if not models.sole:
         app.include_router(admin.loading_router)
