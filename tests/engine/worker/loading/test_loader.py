@@ -1,9 +1,7 @@
 """Loading in the real engine process, on tiny models."""
 
-import multiprocessing
 import re
 import socket
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
@@ -11,6 +9,7 @@ from bench.synthetic import write_model
 from expertd.engine.protocol.config import MIB, CacheSettings, Emulation, EngineConfig
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import Plan
+from tests.engine.children import child_process
 from tests.engine.engines import ask, assert_same, finish, running, set_cache, submit, text
 from tests.engine.paper_models import PaperModel
 
@@ -151,7 +150,7 @@ def measure_outline(path, plan):
 def test_the_paper_models_match_what_llama_cpp_measures(tmp_path, name):
     paper = PaperModel(name)
     plan = Plan(32768, paper.shape.layers + 1, frozenset(range(30)), (1.0,))
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+    with child_process() as child:
         path = write_model(tmp_path / "sparse.gguf", name, sparse=True)
         model, real = child.submit(measure_outline, path, plan).result()
     ours = paper.measure(plan)

@@ -1,7 +1,5 @@
 """llama.cpp's options for RoPE, metadata, offloading and several GPUs, in the real engine."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -11,6 +9,7 @@ from expertd.engine.protocol.config import DraftConfig, EngineConfig, Rope
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import Token
 from expertd.engine.protocol.placement import Plan
+from tests.engine.children import in_a_child
 from tests.engine.engines import TOLERANCE, ask, assert_same, running, text
 
 pytestmark = pytest.mark.anyio
@@ -135,8 +134,7 @@ def measure(path, flags):
 
 
 def needs_without_and_with(path, **flags):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return child.submit(measure, path, flags).result()
+    return in_a_child(measure, path, flags)
 
 
 def test_no_kv_offload_moves_the_kv_cache_to_ram(synthetic):

@@ -1,9 +1,7 @@
 """What is pinned, mapped and opened, in the real engine on tiny models."""
 
-import multiprocessing
 import os
 import re
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,16 +15,12 @@ from bench.synthetic import SHAPES, write_model
 from expertd.engine.protocol.config import GIB, MIB, EngineConfig
 from expertd.engine.protocol.counters import Counters
 from expertd.engine.protocol.placement import Placement, Plan
+from tests.engine.children import in_a_child
 from tests.engine.engines import DEFAULTS, TOLERANCE, text
 from tests.tools import engines
 
 LAYER = 3 * MIB  # of the tiny model's experts
 CACHED = ("--device", "emulated", "--moe-cache-mib", 4, "-c", 256, "-ub", 64)
-
-
-def in_a_child(function, *arguments, **keywords):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return child.submit(function, *arguments, **keywords).result()
 
 
 class Load(NamedTuple):

@@ -1,19 +1,12 @@
 """Attention that takes no list of cells, as on Vulkan, or that converts every cell first."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import numpy as np
 import pytest
 
 from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.messages import Generate
+from tests.engine.children import in_a_child
 from tests.engine.engines import DEFAULTS, GREEDY, text
-
-
-def in_child(function, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-        return child.submit(function, *args).result()
 
 
 def load_model(path, **settings):
@@ -63,7 +56,7 @@ def logits_beside_poison(path):
 
 
 def test_a_running_conversation_reads_nothing_of_an_idle_one(synthetic):
-    alone, poisoned, idle_is_whole, gathered = in_child(logits_beside_poison, synthetic("tiny"))
+    alone, poisoned, idle_is_whole, gathered = in_a_child(logits_beside_poison, synthetic("tiny"))
     assert np.isnan(poisoned).all()
     assert idle_is_whole
     np.testing.assert_allclose(gathered, alone, atol=1e-4)
@@ -87,6 +80,6 @@ def test_with_lists_of_cells_only_a_cache_that_a_gpu_converts_is_gathered(
     synthetic, device, kv_type, expected
 ):
     settings = {"device": device, "cache_type_k": kv_type, "cache_type_v": kv_type}
-    attended, alone, beside = in_child(attended_behind_an_idle_conversation, synthetic("tiny"), settings)
+    attended, alone, beside = in_a_child(attended_behind_an_idle_conversation, synthetic("tiny"), settings)
     assert attended == expected
     np.testing.assert_allclose(beside, alone, atol=1e-4)

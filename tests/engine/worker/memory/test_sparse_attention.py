@@ -16,8 +16,8 @@ from expertd.engine.protocol.config import GIB, MIB, DraftConfig, Emulation, Eng
 from expertd.engine.protocol.messages import Generate
 from expertd.engine.protocol.placement import round_up
 from expertd.engine.worker.batching.pool import IDLE_STEPS
+from tests.engine.children import in_a_child
 from tests.engine.engines import DEFAULTS, F32_ATTENTION, GREEDY, ask, assert_same, running, text, untied
-from tests.engine.worker.memory.test_gathering import in_child
 from tests.engine.worker.memory.test_moves import serving
 
 pytestmark = pytest.mark.anyio
@@ -172,7 +172,7 @@ def check_all(paths):
 def test_conversations_keep_their_state_as_cells_and_layers_move(tmp_path):
     shapes = [untied(f"tiny-{name}") for name in NAMES]
     shapes += [replace(untied("tiny"), arch=arch) for arch in ("glm-dsa", "dots3note")]
-    in_child(check_all, [write_model(tmp_path / f"{shape.arch}.gguf", shape) for shape in shapes])
+    in_a_child(check_all, [write_model(tmp_path / f"{shape.arch}.gguf", shape) for shape in shapes])
 
 
 @pytest.mark.parametrize("name", ["qwen4exp", "deepseek4"])

@@ -2,8 +2,6 @@
 
 import ctypes
 import itertools
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from unittest import mock
 
@@ -13,6 +11,7 @@ import pytest
 from bench.synthetic import SHAPES, write_model
 from expertd.engine.protocol.config import EngineConfig
 from expertd.engine.protocol.messages import Generate
+from tests.engine.children import child_process
 from tests.engine.engines import DEFAULTS, GREEDY, text
 
 CHUNKS = (640, 521, 390, 1)  # 521 is prime
@@ -52,7 +51,7 @@ def play(path, disable):
 @pytest.mark.parametrize("window", [32, 300])
 def test_slices_give_the_logits_of_a_whole_chunk(tmp_path, window):
     path = write_model(tmp_path / "model.gguf", replace(SHAPES["tiny-swa"], window=window))
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+    with child_process() as child:
         (sliced, slices), (whole, ones) = child.map(play, [path] * 2, [(), ("window-slices",)])
     assert (slices, ones) == ([5, 1, 3, 1], [1] * 4)
     np.testing.assert_allclose(sliced, whole, atol=1e-3)
