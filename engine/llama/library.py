@@ -47,6 +47,8 @@ def _forward(level: int, text: bytes, _: Any) -> None:
     line = text.decode(errors="replace").strip()
     if level == _ERROR:
         recent_errors.append(line)
+    if line.startswith("model has unused tensor"):  # one for each tensor of a head that does not draft
+        level = 0
     _log.log({_WARN: logging.WARNING, _ERROR: logging.ERROR}.get(level, logging.DEBUG), "%s", line)
 
 
