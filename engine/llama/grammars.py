@@ -28,10 +28,11 @@ _WORTH_A_THREAD = 0.0003  # seconds of a mask. Waking a thread costs a step more
 _MASK_SECONDS = 0.25  # of CPU. The limits miss the work that grows with a reply to an ambiguous grammar.
 _KEPT, _KEPT_CHARS = 4, 200_000  # compiled grammars: an agent sends the same tools with each turn
 _LONGEST_TRIGGER = 1024  # bytes
+TOO_MANY_RULES = "the grammar has too many rules"
 _TOO_AMBIGUOUS = "the grammar is too ambiguous"
 _CAUSES = {  # by a part of llguidance's words
     "NoExtension": "the grammar allows no token here",
-    "u16::MAX": "the grammar has too many rules",
+    "u16::MAX": TOO_MANY_RULES,
     " items": _TOO_AMBIGUOUS,
 }
 

@@ -73,6 +73,7 @@ class Constraints:
         def tried(loose: bool) -> Grammar:
             grammar = settings._replace(text=reply.grammar(self._lark(), loose, thought_end))
             self.grammars.start(grammar, owner)
+            reply.settle(grammar.text)
             return grammar
 
         try:
@@ -80,7 +81,7 @@ class Constraints:
         except BadOpening:
             raise
         except (GrammarError, RecursionError) as error:
-            cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+            cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
         with suppress(GrammarError, RecursionError):
             return tried(loose=True)
         fix = "simplify it, or do not ask for a strict schema"

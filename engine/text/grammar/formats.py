@@ -1,5 +1,8 @@
 """The format of one request's replies: its schemas, and the forms that llama-common has for them."""
 
+import re
+from typing import NamedTuple
+
 from expertd.engine.protocol.text import Json
 from expertd.engine.text.grammar.forms import Form, whole_value
 from expertd.engine.text.grammar.lark import Lark
@@ -10,54 +13,59 @@ _OBJECT, _NOTHING = {"type": "object"}, {"maxProperties": 0}
 _OPENERS = ("required", "additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf")
 
 
+class _Parts(NamedTuple):
+    tools: list[Schema]
+    answer: Schema | None
+    forms: list[Form]
+
+
 class ReplyFormat:
     """Making one puts the schemas into the forms' parsers. All of it raises BadInput."""
 
     def __init__(self, described: list[Json], own: Json | None) -> None:
         """`own` is from `constraints.own_schemas`."""
         own = own or {"tools": [], "answer": None, "must_call": False, "parallel": False}
-        self._tools = [_parameters(tool) for tool in own["tools"]]
-        self._answer = _answer(own["answer"]) if own["answer"] else None
+        tools = [_parameters(tool) for tool in own["tools"]]
+        answer = _answer(own["answer"]) if own["answer"] else None
+        forms = [Form(each, tools) for each in described if tools or answer]
+        self._source: _Parts | str = _Parts(tools, answer, forms)
         self._parallel: bool = own["parallel"]
-        self._is_forced = bool(own["must_call"] or self._answer)
-        self._forms = [Form(each, self._tools) for each in described if self._tools or self._answer]
+        self._is_forced = bool(own["must_call"] or answer)
+        self._triggers = forms[0].triggers if tools else ()
         self.spellings: dict[str, str] = {}  # another for a marker of the format
-        self.param = "response_format" if self._answer else "tools"
-
-        main = self._forms[-1] if self._forms else None
-        self.follows_template = bool(main and (main.has_answer if self._answer else main.has_grammar))
-        self.is_constrained = self.follows_template or bool(self._answer)
-        self.scans = bool(main and main.scans)
-        strict = [tool for tool in self._tools if tool.document.strict]
-        self.is_strict = bool(strict)
-        for tool in strict:
-            if not self._forms[0].enforces(tool):
-                fix = "Require a call with `tool_choice`, or do not ask for a strict schema"
-                raise tool.document.refusal(
-                    f"it is `strict`, and this chat template does not mark calls. {fix}"
-                )
+        self.param = "response_format" if answer else "tools"
+        self.call_text = " ".join(forms[0].call_literals) if tools else ""  # the fixed parts of its calls
+        self.follows_template = bool(forms and (forms[-1].has_answer if answer else forms[-1].has_grammar))
+        self.is_constrained = self.follows_template or bool(answer)
+        self.scans = bool(forms and forms[-1].scans)
+        self.is_strict = any(tool.document.strict for tool in tools)
+        for tool in tools:
+            if tool.document.strict and not forms[0].enforces(tool):
+                cause = "it is `strict`, and this chat template does not mark calls"
+                raise tool.document.refusal(f"{cause}. Require one with `tool_choice`, or turn `strict` off")
 
     @property
     def triggers(self) -> tuple[str, ...]:
         """Regular expressions for the start of a call. With none, the grammar is for the whole reply."""
-        return () if self._is_forced else self._forms[0].triggers(self.spellings)
+        return () if self._is_forced else (*self._triggers, *map(re.escape, self.spellings.values()))
 
-    @property
-    def call_text(self) -> str:
-        """The fixed parts of its calls."""
-        return " ".join(self._forms[0].call_literals) if self._tools else ""
-
-    def grammar(self, lark: Lark, loose: bool, thought_end: str = "") -> str:
+    def grammar(self, lark: Lark, loose: bool, thought_end: str) -> str:
         """With `loose`, schemas that are not strict hold only in outline."""
+        if isinstance(source := self._source, str):
+            return source
         ways = []
-        if self._answer:
-            answer = whole_value(JsonNotation(lark, keeps_order=True), self._answer, loose)
+        if source.answer:
+            answer = whole_value(JsonNotation(lark, keeps_order=True), source.answer, loose)
             if not self.follows_template:
                 return lark.text(answer)
-            ways.append(self._forms[-1].answers(lark, answer, thought_end))
-        if self._tools:
-            ways.append(self._forms[0].calls(lark, self.spellings, loose, self._is_forced, self._parallel))
+            ways.append(source.forms[-1].answers(lark, answer, thought_end))
+        if source.tools:
+            ways.append(source.forms[0].calls(lark, self.spellings, loose, self._is_forced, self._parallel))
         return lark.text(lark.either(ways))
+
+    def settle(self, grammar: str) -> None:
+        """Keeps it in place of all that it came from, which would make garbage collection slow."""
+        self._source = grammar
 
 
 def _parameters(tool: Json) -> Schema:

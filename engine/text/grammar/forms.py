@@ -39,6 +39,7 @@ class Form:
         self._paths = list(parser.walk(parser.root)) if parser.nodes else []
         self._put_in(tools)
         parser.save()
+        self._enforced = set(self._arguments.values())
         # Some formats know nothing of schemas, and read an answer as any content.
         self._answers = self._find("schema", _ANSWER) or self._find("tag", "content")
         self.has_answer = bool(self._answers)
@@ -105,17 +106,16 @@ class Form:
         parser.put(call, Node("sequence", "", [*parts[:name], parser.choice(*ways), *parts[end + 1 :]]))
 
     def enforces(self, parameters: Schema) -> bool:
-        return self.has_grammar and parameters in self._arguments.values()
+        return self.has_grammar and parameters in self._enforced
 
-    def triggers(self, spellings: dict[str, str]) -> tuple[str, ...]:
-        starts = (each for id in self._starts for each in self.parser.spellings(id))
-        texts = [*("".join(part.text for part in each) for each in starts), *spellings.values()]
-        if self._triggers == [
-            ">>>(?!all)"
-        ]:  # Functionary's grammar starts after that, and its prompt ends so
+    @property
+    def triggers(self) -> tuple[str, ...]:
+        # Functionary's grammar starts after its trigger, with which its prompt ends.
+        if self._triggers == [">>>(?!all)"]:
             names = (re.escape(each.document.owner) for each in self._arguments.values())
             return (f">>>((?:{'|'.join(names)})\n)",)
-        return (*self._triggers, *map(re.escape, texts))
+        starts = (each for id in self._starts for each in self.parser.spellings(id))
+        return (*self._triggers, *(re.escape("".join(part.text for part in each)) for each in starts))
 
     @property
     def call_literals(self) -> list[str]:
@@ -152,7 +152,7 @@ class Form:
         notation = self._notation(writer)
         for id, parameters in self._arguments.items():
             own[id] = partial(whole_value, notation, parameters, loose)
-        roots = self._find("trigger") if self.triggers(spellings) and not forced else [self.parser.root]
+        roots = self._find("trigger") if self.triggers and not forced else [self.parser.root]
         return lark.any_of(map(writer.write, roots)) or ()
 
     def _notation(self, writer: Writer) -> JsonNotation | Arguments:

@@ -62,6 +62,13 @@ def is_idle(schema: Any) -> bool:
     return schema is True or (isinstance(schema, dict) and _KNOWN.isdisjoint(schema))
 
 
+def flat_key(schema: Any) -> tuple[Any, ...]:
+    """Equal for schemas that say the same. Empty for one that holds a list or another schema."""
+    items = schema.items() if isinstance(schema, dict) else ()
+    said = [(key, type(value), value) for key, value in items if key in _KNOWN or key in ("nullable", "$id")]
+    return () if any(kind in (list, dict) for _, kind, _ in said) else tuple(said)
+
+
 def read(schema: Any, is_root: bool) -> tuple[Json, list[str]]:
     """Those that can be enforced, as draft 2020 has them, and the names of the rest. Raises ValueError."""
     if not isinstance(schema, dict):

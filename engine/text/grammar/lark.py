@@ -14,10 +14,13 @@ from functools import cache
 
 from llguidance import LLMatcher, LLTokenizer
 
+from expertd.engine.llama.grammars import TOO_MANY_RULES, GrammarError
+
 Symbols = tuple[str, ...]  # one after the other. Where None takes their place, no text fits.
 
 # With forcing, text that has no alternative could be written in only one choice of tokens.
 _OPTIONS = '%llguidance {"no_forcing": true}'
+_MOST_RULES = 2**15  # llguidance numbers its symbols in 16 bits, and has two for a terminal
 
 
 def quoted(text: str) -> str:
@@ -69,6 +72,8 @@ class Lark:
         return f"r{next(self._numbers)}"
 
     def define(self, name: str, ways: Iterable[str]) -> None:
+        if len(self._lines) == _MOST_RULES:
+            raise GrammarError(TOO_MANY_RULES)
         self._lines.append(f"{name}: {' | '.join(ways)}")
 
     def rule(self, body: str) -> Symbols:

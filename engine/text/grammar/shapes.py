@@ -25,9 +25,8 @@ class Branch(NamedTuple):
     """One way through a schema's unions."""
 
     parts: tuple[Json, ...] = ()  # all of them hold
-    rivals: tuple[
-        tuple[str, list[Any], int | None], ...
-    ] = ()  # a keyword, schemas, and the one that may hold
+    # Each is a keyword, schemas that must not hold, and the place among those of one that may.
+    rivals: tuple[tuple[str, list[Any], int | None], ...] = ()
 
 
 class Document:
@@ -35,12 +34,19 @@ class Document:
         self.root, self.owner, self.strict, self._param = root, owner, strict, param
         self.scalars = scalars.Scalars()
         self._schemas: dict[tuple[int, ...], Schema] = {}
+        self._alike: dict[tuple[Any, ...], Json] = {}
         self._branches: dict[int, tuple[Any, list[Branch]]] = {}  # keeps the part, whose id is the key
 
     def schema(self, parts: Iterable[Any], path: str) -> "Schema":
         """The same parts give the same object, so that a schema that holds itself is finite."""
-        kept = {id(part): part for part in parts if not keywords.is_idle(part)}
-        return self._schemas.setdefault(tuple(sorted(kept)), Schema(self, tuple(kept.values()), path))
+        kept = {id(part): part for part in map(self._first_like, parts) if not keywords.is_idle(part)}
+        if (key := tuple(sorted(kept))) not in self._schemas:
+            self._schemas[key] = Schema(self, tuple(kept.values()), path)
+        return self._schemas[key]
+
+    def _first_like(self, part: Any) -> Any:
+        """Most properties differ only in their descriptions, and share all the work."""
+        return self._alike.setdefault(key, part) if (key := keywords.flat_key(part)) else part
 
     def lose(self, path: str, keyword: str) -> None:
         if self.strict:

@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 
 from expertd.engine.protocol.text import BadInput, Chat, Raw
+from expertd.engine.text.grammar import lark
 from expertd.engine.text.templates import Rendering
 from tests.engine.dialects import USER, running, template, text_of, tokenize
 from tests.engine.text.generated import ROUNDS, TEMPLATES, record, typed
@@ -201,6 +202,17 @@ async def test_a_call_keeps_the_id_that_mistral_wrote_and_is_accepted_back(byte_
             Chat([*USER, {"role": "assistant", "tool_calls": [call]}, result], tools)
         )
         assert text in await text_of(helper, again)
+
+
+def test_a_schema_beyond_the_size_of_a_grammar_holds_in_outline_unless_it_is_strict(
+    prompter_for, monkeypatch
+):
+    monkeypatch.setattr(lark, "_MOST_RULES", 100)
+    prompter, schema = prompter_for("Qwen3-Coder"), needs(v=needs(**{f"p{i}": NUMBER for i in range(200)}))
+    prompt = prompter.prepare(Raw("Hi", schema))
+    assert fits(prompter, prompt, '{"v": {"p0": ""}}') and not fits(prompter, prompt, '{"v": 1}')
+    with pytest.raises(BadInput, match="too many rules"):
+        prompter.prepare(Raw("Hi", schema, strict_schema=True))
 
 
 def test_a_long_array_is_parsed_in_linear_work(prompter_for, script_for, monkeypatch):

@@ -91,6 +91,14 @@ async def test_a_cancelled_prefill_is_kept_for_the_retry(engine):
     await finish(retry)
 
 
+async def test_a_request_can_be_cancelled_while_its_grammar_compiles(engine):
+    words = " | ".join(f'"{number}"' for number in range(20_000))
+    generation = submit(engine, [1], 3000, sampling={"grammar": Grammar(f"start: A+\nA: {words}")})
+    generation.cancel()
+    assert (await finish(generation)).end.reason == "cancelled"
+    assert len((await finish(submit(engine, [1], 3))).tokens) == 3
+
+
 async def test_log_probabilities_come_from_the_raw_logits_and_only_when_asked(engine):
     biased = {"temperature": 0.5, "logit_bias": [(65, 1000.0)]}
     _, token, _ = (await ask(engine, text(8, 5), 1, sampling=biased, top_logprobs=1000)).events
