@@ -98,6 +98,7 @@ void reserve_buffers(llama_context & ctx, uint32_t n_chunk, const stand_ins & ty
     }
     ctx.sched_new({ max_nodes, cparams.pipeline_parallel, cparams.op_offload });
     ctx.backend_buft = own;
+    ctx.runtime->uploads.prepare(ctx.model, n_chunk);
 
     for (const uint32_t n_tokens : largest_batches(ctx, n_chunk)) {
         if (!ctx.graph_reserve(n_tokens, cparams.n_seq_max, std::min(n_tokens, cparams.n_outputs_max), ctx.memory->init_full().get())) {
@@ -107,9 +108,9 @@ void reserve_buffers(llama_context & ctx, uint32_t n_chunk, const stand_ins & ty
     for (size_t i = 0; i < own.size(); ++i) {
         ctx.backend_buf_exp_size[i] = ggml_backend_sched_get_buffer_size(ctx.sched.get(), ctx.backend_ptrs[i]);
     }
+    ctx.runtime->uploads.reserve(); // last, since the compute buffer is the harder to find room for
     ctx.graph_has_logits   = ctx.gf_res_reserve->get_logits() != nullptr;
     ctx.sched_need_reserve = false;
-    ctx.runtime->uploads.reserve(ctx.model, n_chunk);
 }
 
 ggml_backend_buffer_type_t host_type_of(const llama_context & ctx) { return ctx.backend_buft.back(); }
@@ -126,7 +127,7 @@ compute_memory held_compute(const llama_context & ctx) {
 }
 
 // With a scheduler of its own, because measuring frees a scheduler's buffers.
-compute_memory measure_compute(llama_context & ctx, llama_memory_i & memory, uint32_t n_chunk, bool with_cache) {
+compute_memory measure_compute(llama_context & ctx, llama_memory_i & memory, uint32_t n_chunk, bool with_cache, bool with_lookahead) {
     const llama_cparams & cparams = ctx.cparams;
     std::vector<size_t>   bytes(ctx.backend_ptrs.size());
     ctx.synchronize();
@@ -134,12 +135,18 @@ compute_memory measure_compute(llama_context & ctx, llama_memory_i & memory, uin
         ctx.sched, ggml_backend_sched_ptr(ggml_backend_sched_new(ctx.backend_ptrs.data(), ctx.backend_buft.data(), bytes.size(),
                                                                  ctx.graph_max_nodes(), cparams.pipeline_parallel, cparams.op_offload)));
     llama_moe_cache_ptr cache = std::exchange(ctx.moe_cache, with_cache ? outline_cache(ctx) : nullptr);
+    const auto          ahead = with_lookahead ? ctx.runtime->uploads.outline(ctx.model, n_chunk) : nullptr;
+    bytes_by_type       lookahead;
+    if (ahead) {
+        place_with(ctx.sched.get(), *ahead);
+        lookahead[ggml_backend_get_default_buffer_type(ahead->backend())] = ahead->bytes();
+    }
     for (const uint32_t n_tokens : largest_batches(ctx, n_chunk)) {
         std::vector<size_t> its(bytes.size());
         ctx.graph_reserve(n_tokens, cparams.n_seq_max, std::min(n_tokens, cparams.n_outputs_max), memory.init_full().get(), true, its.data());
         std::transform(its.begin(), its.end(), bytes.begin(), bytes.begin(), [](size_t a, size_t b) { return std::max(a, b); });
     }
-    compute_memory measured{ {}, ctx.runtime->uploads.lookahead_bytes(ctx.model, n_chunk), state_bytes(ctx, n_chunk), measured_scratch(ctx) };
+    compute_memory measured{ {}, lookahead, state_bytes(ctx, n_chunk), measured_scratch(ctx) };
     ctx.moe_cache = std::move(cache);
     ctx.sched     = std::move(serving);
     for (size_t i = 0; i < bytes.size(); ++i) {

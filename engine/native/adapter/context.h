@@ -40,6 +40,6 @@ struct compute_memory {
 compute_memory held_compute(const llama_context &);
 
 // For chunks of this size on `memory`, which need hold no data. It allocates nothing.
-compute_memory measure_compute(llama_context &, llama_memory_i & memory, uint32_t n_chunk, bool with_cache);
+compute_memory measure_compute(llama_context &, llama_memory_i & memory, uint32_t n_chunk, bool with_cache, bool with_lookahead);
 
 } // namespace expertd

@@ -105,7 +105,7 @@ llama_memory_ptr workspace::outline(sizes wanted) const {
 workspace::use_by_type workspace::measure(sizes wanted, bool with_cache) {
     const llama_memory_ptr resized = full_cache() ? outline(wanted) : nullptr;
     llama_memory_i *       memory  = resized ? resized.get() : ctx_.get_memory();
-    return use_of(memory, measure_compute(ctx_, *memory, wanted.n_chunk, with_cache));
+    return use_of(memory, measure_compute(ctx_, *memory, wanted.n_chunk, with_cache, wanted.lookahead));
 }
 
 void workspace::resize_kv(sizes wanted) {
@@ -152,9 +152,6 @@ void workspace::borrow(sizes wanted, arenas & lenders, const bytes_by_type & buf
         window_.emplace(window, n_cells, exact);
     }
     reserve(wanted, roomy, exact);
-    if (wanted.lookahead && !runtime_of(ctx_).uploads.has_lookahead()) {
-        throw std::runtime_error("failed to allocate the lookahead");
-    }
     for (auto & [type, lender] : lenders) {
         lender.overflow = type; // for a graph that packs worse than the one just reserved for
     }

@@ -105,8 +105,7 @@ class Budget:
         ]
 
     def _uses(self, sizes: Sizes, with_cache: bool) -> list[Use]:
-        uses = self._measured(sizes._replace(lookahead=False), with_cache) if self._held else []
-        return uses if sizes.lookahead else [use._replace(lookahead=0) for use in uses]
+        return self._measured(sizes, with_cache) if self._held else []
 
     def _measure(self, sizes: Sizes, with_cache: bool) -> list[Use]:
         (model, _), *drafts = each(self._workspaces, sizes)

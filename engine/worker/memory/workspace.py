@@ -75,7 +75,7 @@ class Workspace:
         return list(bridge.call("free_bytes", devices=self._devices))
 
     def measure(self, sizes: Sizes, with_cache: bool) -> list[Use]:
-        """The `kv`, `buffers` and `scratch` at these sizes, and the `lookahead` if it were asked for."""
+        """The `kv`, `buffers`, `lookahead` and `scratch` at these sizes."""
         uses = self._call("measure", sizes, devices=self._devices, with_cache=with_cache)
         return [Use(*use) for use in uses[:-1]]
 

@@ -17,6 +17,7 @@ void expert_runtime::install(ggml_backend_sched_t sched) {
         return static_cast<expert_runtime *>(self)->compute(backend, split);
     };
     ggml_backend_sched_set_compute_callback(sched, callback, this);
+    place_with(sched, uploads);
 }
 
 void expert_runtime::begin(ggml_backend_sched_t sched, ggml_cgraph * graph, llama_moe_cache * cache, int n_threads, bool has_several_tokens) {
@@ -66,7 +67,7 @@ ggml_status expert_runtime::compute(ggml_backend_t backend, ggml_cgraph * split)
         return status;
     }
     if (!is_cpu(ggml_backend_get_device(backend))) {
-        return ggml_backend_graph_compute_async(backend, split);
+        return uploads.compute(backend, split);
     }
     const int32_t layer = meter.inspect(split);
     return disk.compute(split, [&](ggml_cgraph * part) {

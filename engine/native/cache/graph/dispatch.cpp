@@ -2,7 +2,7 @@
 
 #include "../context/runtime.h"
 #include "../uploads/gate.h"
-#include "ggml-impl.h"
+#include "part.h"
 
 #include <algorithm>
 #include <numeric>
@@ -35,15 +35,6 @@ void restore(std::vector<group_banks> & groups, expert_runtime & runtime) {
     for (group_banks & group : groups) {
         group.restore(runtime);
     }
-}
-
-// Some nodes of a split, as a graph that no backend takes for the whole.
-ggml_cgraph part_of(const ggml_cgraph & split, ggml_tensor ** first, ggml_tensor ** last) {
-    ggml_cgraph part = split;
-    part.nodes       = first;
-    part.n_nodes     = last - first;
-    part.uid         = 0;
-    return part;
 }
 
 // With these, a split batch leaves the CPU nothing.

@@ -1,7 +1,7 @@
 #include "pipeline.h"
 
 #include <algorithm>
-#include <unordered_map>
+#include <numeric>
 
 // Added by the patch. Not in ggml's header, where it would make every backend compile again.
 extern "C" void ggml_backend_sched_visit_host_weights(ggml_backend_sched_t, ggml_backend_sched_copy_callback, void *);
@@ -32,58 +32,79 @@ void visit_host_weights(ggml_backend_sched_t sched, Visit visit) {
 
 } // namespace
 
-std::unique_ptr<pipeline> pipeline::reserve(ggml_backend_t backend, ggml_backend_buffer_type_t memory, size_t n_slots, size_t slot_bytes) {
-    size_t free, total;
-    ggml_backend_dev_memory(ggml_backend_get_device(backend), &free, &total);
-    if (memory == ggml_backend_get_default_buffer_type(backend) && free < n_slots * slot_bytes) {
-        return nullptr;
-    }
-    std::unique_ptr<pipeline> made(new pipeline(backend));
-    while (made->slots_.size() < n_slots) {
-        if (!made->slots_.emplace_back(ggml_backend_buft_alloc_buffer(memory, slot_bytes))) {
-            return nullptr;
+pipeline::pipeline(ggml_backend_t backend, const std::vector<std::vector<ggml_tensor *>> & layers, int64_t min_tokens) :
+    backend_(backend),
+    min_tokens_(min_tokens) {
+    for (const std::vector<ggml_tensor *> & tensors : layers) {
+        slot_bytes_.resize(std::max(slot_bytes_.size(), tensors.size()));
+        for (size_t slot = 0; slot < tensors.size(); ++slot) {
+            const size_t bytes      = ggml_backend_buft_get_alloc_size(ggml_backend_get_default_buffer_type(backend), tensors[slot]);
+            slot_bytes_[slot]       = std::max(slot_bytes_[slot], bytes);
+            slot_of_[tensors[slot]] = slot;
         }
-        // So CUDA clears the padding behind a quantized tensor, as it does in the compute buffer.
-        ggml_backend_buffer_set_usage(made->slots_.back().get(), GGML_BACKEND_BUFFER_USAGE_COMPUTE);
     }
-    return made;
 }
 
-size_t pipeline::bytes() const { return slots_.size() * ggml_backend_buffer_get_size(slots_[0].get()); }
-
-bool pipeline::adopt(ggml_backend_sched_t sched, ggml_cgraph * graph, int64_t min_tokens) {
-    stages_.clear();
-    next_ = 0;
-    ggml_backend_buffer_t any_slot = slots_[0].get();
-    visit_host_weights(sched, [&](ggml_backend_t backend, const ggml_tensor * weights, ggml_tensor * copy, ggml_cgraph * split) {
-        const ggml_tensor * node = ggml_graph_node(split, 0);
-        if (backend == backend_ && node->op == GGML_OP_MUL_MAT_ID && node->src[0] == copy && node->ne[2] >= min_tokens &&
-            ggml_backend_buffer_get_alloc_size(any_slot, copy) <= ggml_backend_buffer_get_size(any_slot)) {
-            stages_.push_back({ weights, copy, {} });
-        }
-    });
-    if (stages_.empty()) {
+bool pipeline::allocate(ggml_backend_buffer_type_t memory) {
+    size_t free, total;
+    ggml_backend_dev_memory(ggml_backend_get_device(backend_), &free, &total);
+    if (memory == ggml_backend_get_default_buffer_type(backend_) && free < bytes()) {
         return false;
     }
-
-    // A looped model reads a copy again in a later pass, when its slot would hold another.
-    const auto readers       = count_readers(graph);
-    const auto is_read_again = [&](const stage & each) { return readers.at(each.copy) > 1; };
-    stages_.erase(std::remove_if(stages_.begin(), stages_.end(), is_read_again), stages_.end());
-
-    for (size_t i = 0; i < stages_.size(); ++i) {
-        ggml_backend_buffer_t slot = slots_[i % slots_.size()].get();
-        stages_[i].copy->buffer    = nullptr;
-        stages_[i].copy->data      = nullptr;
-        ggml_backend_tensor_alloc(slot, stages_[i].copy, ggml_backend_buffer_get_base(slot));
+    for (const size_t size : slot_bytes_) {
+        if (!slots_.emplace_back(ggml_backend_buft_alloc_buffer(memory, size))) {
+            return false;
+        }
+        // So CUDA clears the padding behind a quantized tensor, as it does in the compute buffer.
+        ggml_backend_buffer_set_usage(slots_.back().get(), GGML_BACKEND_BUFFER_USAGE_COMPUTE);
     }
+    return true;
+}
+
+size_t pipeline::bytes() const { return std::accumulate(slot_bytes_.begin(), slot_bytes_.end(), size_t{ 0 }); }
+
+std::vector<pipeline::stage> pipeline::find_stages(ggml_backend_sched_t sched, ggml_cgraph * graph) const {
+    std::vector<stage> stages;
+    visit_host_weights(sched, [&](ggml_backend_t backend, const ggml_tensor * weights, ggml_tensor * copy, ggml_cgraph * split) {
+        const ggml_tensor * node = ggml_graph_node(split, 0);
+        if (backend == backend_ && node->op == GGML_OP_MUL_MAT_ID && node->src[0] == copy && slot_of_.count(weights)) {
+            stages.push_back({ weights, copy, slot_of_.at(weights), node->ne[2], {} });
+        }
+    });
+    if (!stages.empty()) {
+        // A looped model reads a copy again in a later pass, when its slot would hold another.
+        const auto readers       = count_readers(graph);
+        const auto is_read_again = [&](const stage & each) { return readers.at(each.copy) > 1; };
+        stages.erase(std::remove_if(stages.begin(), stages.end(), is_read_again), stages.end());
+    }
+    return stages;
+}
+
+void pipeline::place(ggml_backend_sched_t sched, ggml_cgraph * graph) const {
+    for (const stage & each : find_stages(sched, graph)) {
+        if (slots_.empty()) {
+            each.copy->data = each.copy; // ggml's allocator skips a tensor that has any
+        } else {
+            ggml_backend_buffer_t slot = slots_[each.slot].get();
+            ggml_backend_tensor_alloc(slot, each.copy, ggml_backend_buffer_get_base(slot));
+        }
+    }
+}
+
+// From the first product that has too few tokens on, as a last layer's may, each split uploads what it needs.
+bool pipeline::begin(ggml_backend_sched_t sched, ggml_cgraph * graph) {
+    stages_ = find_stages(sched, graph);
+    next_   = 0;
+    stages_.erase(std::find_if(stages_.begin(), stages_.end(), [&](const stage & each) { return each.n_tokens < min_tokens_; }), stages_.end());
     return !stages_.empty();
 }
 
 void pipeline::fill_ahead(const fill_fn & fill) {
-    for (size_t i = next_; i < std::min(stages_.size(), next_ + slots_.size()); ++i) {
-        if (!stages_[i].filled) {
-            stages_[i].filled = fill(stages_[i].weights, stages_[i].copy);
+    std::vector<bool> is_taken(slots_.size());
+    for (auto each = stages_.begin() + next_; each != stages_.end() && !is_taken[each->slot]; ++each) {
+        is_taken[each->slot] = true;
+        if (!each->filled) {
+            each->filled = fill(each->weights, each->copy);
         }
     }
 }

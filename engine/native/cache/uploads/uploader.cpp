@@ -5,9 +5,11 @@
 #include "../context/meter.h"
 #include "../context/switches.h"
 #include "../disk/tier.h"
+#include "../graph/part.h"
 #include "llama-model.h"
 #include "llama-moe-cache.h"
 
+#include <stdexcept>
 #include <utility>
 
 namespace expertd {
@@ -30,43 +32,25 @@ int64_t pipeline_from(const llama_model & model) { return expertd::pipeline_from
 
 } // namespace
 
-struct uploader::lookahead_size {
-    ggml_backend_t backend    = nullptr;
-    size_t         n_slots    = 0;
-    size_t         slot_bytes = 0;
-};
-
 uploader::uploader(std::vector<ggml_backend_t> backends, meter & counted_by, disk_tier & disk) :
     backends_(std::move(backends)),
     meter_(counted_by),
     disk_(disk) {}
 
-// A layer's last product runs on into the next layer's attention. That is the longest split, so all of the next layer's
-// tensors should have a slot during it.
-uploader::lookahead_size uploader::size_lookahead(const llama_model & model, int64_t n_tokens) const {
-    lookahead_size size{ find_offloader(backends_, model.hparams.n_expert_used_max(), n_tokens) };
-    if (!enabled("pipeline") || n_tokens < pipeline_from(model) || !size.backend || !copier::suits(ggml_backend_get_device(size.backend))) {
-        return {};
+std::unique_ptr<pipeline> uploader::outline(const llama_model & model, int64_t n_tokens) const {
+    ggml_backend_t backend = find_offloader(backends_, model.hparams.n_expert_used_max(), n_tokens);
+    if (!enabled("pipeline") || n_tokens < pipeline_from(model) || !backend || !copier::suits(ggml_backend_get_device(backend))) {
+        return nullptr;
     }
-    for (uint32_t layer = 0; layer < model.hparams.n_layer(); ++layer) { // no prompt reads a head's experts
-        size_t n_slots = 1;
-        for (const ggml_tensor * weights : experts_of(model.layers[layer])) {
+    std::vector<std::vector<ggml_tensor *>> layers(model.hparams.n_layer()); // no prompt reads a head's experts
+    for (size_t layer = 0; layer < layers.size(); ++layer) {
+        for (ggml_tensor * weights : experts_of(model.layers[layer])) {
             if (weights->buffer && ggml_backend_buffer_is_host(weights->buffer)) {
-                const size_t bytes = ggml_backend_buft_get_alloc_size(ggml_backend_get_default_buffer_type(size.backend), weights);
-                size.slot_bytes    = std::max(size.slot_bytes, bytes);
-                size.n_slots       = std::max(size.n_slots, ++n_slots);
+                layers[layer].push_back(weights);
             }
         }
     }
-    return size;
-}
-
-std::map<ggml_backend_buffer_type_t, size_t> uploader::lookahead_bytes(const llama_model & model, int64_t n_tokens) const {
-    const lookahead_size size = size_lookahead(model, n_tokens);
-    if (size.n_slots == 0) {
-        return {};
-    }
-    return { { ggml_backend_get_default_buffer_type(size.backend), size.n_slots * size.slot_bytes } };
+    return std::make_unique<pipeline>(backend, layers, pipeline_from(model));
 }
 
 void uploader::release() {
@@ -74,18 +58,30 @@ void uploader::release() {
     pipeline_.reset();
 }
 
-void uploader::reserve(const llama_model & model, int64_t n_tokens) {
-    const lookahead_size size = lent_ ? size_lookahead(model, n_tokens) : lookahead_size{};
-    if (size.n_slots > 0 && link_to(size.backend).workers) {
-        ggml_backend_buffer_type_t own = ggml_backend_get_default_buffer_type(size.backend);
-        pipeline_      = pipeline::reserve(size.backend, stand_ins_.count(own) ? stand_ins_.at(own) : own, size.n_slots, size.slot_bytes);
-        pipeline_from_ = pipeline_from(model);
+void uploader::prepare(const llama_model & model, int64_t n_tokens) {
+    release();
+    if (auto planned = lent_ ? outline(model, n_tokens) : nullptr; planned && link_to(planned->backend()).workers) {
+        pipeline_ = std::move(planned);
+    }
+}
+
+void uploader::reserve() {
+    ggml_backend_buffer_type_t own = pipeline_ ? ggml_backend_get_default_buffer_type(pipeline_->backend()) : nullptr;
+    if (own && !pipeline_->allocate(stand_ins_.count(own) ? stand_ins_.at(own) : own)) {
+        pipeline_.reset();
+        throw std::runtime_error("failed to allocate the lookahead");
+    }
+}
+
+void uploader::place(ggml_backend_sched_t sched, ggml_cgraph * graph) const {
+    if (pipeline_) {
+        pipeline_->place(sched, graph);
     }
 }
 
 void uploader::begin(ggml_backend_sched_t sched, ggml_cgraph * graph, llama_moe_cache * cache) {
     cache_ = cache;
-    if (pipeline_ && pipeline_->adopt(sched, graph, pipeline_from_)) {
+    if (pipeline_ && pipeline_->begin(sched, graph)) {
         fill_ahead();
     }
 }
@@ -119,6 +115,21 @@ void uploader::await(ggml_backend_t backend) {
     meter_.counts().prompt_wait_ns += waited;
     meter_.counts().prompt_timed_bytes += direct_bytes_;
     meter_.counts().prompt_timed_ns += direct_bytes_ > 0 ? waited : 0;
+}
+
+// A layer's last product runs on into the next layer's attention, in the longest split. Its slot is refilled meanwhile.
+ggml_status uploader::compute(ggml_backend_t backend, ggml_cgraph * split) {
+    if (!pipeline_ || split->n_nodes < 2 || !pipeline_->was_filled(split->nodes[0]->src[0])) {
+        return ggml_backend_graph_compute_async(backend, split);
+    }
+    ggml_cgraph product = part_of(*split, split->nodes, split->nodes + 1), rest = part_of(*split, split->nodes + 1, split->nodes + split->n_nodes);
+    if (const ggml_status status = ggml_backend_graph_compute_async(backend, &product); status != GGML_STATUS_SUCCESS) {
+        return status;
+    }
+    ggml_backend_synchronize(backend);
+    const ggml_status status = ggml_backend_graph_compute_async(backend, &rest);
+    fill_free_slots();
+    return status;
 }
 
 void uploader::upload(ggml_backend_t backend, const transfer & wanted) {
@@ -256,6 +267,10 @@ copier::ticket uploader::fill(const ggml_tensor * weights, ggml_tensor * copy) {
 void uploader::fill_ahead() {
     finish_prefetches();
     ggml_backend_synchronize(pipeline_->backend()); // frees the slot of the split before
+    fill_free_slots();
+}
+
+void uploader::fill_free_slots() {
     if (gate_.is_open()) {
         pipeline_->fill_ahead([this](const ggml_tensor * weights, ggml_tensor * copy) { return fill(weights, copy); });
     }

@@ -22,19 +22,22 @@ class uploader {
   public:
     uploader(std::vector<ggml_backend_t> backends, meter &, disk_tier &);
 
-    // The device memory that pipelining a batch of this size takes. Empty where it would not be pipelined.
-    std::map<ggml_backend_buffer_type_t, size_t> lookahead_bytes(const llama_model &, int64_t n_tokens) const;
+    // The pipeline for batches of this size, with no memory yet. Null where they would not be pipelined.
+    std::unique_ptr<pipeline> outline(const llama_model &, int64_t n_tokens) const;
 
-    // Whether that memory has been lent. The context takes it, or gives it back, when it next reserves its buffers.
+    // Whether its memory has been lent. The context takes it, or gives it back, when it next reserves its buffers.
     void lend(bool lent, std::map<ggml_backend_buffer_type_t, ggml_backend_buffer_type_t> stand_ins) { lent_ = lent, stand_ins_ = std::move(stand_ins); }
-    bool has_lookahead() const { return pipeline_ != nullptr; }
 
-    // The hooks of a context's reserve: before it allocates its compute buffers, and after. Nothing is in flight
-    // after a release.
+    // The hooks of a context's reserve: the first before it lays out its compute buffers, and the second before any
+    // batch. That one throws where the device refuses. Nothing is in flight after a release.
+    void prepare(const llama_model &, int64_t n_tokens);
+    void reserve();
     void release();
-    void reserve(const llama_model &, int64_t n_tokens);
 
     size_t held_bytes(ggml_backend_t backend) const { return pipeline_ && pipeline_->backend() == backend ? pipeline_->bytes() : 0; }
+
+    // Between splitting a graph and allocating it.
+    void place(ggml_backend_sched_t, ggml_cgraph *) const;
 
     // Before and after a scheduled graph is launched. `cache` may be null.
     void begin(ggml_backend_sched_t, ggml_cgraph *, llama_moe_cache * cache);
@@ -44,6 +47,9 @@ class uploader {
     // Otherwise upload them, and then call `await`.
     bool arrived(const ggml_tensor * copy, const std::vector<bool> & used);
     void await(ggml_backend_t);
+
+    // Launches a device's split.
+    ggml_status compute(ggml_backend_t, ggml_cgraph * split);
 
     // Like ggml_backend_tensor_set_async, but pageable bytes go through the workers: call `finish` before they are read.
     void upload(ggml_backend_t, const transfer &);
@@ -67,7 +73,6 @@ class uploader {
     bool upload_whole(ggml_backend_t, const ggml_tensor * weights, ggml_tensor * copy);
 
   private:
-    struct lookahead_size;
     struct link {
         std::unique_ptr<copier> workers; // null where the device gives no more streams
         copier::ticket          last = 0;
@@ -75,21 +80,20 @@ class uploader {
         std::optional<side_stream> side;
     };
 
-    lookahead_size size_lookahead(const llama_model &, int64_t n_tokens) const;
     int64_t        take_busy_ns();
     link &         link_to(ggml_backend_t);
     bool           stages(ggml_backend_t, const ggml_tensor * source, size_t size);
     copier::ticket start(ggml_backend_t, const transfer &);
     copier::ticket fill(const ggml_tensor * weights, ggml_tensor * copy);
     void           fill_ahead();
+    void           fill_free_slots();
     bool           take_from_pipeline(const ggml_tensor * copy);
 
     std::vector<ggml_backend_t> backends_;
     meter &                     meter_;
     disk_tier &                 disk_;
 
-    bool                      lent_          = false;
-    int64_t                   pipeline_from_ = 0; // tokens
+    bool                      lent_ = false;
     std::unique_ptr<pipeline> pipeline_;
     usage_gate                gate_;
     llama_moe_cache *         cache_ = nullptr; // of the graph being computed

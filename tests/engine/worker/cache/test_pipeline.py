@@ -76,6 +76,26 @@ def test_pipelined_batches_agree_with_the_cpu(synthetic, shape):
     assert pageable[-1].staged_bytes > pageable[-1].pipelined_bytes
 
 
+def measure(path):
+    from expertd.engine.placement.lending import Sizes
+    from expertd.engine.worker.loading import loader
+
+    flags = {"kv_step": 0, "ubatch_size": CHUNK, "moe_cache_mib": 0}
+    loaded = loader.load(EngineConfig((path,), **DEFAULTS | CARD | flags))
+    (workspace,), uses = loaded.workspaces, []
+    for sizes in (Sizes(loaded.placement.n_ctx, CHUNK, lookahead) for lookahead in (False, True)):
+        workspace.reserve(sizes)
+        uses += [*workspace.measure(sizes, False), *workspace.held()]
+    return uses, loaded.placement.cacheable_bytes / len(loaded.placement.cacheable)
+
+
+def test_the_pipeline_takes_one_layer_and_the_compute_buffer_no_copy(synthetic):
+    model = synthetic(replace(SHAPES["tiny"], feed_forward=1024))
+    (plain, _, planned, held), layer_bytes = in_a_child(measure, model)
+    assert planned.lookahead == held.lookahead == layer_bytes
+    assert planned.buffers == held.buffers < plain.buffers
+
+
 def test_a_prompt_that_uses_few_experts_stops_the_pipeline_until_one_uses_more(synthetic):
     batches = [[7] * CHUNK, [7] * CHUNK, text(1, CHUNK), text(2, CHUNK), text(3, CHUNK)]
     ((closing, closed, *_, opened),) = in_child(synthetic("tiny"), batches, [{}])
