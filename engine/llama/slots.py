@@ -38,14 +38,15 @@ def cache_shape(layout: Layout | None) -> CacheShape:
         """A head whose experts are of their own type has few slots, and runs on the CPU with too few."""
         return 0 if group.layers[0] in layout.head_layers else slots
 
+    layer_mib = mib_for(lambda group: unless_head(group, group.n_expert))
     return CacheShape(
         parts={group.device: group.split / group.split_sum for group in layout.groups if group.split},
         one_token_mib=max(
             mib_for(lambda group: unless_head(group, layout.n_used)), smallest_mib(layout, _FEWEST_SLOTS)
         ),
-        prompts_mib=2
-        * mib_for(lambda group: unless_head(group, group.n_expert)),  # one layer's are the least
+        prompts_mib=2 * layer_mib,
         complete_mib=mib_for(lambda group: group.n_expert * len(group.layers)),
+        layer_mib=layer_mib,
     )
 
 

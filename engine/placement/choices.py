@@ -35,6 +35,7 @@ from expertd.engine.protocol.placement import (
 DEFAULT_BATCH = 2048
 LARGEST_CHUNK = 12_288
 LARGEST_DRAFTED_CHUNK = 4096  # for a head that keeps several layers' state for each token of a batch
+TILE_ROWS = 128  # the most that CUDA multiplies by an expert for each time that it unpacks it
 PINNABLE = 0.8  # of the RAM: the system cannot take pinned memory back when it runs short
 NEARLY_ALL = 0.9  # of the experts: an MTP head's come last, and may be the only ones left unpinned
 FIRST_PREFETCH_COST = 0.3  # of the CPU's time for an expert, until the engine has timed it
@@ -78,7 +79,7 @@ def place(
     n_batch, n_ubatch = batch_sizes(config)
     kv_step, largest_chunk = planner.kv_step(plan), _largest_chunk(planner, plan)
     at_rest = replace(plan, n_ctx=first_cells(plan.n_ctx, kv_step, n_ubatch))
-    if largest_chunk and config.moe_cache_mib is None:
+    if largest_chunk and needs.cacheable and config.moe_cache_mib is None:
         at_rest = _with_cache(planner, at_rest)
     size_mib = _cache_mib(planner, plan, at_rest, config.moe_cache_mib)
     automatic_mib = None if config.moe_cache_mib is None else _cache_mib(planner, plan, at_rest, None)
@@ -137,14 +138,17 @@ def _with_cache(planner: Planner, plan: Plan) -> Plan:
 
 def _largest_chunk(planner: Planner, plan: Plan) -> int | None:
     config, needs = planner.config, planner.measure(plan)
-    if (
-        config.ubatch_size
-        or not needs.movable
-        or not uploads_prompts(config, planner.machine, bool(needs.cacheable))
-    ):
+    if config.ubatch_size or not needs.movable:
         return None
-    reads_layers = config.drafts and config.drafts.reads_layers
-    return min(config.batch_size or (LARGEST_DRAFTED_CHUNK if reads_layers else LARGEST_CHUNK), plan.n_ctx)
+    largest = LARGEST_DRAFTED_CHUNK if config.drafts and config.drafts.reads_layers else LARGEST_CHUNK
+    if planner.grows_chunks_on_card(plan):
+        n_expert = max(experts.count for experts in planner.model.experts.values())
+        largest = min(largest, round_up(TILE_ROWS * n_expert // planner.model.n_used))
+        largest = min(largest, config.batch_size or largest, plan.n_ctx)
+        return largest if largest > batch_sizes(config)[1] else None
+    if not uploads_prompts(config, planner.machine, bool(needs.cacheable)):
+        return None
+    return min(config.batch_size or largest, plan.n_ctx)
 
 
 def default_threads(machine: Machine) -> int:

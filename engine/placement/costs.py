@@ -23,6 +23,7 @@ class Costs:
     speeds: Speeds
     cpu_share: float  # of the misses of decoding
     pipeline_from: int = 0  # tokens in a batch; the CPU and the link share a smaller one
+    splitting_cache: float = 0  # the least with which they can
     move_seconds: float = 0  # that any move of memory takes
     filled: float = math.inf  # bytes of the cache that hold experts now; a prompt adds none
 
@@ -39,11 +40,13 @@ class Costs:
             self._upload(self._uncached(cached) * self.all_bytes),
             choices / (choices + HALF_COVERAGE),
         )
-        if tokens < self.pipeline_from:
+        if tokens < self.pipeline_from and cache >= self.splitting_cache:
             help_of_cpu = self._upload(GIB) * self.speeds.cpu_gibs / (1 + choices / CPU_CHOICES)
             return used * (whole / (1 + help_of_cpu) + self._on_device(self.all_bytes))
         reading = self._on_device(self.all_bytes + 2 * cached)  # the cached ones are copied first
-        return max(reading, whole - self.compute(tokens)) if lookahead else used * (whole + reading)
+        if lookahead and tokens >= self.pipeline_from:
+            return max(reading, whole - self.compute(tokens))
+        return used * (whole + reading)
 
     def prompts(self, lengths: Iterable[int], chunk: int, cache: float, lookahead: bool = False) -> float:
         full = self.batch(chunk, cache, lookahead)

@@ -13,6 +13,7 @@ from expertd.engine.protocol.placement import round_up
 REPLY_TOKENS = 250  # about the median of a coding agent's replies
 TURN_TOKENS = 2000  # about the mean of what each of its turns adds
 LASTING_TOKENS = 4 * REPLY_TOKENS  # until the next long prompt gains by memory that was lost for good
+BATCHES_AT_REST = 2  # with no experts to upload, a prompt of so few gains less than two moves cost
 
 
 class Sizes(NamedTuple):
@@ -31,9 +32,9 @@ class Lending:
 
     def may_borrow(self, tokens: int) -> bool:
         """Whether a batch of this size has a use for more than the buffers at rest."""
-        return bool(self.costs) and (
-            min(tokens, self.most.chunk) > self.least.chunk or self._pipelines(tokens)
-        )
+        if not self.costs:
+            return self.most.chunk > self.least.chunk and tokens > BATCHES_AT_REST * self.least.chunk
+        return min(tokens, self.most.chunk) > self.least.chunk or self._pipelines(tokens)
 
     def for_prompts(
         self, held: Sizes, cells: int, stages: tuple[int, ...], largest: int, cache_keeps: float
@@ -44,10 +45,15 @@ class Lending:
         """
         rest = self._with_cells(held.cells) if cells <= held.cells else self._grown(held, cells)
         longest = min(max(stages), largest, self.most.chunk)
-        if not self.costs or not self.may_borrow(longest):
+        if not self.may_borrow(longest):
             return held if cells <= held.cells else rest
         if cells <= held.cells and longest <= held.chunk and held.lookahead >= self._pipelines(longest):
             return held
+        options = [held] * (cells <= held.cells) + [rest]
+        like = rest._replace(chunk=max(round_up(longest), rest.chunk))
+        if not self.costs:  # nothing else has a use for the memory
+            options += self._even_chunks(like, max(stages), 0)[:1]
+            return min(options, key=lambda sizes: ceil(max(stages) / min(sizes.chunk, largest)))
         costs, now, at_rest = self.costs, self._cache(held), self._cache(rest)
 
         def seconds(sizes: Sizes) -> float:
@@ -58,9 +64,8 @@ class Lending:
             lasting = costs.decode(LASTING_TOKENS, left) - costs.decode(LASTING_TOKENS, at_rest)
             return costs.prompts(stages, min(sizes.chunk, largest), then, sizes.lookahead) + moves + lasting
 
-        options = [held] * (cells <= held.cells) + [rest]
         for lookahead in {False, self._pipelines(longest)}:
-            like = rest._replace(chunk=max(round_up(longest), rest.chunk), lookahead=lookahead)
+            like = like._replace(lookahead=lookahead)
             options += self._even_chunks(like, max(stages), min(cache_keeps, at_rest))
         return min(options, key=seconds)
 

@@ -63,8 +63,19 @@ class Planner:
     def kv_step(self, plan: Plan) -> int:
         """0 where the KV cache cannot grow, or nothing has a use for its memory meanwhile."""
         needs = self.measure(plan)
-        follows = needs.movable and (needs.cacheable or not self.machine.devices)
+        crowds_chunks = self.grows_chunks_on_card(plan) and min(self._room(plan)) < needs.context
+        follows = needs.movable and (needs.cacheable or crowds_chunks or not self.machine.devices)
         return round_up(self.config.kv_step) if follows else 0
+
+    def grows_chunks_on_card(self, plan: Plan) -> bool:
+        """Whether all experts are on the card, and a prompt may take its free memory to fill their tiles.
+
+        Several cards work on small chunks side by side.
+        """
+        config, devices = self.config, self.machine.devices
+        is_whole = plan.n_gpu_layers == self.all_layers and not self.measure(plan).cacheable
+        is_ours = len(devices) == 1 and not (devices[0].remote or config.shares_memory)
+        return bool(self.model.experts) and is_whole and is_ours and not config.ubatch_size
 
     def lengthen(self, plan: Plan) -> Plan:
         """The same weights with the longest default context that fits, if it costs nothing until used."""

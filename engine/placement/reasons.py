@@ -57,6 +57,9 @@ def _weight_reasons(planner: Planner, placement: Placement) -> Iterator[str]:
     elif not cacheable:
         what = "The model, less what -ot moves," if config.override_tensor else "The whole model"
         yield f"{what} fits on {devices}, so no cache is needed."
+        if placement.largest_chunk:
+            sizes = f"{placement.n_ubatch} to {placement.largest_chunk}"
+            yield f"Prompts go in chunks of {sizes} tokens; -ub sets it."
     if not cacheable:
         return
     asked = config.cpu_moe or config.n_cpu_moe is not None or not plan.host_layers

@@ -110,6 +110,7 @@ class CacheShape:
     one_token_mib: int = 0
     prompts_mib: int = 0  # from here on it can be counted on to serve prompts too
     complete_mib: int = 0
+    layer_mib: int = 0  # a smaller one cannot split a batch with the CPU
 
 
 @dataclass(frozen=True)

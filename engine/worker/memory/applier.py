@@ -84,7 +84,7 @@ class Applier:
         before, sizes = self._cache.settings, self.at_rest(self.sizes)
         room = self.budget.divide(sizes, size=settings.size_mib * MIB).room
         grows = settings.size_mib > before.size_mib
-        fits = settings.size_mib <= whole_mib(self.budget.divide(self.least).cache)
+        fits = grows and settings.size_mib <= whole_mib(self.budget.divide(self.least).cache)
         if before.room_mib is not None or (grows and not fits):
             settings = self._beside(sizes, settings, room)
         try:
@@ -93,7 +93,7 @@ class Applier:
             self.move(sizes, settings=before)
             raise
         self._resized = False  # the answer to a change has a checkpoint of its own
-        if grows and fits:
+        if fits:
             self.budget.promise(self.least, settings.size_mib)
 
     def move(
@@ -138,9 +138,10 @@ class Applier:
             resting.cache > found.cache > 0
             and (lender := self._beside(rest, settings, resting.room)).held_mib
         ):
-            yield partial(
-                self._lend, wanted, lender, max(keeps, LEAST_IN_PLACE * found.cache) / resting.cache
-            )
+            splitting = self.budget.splitting_cache
+            splits = wanted.chunk < self._cache.pipeline_from and found.cache >= splitting
+            least = max(keeps, LEAST_IN_PLACE * found.cache, splitting * splits)
+            yield partial(self._lend, wanted, lender, least / resting.cache)
         yield apply(wanted, found.room)
         enough = min(wanted.cells, max(round_up(cells), before.cells))
         for count in dict.fromkeys([wanted.cells, enough, before.cells]):

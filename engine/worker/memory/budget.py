@@ -20,7 +20,9 @@ class Budget:
     ) -> None:
         self._workspaces, self._margin = workspaces, placement.margin_mib * MIB
         self._shape = cache_shape(layout)
-        self._counts_on_cache = bool(placement.largest_chunk)  # as placement did
+        # Cutting a loan from the cache may cost a slot more than its size.
+        self.splitting_cache = (self._shape.layer_mib + self._shape.one_token_mib) * MIB
+        self._counts_on_cache = bool(placement.largest_chunk and layout)  # as placement did
         self._measured = lru_cache(maxsize=256)(self._measure)
         self._promised = [0.0 for _ in placement.devices]
         self._limits = [math.inf for _ in placement.devices]  # what is free beyond is another model's

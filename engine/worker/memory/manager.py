@@ -115,6 +115,7 @@ class MemoryManager:
             speeds=speeds,
             cpu_share=cache.settings.cpu_share,
             pipeline_from=cache.pipeline_from,
+            splitting_cache=self.applier.budget.splitting_cache,
             move_seconds=self.applier.move_seconds,
             filled=totals.slots_filled / totals.slots * cache.settings.held_mib * MIB
             if is_filling

@@ -52,6 +52,15 @@ def test_a_chunk_keeps_within_the_pause_and_leaves_the_cache_its_part():
     assert for_prompt(17_400, keeps=9 * GIB) == RESTING
 
 
+def test_with_no_experts_to_upload_a_long_prompt_takes_the_fewest_chunks_that_fit():
+    def chunk(tokens, held=RESTING, vram_mib=9000):
+        whole = Lending(LEAST, Sizes(131_072, 4096), 4096, None, lending(vram_mib=vram_mib).divide)
+        return whole.for_prompts(held, 18_000, (tokens,), 4096, 0).chunk
+
+    assert [chunk(1000), chunk(1100), chunk(17_400), chunk(17_400, vram_mib=1300)] == [512, 1280, 3584, 2048]
+    assert chunk(6000, held=Sizes(20_480, 3584)) == 3584
+
+
 def test_a_loan_goes_back_at_once():
     for held in (Sizes(20_480, 8704, True), Sizes(20_480, 1024)):
         assert lending().for_replies(held, 18_000, 0) == RESTING

@@ -95,8 +95,14 @@ def test_a_restart_keeps_the_context_that_clients_know(card_gb):
 def test_qwen_fits_a_24_gb_card_and_needs_no_cache(ram_gb):
     placement = placed(QWEN, machine(24, ram_gb=ram_gb))
     assert (placement.cache.size_mib, placement.plan.host_layers, placement.n_ctx) == (0, set(), 40960)
-    assert placement.first_cells == 40960  # nothing else has a use for the memory
     assert says(placement, "no cache is needed")
+
+
+def test_a_model_that_fits_gets_large_chunks_and_its_kv_cache_gives_way_only_on_a_full_card():
+    full, roomy, two = (placed(QWEN, machine(*cards)) for cards in ([24], [48], [24, 24]))
+    assert (full.largest_chunk, roomy.largest_chunk, two.largest_chunk) == (2048, 2048, None)
+    assert (full.first_cells, roomy.first_cells, two.first_cells) == (4096, 40960, 40960)
+    assert placed(QWEN, machine(24), ubatch_size=512).first_cells == 40960
 
 
 @pytest.mark.parametrize("card_gb", [8, 12, 24])

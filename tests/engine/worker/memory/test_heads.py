@@ -52,7 +52,7 @@ def choices(routing):
 
 
 @pytest.mark.parametrize(
-    ("name", "vram_mib"), [("tiny-hybrid", 28), ("tiny-qwen4exp", 35), ("tiny-gemma4", 28)]
+    ("name", "vram_mib"), [("tiny-hybrid", 32), ("tiny-qwen4exp", 35), ("tiny-gemma4", 28)]
 )
 async def test_a_head_changes_no_reply_and_guesses_alike_while_memory_moves(
     synthetic, tmp_path, name, vram_mib
