@@ -37,9 +37,12 @@ def function(name: str, result: Any, *arguments: Any) -> Callable[..., Any]:
 
 
 def call(name: str, /, *pointers: Any, **request: Any) -> Any:
-    """`expertd_NAME(pointers..., request)`, with JSON both ways: see native/bridge/reply.h."""
+    """`expertd_NAME(pointers..., request)`, with JSON both ways: see native/bridge/reply.h.
+
+    A dataclass goes as an object of its fields, many times faster than through `asdict`.
+    """
     native = function(name, ctypes.c_char_p, *[ctypes.c_void_p] * len(pointers), ctypes.c_char_p)
-    reply = json.loads(native(*pointers, json.dumps(request).encode()))
+    reply = json.loads(native(*pointers, json.dumps(request, default=vars).encode()))
     if "error" in reply:
         raise NativeError(reply["error"])
     return reply["value"]

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import cache
 
 from expertd.engine.llama import bridge
@@ -15,7 +15,7 @@ _FEWEST_SLOTS = CacheSettings(0, 0.5)  # for a size: with a share, classlru sets
 
 def count_slots(layout: Layout, settings: CacheSettings) -> list[int]:
     """The slots that each group would get."""
-    return list(bridge.call("cache_slots", layout=asdict(layout), settings=asdict(settings)))
+    return list(bridge.call("cache_slots", layout=layout, settings=settings))
 
 
 def smallest_mib(layout: Layout, settings: CacheSettings) -> int:

@@ -3,7 +3,7 @@
 import base64
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
@@ -69,8 +69,8 @@ def replay(start: CacheCheckpoint, steps: Sequence[Step]) -> Replayed:
             outcomes.ctypes.data,
             size=len(lookups),
             capacity=len(outcomes),
-            layout=asdict(start.layout),
-            settings=asdict(start.settings) | {"zero_slots": start.older_engine},
+            layout=start.layout,
+            settings=vars(start.settings) | {"zero_slots": start.older_engine},
             snapshot=base64.b64encode(start.snapshot).decode(),
         )
     except bridge.NativeError as error:

@@ -206,20 +206,16 @@ async def test_a_job_on_a_contended_cpu_changes_and_saves_nothing_and_a_quiet_on
 
 
 @pytest.mark.parametrize("trigger", ["request", "schedule"])
-@pytest.mark.parametrize(
-    ("noise", "saved"),
-    [({"core_wait": 0.8}, False), ({"fit_error": 2 * BUSY}, False), ({"core_wait": 0.1}, True)],
-)
-async def test_the_setting_in_force_is_confirmed_only_by_a_quiet_machine(
-    tuning, monkeypatch, trigger, noise, saved
-):
+async def test_the_setting_in_force_is_confirmed_only_by_a_quiet_machine(tuning, monkeypatch, trigger):
     report = made_up_report(GOOD, GOOD)
-    answer_with(monkeypatch, replace(report, speeds=replace(report.speeds, **noise)))
+    cases = [({"core_wait": 0.8}, False), ({"fit_error": 2 * BUSY}, False), ({"core_wait": 0.1}, True)]
     monkeypatch.setattr(run, "TRIAL_STEPS", 4)
     async with tuning(**FLAGS) as rig:
-        job = await complete(rig, apply=True, trigger=trigger)
-        assert (job.change.outcome, rig.tuner.history.result is not None) == ("unchanged", saved)
-        assert ("Nothing is saved" in job.summary.action) == ("fit_error" in noise)
+        for noise, saved in cases:
+            answer_with(monkeypatch, replace(report, speeds=replace(report.speeds, **noise)))
+            job = await complete(rig, apply=True, trigger=trigger)
+            assert (job.change.outcome, rig.tuner.history.result is not None) == ("unchanged", saved)
+            assert ("Nothing is saved" in job.summary.action) == ("fit_error" in noise)
 
 
 async def try_offer(rig, monkeypatch, report, comparison):

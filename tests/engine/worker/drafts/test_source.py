@@ -1,12 +1,10 @@
 """An MTP head's passes, whose guesses no reply shows."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 
 from expertd.engine.protocol.config import DraftConfig, EngineConfig
 from expertd.engine.protocol.messages import Generate, Token
+from tests.engine.children import child_process
 from tests.engine.engines import DEFAULTS, F32_ATTENTION, GREEDY, text, untied
 
 TEXT = text(1, 200)
@@ -62,7 +60,7 @@ def play(path):
 
 @pytest.mark.parametrize("shape", ["tiny-mtp", "tiny-qwen4exp-mtp"])
 def test_a_head_guesses_as_after_a_prompt_in_one_pass_a_token_and_with_no_new_graph(synthetic, shape):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+    with child_process() as child:
         confidences, prompted, built = child.submit(play, synthetic(untied(shape))).result()
     assert len({each[0] for each in prompted.values()}) == len(prompted) > 6
     for at, expected in prompted.items():
