@@ -1,6 +1,7 @@
 """The format of one request's replies: its schemas, and the forms that llama-common has for them."""
 
 import re
+import threading
 from typing import NamedTuple
 
 from expertd.engine.protocol.text import Json
@@ -29,6 +30,7 @@ class ReplyFormat:
         answer = _answer(own["answer"]) if own["answer"] else None
         forms = [Form(each, tools) for each in described if tools or answer]
         self._source: _Parts | str = _Parts(tools, answer, forms)
+        self._writing = threading.Lock()  # equal requests share this, and its schemas are worked out lazily
         self._parallel: bool = own["parallel"]
         self._is_forced = bool(own["must_call"] or answer)
         self._triggers = forms[0].triggers if tools else ()
@@ -51,8 +53,11 @@ class ReplyFormat:
 
     def grammar(self, lark: Lark, loose: bool, thought_end: str) -> str:
         """With `loose`, schemas that are not strict hold only in outline."""
-        if isinstance(source := self._source, str):
-            return source
+        with self._writing:
+            source = self._source
+            return source if isinstance(source, str) else self._write(source, lark, loose, thought_end)
+
+    def _write(self, source: _Parts, lark: Lark, loose: bool, thought_end: str) -> str:
         ways = []
         if source.answer:
             answer = whole_value(JsonNotation(lark, keeps_order=True), source.answer, loose)

@@ -62,7 +62,11 @@ class Document:
     def _branches_of(self, part: Any, path: str) -> list[Branch]:
         if id(part) not in self._branches:
             self._branches[id(part)] = part, []  # a union gains nothing from holding itself
-            self._branches[id(part)] = part, self._resolved(part, path)
+            try:
+                self._branches[id(part)] = part, self._resolved(part, path)
+            except Exception:
+                self._branches.clear()  # some were worked out from that stand-in
+                raise
         return self._branches[id(part)][1]
 
     def _resolved(self, part: Any, path: str) -> list[Branch]:

@@ -131,6 +131,11 @@ async def test_bad_input_names_its_field(path):
         (Chat(USER, json_schema={"properties": {"a": 5}}), "response_format", "must be an object"),
         (Chat(USER, json_schema=loop), "response_format", "grammar"),
         (Chat(USER, [tool("wide", **{str(i): {} for i in range(5001)})]), None, "wide has 5,001 properties"),
+        (
+            Chat(USER, json_schema={"anyOf": [{"$ref": "#/nowhere"}]}, strict_schema=True),
+            "response_format",
+            "$ref",
+        ),
         (Chat(USER, json_schema=False), "response_format", "false"),
         (Chat(USER, json_schema=deep), "messages", "nested"),
         (Chat(USER, json_schema={}, options=Options(ignore_eos=True)), "ignore_eos", "schema"),
@@ -141,7 +146,7 @@ async def test_bad_input_names_its_field(path):
     ]
     async with running(path, template("google-gemma-2-2b-it")) as helper:
         pid = helper.pid
-        for request, param, words in cases:
+        for request, param, words in cases * 2:  # the second time, its rendering may have been kept
             with pytest.raises(BadInput) as raised:
                 await helper.prepare(request)
             assert (raised.value.param, words in str(raised.value)) == (param, True), raised.value
