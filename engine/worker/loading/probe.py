@@ -22,7 +22,7 @@ QUICK = 0.1  # seconds for each figure
 THOROUGH = 1.0
 DEVICE_BYTES = 128 * MIB  # more than a card's L2 cache holds
 PROMPT_TOKENS = 1024
-EXPERTS_PART = 0.4  # of a device's time for a prompt, until one has been timed
+EXPERTS_PART = 0.3  # of a device's time for a prompt, until one has been timed; less in a hybrid model
 
 
 @quiet(logging.ERROR)

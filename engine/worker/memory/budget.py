@@ -103,8 +103,13 @@ class Budget:
         )
         return [
             use._replace(weights=held.weights, scratch=max(use.scratch, earlier.scratch, held.scratch)).demand
+            - self._left_to_margin(use)
             for use, earlier, held in uses
         ]
+
+    def _left_to_margin(self, use: Use) -> int:
+        """Of the room for growth. A pipelined chunk's buffer is large, seldom grows, and soon goes back."""
+        return min((use.grown_buffers - use.buffers) // 2, self._margin // 4) if use.lookahead else 0
 
     def _uses(self, sizes: Sizes, with_cache: bool) -> list[Use]:
         return self._measured(sizes, with_cache) if self._held else []

@@ -141,12 +141,14 @@ async def test_moves_pin_nothing_and_keep_the_margin_on_a_simulated_card(monkeyp
 
 async def test_a_cache_of_few_layers_lends_so_that_prompts_are_still_split_or_pipelined(monkeypatch):
     shape = replace(SHAPES["qwen3.8-flash-next"], layers=12)
-    with simulate(MACHINES["12gb-pinned"], generated_trace(shape)) as (env, _):
+    with simulate(MACHINES["12gb-pinned"], generated_trace(shape)) as (env, clock):
         for name, value in env.items():
             monkeypatch.setenv(name, value)
         flags = {"device": "emulated", "ctx_size": 8192, "moe_cache_cpu_share": 0.5, "fit_target": 5700}
         async with running(hollow_model(shape), **flags) as engine:
             await ask(engine, text(1, 2040), 2, top_logprobs=None)
             assert engine.counters.moving().moves == 2 and engine.counters.stats().prefill_share_bytes > GIB
+            clock.most_vram_bytes = engine.vram.total
             await ask(engine, text(2, 4000), 2, top_logprobs=None)
             assert engine.counters.totals().pipelined_bytes > 15 * GIB
+            assert clock.most_vram_bytes <= (MACHINES["12gb-pinned"]["vram_mib"] - flags["fit_target"]) * MIB
