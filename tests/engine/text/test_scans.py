@@ -2,12 +2,13 @@ import random
 
 import pytest
 
+from bench.long_history import one_task
 from expertd.engine.protocol.text import Chat
 from expertd.engine.text import scans
 from expertd.engine.text.prompts import Prompter
 from tests.engine.dialects import USER, template, tool, write_vocabulary
 from tests.engine.text.generated import ROUNDS, TEMPLATES, History
-from tests.engine.text.scripts import text_of
+from tests.engine.text.scripts import Script, calls_in, fits, text_of
 
 # Each of these reads the whole history again at each turn.
 QUADRATIC = [
@@ -42,3 +43,17 @@ def test_a_models_two_templates_stay_apart(tmp_path):
     prompter = Prompter(write_vocabulary(tmp_path / "model.gguf", **sources), None)
     assert "<|start|>user" in text_of(prompter, Chat(USER))
     assert "<|turn>user" in text_of(prompter, Chat(USER, [tool("f")]))
+
+
+@pytest.mark.parametrize("name", ["Kimi-K3", "google-gemma-4-31B-it", "HuggingFaceTB-SmolLM3-3B"])
+def test_a_call_beside_a_schema_is_read_after_any_history(prompter_for, name):
+    """Its form is made from the history's ends alone."""
+    prompter, tools = prompter_for(name), [tool("act", k={"type": "string"})]
+    call = Script(prompter)({"k": "007"})
+    for last in ([], USER):
+        history = [*one_task(3), *last]
+        alone = prompter.prepare(Chat(history, tools, "required"))
+        both = prompter.prepare(Chat(history, tools, json_schema={"type": "object"}))
+        assert fits(prompter, both, call) == fits(prompter, alone, call)
+        assert calls_in(prompter, both, call) == calls_in(prompter, alone, call)
+    assert calls_in(prompter, both, call) == [("act", {"k": "007"})]

@@ -2,6 +2,7 @@
 
 #include "bridge/reply.h"
 
+#include <algorithm>
 #include <map>
 
 namespace {
@@ -92,6 +93,21 @@ common_peg_parser make(common_peg_parser_builder & p, const node & n) {
     throw std::logic_error("a parser has no part of the kind " + n.kind);
 }
 
+// For a form whose prompt nobody reads. The rest of it depends on the history only through `opening`, the
+// generation prompt, which the last round nearly always decides.
+common_chat_params without_prompt(const common_chat_templates_inputs & inputs, const std::string & opening, const expertd::applier & apply) {
+    auto       recent   = inputs;
+    auto &     messages = recent.messages;
+    const auto role_is  = [](const char * role) { return [=](const common_chat_msg & message) { return message.role == role; }; };
+    const auto first    = std::find_if(messages.begin(), messages.end(), role_is("assistant"));
+    const auto last     = std::find_if(messages.rbegin(), messages.rend(), role_is("assistant"));
+    if (first != messages.end()) {
+        messages.erase(first, std::prev(last.base()));
+    }
+    auto form = apply(recent);
+    return form.generation_prompt == opening || messages.size() == inputs.messages.size() ? form : apply(inputs);
+}
+
 } // namespace
 
 std::vector<common_chat_params> expertd::forms_of(common_chat_templates_inputs inputs, const common_json & body, const applier & apply) {
@@ -108,17 +124,18 @@ std::vector<common_chat_params> expertd::forms_of(common_chat_templates_inputs i
     }
 
     std::vector<common_chat_params> forms;
+    if (has_schema) {
+        auto answering        = inputs;
+        answering.tool_choice = COMMON_CHAT_TOOL_CHOICE_AUTO;
+        answering.json_schema = R"({"properties": {"expertd-answer": {}}})";
+        forms.push_back(apply(answering));
+    }
     const bool must_call = inputs.tool_choice == COMMON_CHAT_TOOL_CHOICE_REQUIRED;
     if (must_call || !has_schema) {
-        forms.push_back(apply(inputs));
+        forms.insert(forms.begin(), has_schema ? without_prompt(inputs, forms.back().generation_prompt, apply) : apply(inputs));
     }
-    if (must_call && forms.back().grammar.empty()) {
+    if (must_call && forms.front().grammar.empty()) {
         throw std::invalid_argument("this chat template cannot be made to call a tool");
-    }
-    if (has_schema) {
-        inputs.tool_choice = COMMON_CHAT_TOOL_CHOICE_AUTO;
-        inputs.json_schema = R"({"properties": {"expertd-answer": {}}})";
-        forms.push_back(apply(inputs));
     }
     return forms;
 }
