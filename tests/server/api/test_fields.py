@@ -32,6 +32,7 @@ ABC = {
     "temperature": 0,
     "max_tokens": 6,
 }
+ADAPTIVE = {"samplers": ["adaptive_p"], "adaptive_target": 0.1, "max_tokens": 6}  # favours unlikely tokens
 BRACES = {"logit_bias": {str(ord("}")): 50, str(ord("{")): 40}, "temperature": 0}
 ONE = {"const": {"a": 1}}
 FORMAT = {"type": "json_schema", "schema": ONE}
@@ -96,6 +97,7 @@ def prompt(server, route, **fields):
         ("stop stop_sequences", "END", say("stops"), "one ENd two "),
         ("include_stop_str_in_output no_stop_trim", True, say("stops") | {"stop": "END"}, "one ENd two END"),
         ("allowed_token_ids", [ord("c"), ord("d")], ABC, "cccccc"),
+        ("allowed_token_ids", [ord("c")], ADAPTIVE, "cccccc"),
         ("bad_words", ["a"], ABC, "bbbbbb"),
         ("bad_words", ["aaa", "ab"], ABC, "aacaac"),
         ("options.top_k", 1, ABC | {"temperature": 2, "min_p": 0, "seed": 1}, "aaaaaa"),

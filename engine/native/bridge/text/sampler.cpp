@@ -107,8 +107,8 @@ common_sampler_ptr make_sampler(const llama_model * model, common_params_samplin
         if (name == "dry") {
             llama_sampler_free(std::exchange(next, make_dry(llama_model_get_vocab(model), params, breakers)));
         }
-        // A token of probability 0 makes typical sampling's entropy NaN, and XTC can choose one. So those are cut before each.
-        if (name == "typical" || name == "xtc") {
+        // A token of probability 0 makes typical sampling's entropy NaN, and the others can choose one. So those are cut before each.
+        if (name == "typical" || name == "xtc" || name == "adaptive-p") {
             llama_sampler_chain_add(chain, llama_sampler_init_min_p(1e-30f, 1));
         }
         llama_sampler_chain_add(chain, next);
