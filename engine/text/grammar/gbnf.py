@@ -22,7 +22,7 @@ class Reader:
         """`token_id` is for a token's text. All of this raises ValueError."""
         self._lark, self._token_id = lark, token_id
         self._rules: dict[str, list[str]] = {}
-        parts = None
+        text, parts = text.removeprefix("\ufeff"), None
         for found in _PART.finditer(text):
             if found["rule"]:
                 parts = self._rules[found["rule"]] = []

@@ -11,7 +11,7 @@ CASES = [
         ["a", "ab"],
     ),  # a greedy lexer would take the last a
     ('root ::= "a" | "abc" | "a" "bd"', ["a", "abc", "abd"], ["ab"]),
-    ('root ::= "(" root ")" |  # or nothing\r\n', ["", "(())"], ["(()"]),
+    ('\ufeffroot ::= "(" root ")" |  # or nothing\r\n', ["", "(())"], ["(()"]),
     ('root ::= root "+" Digit-1 | Digit-1\nDigit-1 ::= [0-9]', ["1+2+3"], ["1+"]),
     ('root ::= ("a"{2} | "b"{1,} "c"{0,2}\n  | "d"{0}) "."?', ["aa", "bbcc.", ""], ["a", "bccc", "d"]),
     (r'root ::= "\x41\u00e9\U0001F389\"\\\n" [^\]/&&-] [é-ë] .', ['Aé🎉"\\\naê\n'], ['Aé🎉"\\\n/êa']),
