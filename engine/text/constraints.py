@@ -25,10 +25,12 @@ class Constraints:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary, self.grammars = vocabulary, Grammars(vocabulary.model, sparse=True)
 
+    @property
+    def end_tokens(self) -> list[int]:
+        return self.grammars.tokenizer.eos_tokens
+
     def _lark(self) -> Lark:
-        return Lark(
-            self._vocabulary.control_ids, self._vocabulary.control_text, self.grammars.tokenizer.eos_tokens
-        )
+        return Lark(self._vocabulary.control_ids, self._vocabulary.control_text, self.end_tokens)
 
     def for_gbnf(self, request: Chat | Raw) -> Grammar:
         if request.constrained:

@@ -29,7 +29,7 @@ class Reader:
         self._parser: ThoughtParser | None = None
         self._splitter = ReplyText(stop)
         self._starts = array("i")  # for each byte of the text: the token that starts there, or -1
-        self._counted = 0
+        self._counted, self._last = 0, -1  # a token
         self._parsed = 0  # bytes
         self._cost = 0  # of that parse, in bytes of text
 
@@ -43,7 +43,7 @@ class Reader:
         for token, piece in zip(tokens, vocabulary.pieces(tokens), strict=True):
             if splitter.matched is not None:
                 break
-            self._counted += 1
+            self._counted, self._last = self._counted + 1, token
             control = token in vocabulary.control and not self._shows_control
             if shown := markers.get(token, b"" if control else piece):
                 self._starts.extend([token] + [-1] * (len(shown) - 1))
@@ -60,11 +60,16 @@ class Reader:
         end = max(self._splitter.text.find(reasoning), 0) + len(reasoning)
         return sum(start != -1 for start in self._starts[:end])
 
+    def _is_trusted(self) -> bool:
+        """In a thought, a strict grammar steers no call. It only withholds the end after a bad one."""
+        is_strict = self._rendering and self._rendering.format.is_strict
+        return not is_strict or self._last in self._prompter.constraints.end_tokens
+
     def _parse(self, final: bool) -> Message:
         self._parsed = self._splitter.safe
         text = bytes(self._splitter.text[: self._parsed])
         has_values = self._rendering and self._rendering.format.is_constrained
         self._cost = len(text) + (_BYTES_A_VALUE * text.count(b",") if has_values else 0)
         if self._parser:
-            return self._parser.parse(Written(text, self._starts[: len(text)]), final)
+            return self._parser.parse(Written(text, self._starts[: len(text)]), final, self._is_trusted())
         return Message(codecs.getincrementaldecoder("utf-8")("replace").decode(text))

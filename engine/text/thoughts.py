@@ -58,12 +58,15 @@ class ThoughtParser:
         self._call: int | None = None  # where the first starts, while the thought is open
         self._unclosed = self._plain = 0  # no end tag starts before the first, and no call before the second
 
-    def parse(self, reply: Written, final: bool) -> Message:
+    def parse(self, reply: Written, final: bool, is_trusted: bool) -> Message:
+        """Unless it `is_trusted`, a thought that was never closed has no calls."""
         if not self._find_start(reply.text):
             return self._parse(reply, final)
         if (end := self._find_end(reply)) is not None:
             return self._masked(reply, end, final)
-        return self._never_closed(reply) if final else self._so_far(reply)
+        if not final:
+            return self._so_far(reply)
+        return self._never_closed(reply) if is_trusted else self._up_to(reply, len(reply.text), final=True)
 
     def _find_start(self, text: bytes) -> bool:
         found = self._opening.match(text)

@@ -8,9 +8,9 @@ import pytest
 from expertd.engine.client.text.deltas import Sent
 from expertd.engine.protocol.text import Chat
 from expertd.engine.text.reader import Reader
-from tests.engine.dialects import DIALECTS, USER, joined, tool
+from tests.engine.dialects import DIALECTS, END, USER, joined, tool
 from tests.engine.text.generated import TEMPLATES
-from tests.engine.text.scripts import Script, fits
+from tests.engine.text.scripts import Script, fits, function
 
 TOOLS = [tool("act", k={"type": "string"})]
 CALL = ("act", {"k": "007"})
@@ -111,6 +111,16 @@ def test_a_call_counts_only_in_a_thought_that_is_never_closed(prompter_for, name
 def test_the_request_and_the_format_keep_their_other_rules(prompter_for, name, chat, text, expected):
     prompter = prompter_for(name)
     assert read(prompter, prompter.prepare(chat), text) == (expected[0].split(), *expected[1:])
+
+
+def test_a_call_in_a_thought_that_was_cut_short_cannot_break_a_strict_schema(prompter_for):
+    prompter = prompter_for(GLM)
+    schema = {"properties": {"k": {"enum": ["007"]}}, "required": ["k"]}
+    prompt = prompter.prepare(Chat(USER, [function("act", schema, strict=True)]))
+    broken = f"So {GLM_CALL.replace('007', '713')}"
+    assert not fits(prompter, prompt, broken)  # so only a limit can end it there
+    assert read(prompter, prompt, broken) == (broken.split(), "", [])
+    assert read(prompter, prompt, f"So {GLM_CALL}{END}") == (["So"], "", [CALL])
 
 
 def test_the_letters_of_an_end_tag_close_no_thought_that_a_token_closes(prompter_for):
