@@ -163,6 +163,7 @@ class Prompt:
     text: str | None = None  # as the template wrote it
     unchecked: tuple[CheckImage, ...] = ()  # for the images of which only the header has been read
     shows_control: bool = False  # a plain reply's text has its control tokens
+    message_count: int = field(default=0, compare=False)  # of its chat
 
     def sampling_for(self, choice: int) -> Json:
         """The choices of one seeded request differ from each other, and each can be repeated."""

@@ -153,7 +153,8 @@ class Settings(SettingsBase, Sampling):
     """How much RAM the requests that run or wait may hold together. With auto, it is 512 or 16 times
     --max-body-mib, whichever is more."""
     template_seconds: Positive = 20
-    """How long the server may spend on the chat template and the grammar of one request."""
+    """How long the server may spend on the chat template and the grammar of one request. A long
+    history gets more."""
     client_seconds: Positive = 60
     """How long a client may take to send its request, and how long it may go without reading its reply."""
 

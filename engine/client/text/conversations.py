@@ -27,7 +27,8 @@ class Conversations:
             return Prepare(conversation, chat)
 
         try:
-            prompt: Prompt = replace(await ask(message_for), conversation=conversation)
+            made: Prompt = await ask(message_for)
+            prompt = replace(made, conversation=conversation, message_count=len(chat.messages))
         except BaseException:
             self._forget(conversation)
             raise

@@ -22,6 +22,8 @@ _log = logging.getLogger(__name__)
 
 _PREPARED_AT_ONCE = 4  # the others wait here, where no timeout runs
 _MANY_IMAGES = 8  # requests with more are prepared one at a time, so that they cannot fill those places
+# Some templates read the whole history again at each turn. So a long chat gets several timeouts.
+_MESSAGES_A_TIMEOUT, _MOST_TIMEOUTS = 250, 10
 _LOAD_SECONDS = 120.0
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 5.0
 # How many helpers in a row a call must lose to be blamed. A crash hits every call, so it proves the least.
@@ -82,7 +84,8 @@ class TextHelper:
         has_many = self._setup.vision and isinstance(request, Chat) and request.image_count > _MANY_IMAGES
         async with self._many_images if has_many else nullcontext(), self._preparing:
             if isinstance(request, Chat):
-                return await self._conversations.prepare(partial(self._ask, param="messages"), request)
+                ask = partial(self._ask, param="messages", message_count=len(request.messages))
+                return await self._conversations.prepare(ask, request)
             prompt: Prompt = await self._ask(lambda _: request, "prompt")
         return prompt
 
@@ -121,42 +124,38 @@ class TextHelper:
         opening = Open(
             next(self._replies), prompt.render_request, prompt.stop, shows_control=prompt.shows_control
         )
-        return Parser(self._ask_own, opening, partial(self._conversations.open, prompt.conversation))
+        ask = partial(self._ask_own, message_count=prompt.message_count)  # it may have to render them again
+        return Parser(ask, opening, partial(self._conversations.open, prompt.conversation))
 
-    async def _ask(self, message_for: Callable[[Link], object], param: str | None = None) -> Any:
+    async def _ask(
+        self, message_for: Callable[[Link], object], param: str | None = None, message_count: int = 0
+    ) -> Any:
         """Asks again when the process is lost. After a crash, calls take turns to show which caused it."""
         losses: Counter[type[Exception]] = Counter()
+        seconds = self._timeout * min(1 + message_count // _MESSAGES_A_TIMEOUT, _MOST_TIMEOUTS)
         while True:
             try:
                 async with self._suspects if losses else nullcontext():
                     link = await self._live_link()
-                    return await link.ask(message_for(link), self._timeout)
+                    return await link.ask(message_for(link), seconds)
             except (Crashed, TimeoutError) as error:
                 losses[kind := type(error)] += 1
                 if losses[kind] == _LOSSES_TO_BLAME[kind]:
-                    raise BadInput(f"This request {self._charge(error)}.", param) from None
+                    raise BadInput(f"This request {_charge(error, seconds)}.", param) from None
             except Lost:
                 pass  # for another call's sake
             except RecursionError:
                 raise BadInput("The request is nested too deeply.", param) from None
 
-    async def _ask_own(self, message_for: Callable[[Link], object]) -> Any:
+    async def _ask_own(self, message_for: Callable[[Link], object], message_count: int = 0) -> Any:
         """For work that holds no input of the client's, so that no failure of it is the client's."""
         try:
-            return await self._ask(message_for)
+            return await self._ask(message_for, message_count=message_count)
         except BadInput as error:
             _log.error("The text helper cannot read a reply. %s", error)
             raise EngineUnavailable(
                 "The text helper failed to read the reply: see the server's log."
             ) from None
-
-    def _charge(self, error: Exception) -> str:
-        fix = "shorten it or simplify its schemas"
-        if isinstance(error, OutOfMemory):
-            return f"takes the chat template or the grammar too much memory: {fix}"
-        if isinstance(error, Stalled | TimeoutError):
-            return f"takes the chat template or the grammar over {self._timeout:g} seconds: {fix}"
-        return "crashes the chat template or the grammar: simplify it"
 
     async def _live_link(self) -> Link:
         while not self._tried.is_set():
@@ -228,3 +227,12 @@ class TextHelper:
                     "check the file, or give another template with --chat-template-file."
                 ) from None
             raise
+
+
+def _charge(error: Exception, seconds: float) -> str:
+    fix = "shorten it or simplify its schemas"
+    if isinstance(error, OutOfMemory):
+        return f"takes the chat template or the grammar too much memory: {fix}"
+    if isinstance(error, Stalled | TimeoutError):
+        return f"takes the chat template or the grammar over {seconds:g} seconds: {fix}"
+    return "crashes the chat template or the grammar: simplify it"

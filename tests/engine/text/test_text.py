@@ -101,6 +101,16 @@ async def test_a_hang_costs_only_its_own_request(path):
         assert helper.pid != pid and not psutil.pid_exists(pid)
 
 
+async def test_a_long_history_gets_more_time(path, monkeypatch):
+    async with running(path, template(QWEN), timeout=30) as helper:
+        ask, limits = helper._link.ask, []
+        monkeypatch.setattr(helper._link, "ask", lambda *given: limits.append(given[1]) or ask(*given))
+        for turns in (1, 250, 1500):
+            chat = Chat([*USER, {"role": "assistant", "content": "Hi"}] * turns + USER)
+            await helper.parser(await helper.prepare(chat)).finish()
+    assert limits == [30, 30, 90, 90, 300, 300]
+
+
 async def test_a_hang_is_ended_even_if_its_client_has_left(path):
     async with running(path, HANGS_ON_REQUEST + template(QWEN), timeout=1) as helper:
         pid = helper.pid
