@@ -123,7 +123,7 @@ def assert_same(reply, expected):
     )
     for ours, theirs in pairs:
         assert max(abs(a[1] - b[1]) for a, b in zip(ours.top, theirs.top, strict=True)) < TOLERANCE
-        assert abs(ours.logprob - dict(theirs.top)[ours.token]) < TOLERANCE
+        assert abs(ours.logprob - dict([*theirs.top, (theirs.token, theirs.logprob)])[ours.token]) < TOLERANCE
         if ours.token != theirs.token:
             assert abs(ours.logprob - theirs.logprob) < TOLERANCE
             return

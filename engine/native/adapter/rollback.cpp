@@ -118,6 +118,18 @@ uint32_t copy_offset(const llama_memory_recurrent & states, uint32_t n_tokens) {
     return n_tokens * std::count_if(states.cells.begin(), states.cells.end(), [](const auto & cell) { return cell.rs_max > 0; });
 }
 
+void leave_shared_slot(llama_memory_recurrent & states, llama_seq_id sequence, llama_pos position) {
+    // There is a slot for each sequence, so one is free while two share.
+    const auto own  = std::find_if(states.cells.begin(), states.cells.end(), [](const auto & cell) { return cell.is_empty(); });
+    int32_t &  slot = states.cells[sequence].tail;
+    states.cells[slot].seq_id.erase(sequence);
+    slot     = own - states.cells.begin();
+    own->pos = position;
+    own->src = slot;
+    own->seq_id.insert(sequence);
+    ++states.used;
+}
+
 llama_cparams with_copies(const llama_context & ctx, const llama_ubatch & batch) {
     llama_cparams params = ctx.cparams;
     if (const llama_memory_recurrent * states = states_of(ctx)) {

@@ -30,6 +30,9 @@ uint32_t count_copies(const llama_memory_recurrent &, const llama_ubatch &, uint
 // How many rows behind its own a sequence of the last batch had its state so many tokens earlier.
 uint32_t copy_offset(const llama_memory_recurrent &, uint32_t n_tokens);
 
+// For a memory with no layers. The sequence gets a slot of its own, at that position.
+void leave_shared_slot(llama_memory_recurrent &, llama_seq_id, llama_pos);
+
 // A graph makes only the copies that its batch can use.
 llama_cparams with_copies(const llama_context &, const llama_ubatch &);
 
