@@ -24,7 +24,7 @@ class Sequences(SavesStates):
             return length
         # The next token must find its whole window.
         oldest = llama.llama_memory_seq_pos_min(self._memory, sequence)
-        return min(oldest + self._window, length) if oldest > 0 else 0
+        return min(oldest + self._window, length) if self._window and oldest > 0 else 0
 
     def cut(self, sequence: int, length: int) -> bool:
         self._prepared.pop(sequence, None)

@@ -6,7 +6,7 @@ from expertd.engine.worker.batching.conversations import State
 from expertd.engine.worker.batching.saved_states import SavesStates
 from expertd.engine.worker.batching.sequences import Sequences
 
-_SIZE = struct.Struct("Q")  # before each part of a state
+PART_SIZE = struct.Struct("Q")  # before each part of a state
 
 
 class Paired(SavesStates):
@@ -32,21 +32,25 @@ class Paired(SavesStates):
             memory.share(source, target)
 
     def size(self, sequence: int, *, partial: bool) -> int:
-        return sum(_SIZE.size + memory.size(sequence, partial=partial) for memory in self._parts(partial))
+        return sum(PART_SIZE.size + memory.size(sequence, partial=partial) for memory in self._parts(partial))
 
     def write(self, sequence: int, into: memoryview, *, partial: bool) -> None:
         end = 0
         for memory in self._parts(partial):
-            start = end + _SIZE.size
-            _SIZE.pack_into(into, end, size := memory.size(sequence, partial=partial))
+            start = end + PART_SIZE.size
+            PART_SIZE.pack_into(into, end, size := memory.size(sequence, partial=partial))
             end = start + size
             memory.write(sequence, into[start:end], partial=partial)
 
     def restore(self, sequence: int, state: State, *, partial: bool) -> bool:
+        """A state that was saved with no draft context lacks that part. Drafts then see only what follows."""
         end = 0
         for memory in self._parts(partial):
-            start = end + _SIZE.size
-            end = start + _SIZE.unpack_from(state, end)[0]
+            if end == len(state):
+                memory.clear(sequence)
+                break
+            start = end + PART_SIZE.size
+            end = start + PART_SIZE.unpack_from(state, end)[0]
             if not memory.restore(sequence, memoryview(state)[start:end], partial=partial):
                 return False
         return True

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from expertd.engine.worker.batching.conversations import Conversation, Parked, State, unfilled
+from expertd.engine.worker.drafts.memory import PART_SIZE
 
 MAGIC, VERSION = b"EXCV", 2
 _START = struct.Struct("<4sIII")  # magic, version, the header's length, and its CRC-32
@@ -75,10 +76,10 @@ def read_outline(file: BinaryIO, identity: str, name: str) -> Saved:
     )
 
 
-def read_whole(file: BinaryIO, identity: str) -> Parked:
-    """Raises DamagedFile and StaleFile."""
+def read_whole(file: BinaryIO, identity: str, *, as_parts: bool = False) -> Parked:
+    """`as_parts` makes each state the first part of a `Paired` one. Raises DamagedFile and StaleFile."""
     header = _read_header(file, identity)
-    state, *others = (_read_state(file, size, crc) for size, crc in header["states"])
+    state, *others = (_read_state(file, size, crc, as_parts) for size, crc in header["states"])
     checkpoints = dict(zip(header["checkpoints"], others, strict=True))
     tokens, owner, anchor = header["tokens"], header.get("owner", ""), header["anchor"]
     return Parked(tokens=tokens, owner=owner, checkpoints=checkpoints, anchor=anchor, state=state)
@@ -99,8 +100,11 @@ def _read_header(file: BinaryIO, identity: str) -> Any:
     return header
 
 
-def _read_state(file: Any, size: int, crc: int) -> State:
-    state: State = unfilled(None, size)
-    if file.readinto(state) != size or zlib.crc32(state) != crc:
-        raise DamagedFile("its checksum is wrong")
+def _read_state(file: Any, size: int, crc: int, as_part: bool) -> State:
+    before = PART_SIZE.pack(size) if as_part else b""
+    state: State = unfilled(None, len(before) + size)
+    state[: len(before)] = before
+    with memoryview(state)[len(before) :] as data:
+        if file.readinto(data) != size or zlib.crc32(data) != crc:
+            raise DamagedFile("its checksum is wrong")
     return state

@@ -47,10 +47,13 @@ class SaveFolder:
     def __init__(self, path: Path, max_bytes: int, identity: Identity) -> None:
         self.path, self.max_bytes, self._identity = path, max_bytes, identity
         self._inventory = Inventory(path)
+        self._since_ns: dict[str, int] = {}  # by each identity that it reads: older files are not trusted
+        for each in filter(None, (identity, identity.undrafted)):
+            self._since_ns |= {each.old_name or each.name: each.since_ns, each.name: 0}
 
     def scan(self) -> list[Saved]:
         """This engine's files. It also clears up after a kill, and applies a bound that was lowered."""
-        inventory, (name, old_name, since_ns) = self._inventory, self._identity
+        inventory, identities = self._inventory, tuple(self._since_ns)
         with suppress(OSError), self._locked(wait=False):  # whoever holds the lock does the same
             inventory.evict(inventory.total_bytes - self.max_bytes, time.time_ns())
         try:
@@ -58,12 +61,11 @@ class SaveFolder:
         except OSError as error:
             log.warning("The conversations in %s cannot be listed (%s).", self.path, error.strerror)
             return []
-        identities = (name, old_name or name)
         models = tuple(each.partition("-")[0] for each in identities)
         names = [each for each in inventory.entries if each.startswith(models)]
         ours = [each for each in names if each.startswith(identities)]
         current = [
-            each for each in ours if each.startswith(name) or inventory.entries[each].used_at >= since_ns
+            each for each in ours if inventory.entries[each].used_at >= self._since_ns[_identity_of(each)]
         ]
         self._say_skipped(len(names) - len(ours), "they are from other settings")
         self._say_skipped(
@@ -78,7 +80,9 @@ class SaveFolder:
 
     def read(self, name: str) -> Parked | None:
         """None for a file that has gone, or cannot be used."""
-        if parked := self._read(name, lambda file: file_format.read_whole(file, self._expected(name))):
+        identity = _identity_of(name)
+        as_parts = identity not in (self._identity.name, self._identity.old_name)
+        if parked := self._read(name, lambda file: file_format.read_whole(file, identity, as_parts=as_parts)):
             with suppress(OSError):
                 os.utime(self.path / name)  # the bound deletes the least recently used
         return parked
@@ -128,13 +132,8 @@ class SaveFolder:
             (self.path / PARTIAL).unlink(missing_ok=True)
         self._inventory.look(name)
 
-    def _expected(self, name: str) -> str:
-        """The identity that the file's header must have."""
-        old = self._identity.old_name
-        return old if old and name.startswith(old) else self._identity.name
-
     def _outline(self, name: str) -> Saved | None:
-        return self._read(name, lambda file: file_format.read_outline(file, self._expected(name), name))
+        return self._read(name, lambda file: file_format.read_outline(file, _identity_of(name), name))
 
     def _read(self, name: str, reader: Callable[[BinaryIO], T]) -> T | None:
         path = self.path / name
@@ -165,6 +164,11 @@ class SaveFolder:
                 yield
             finally:
                 self._inventory.mark()
+
+
+def _identity_of(name: str) -> str:
+    """Which the file's header must have too."""
+    return name.rpartition("-")[0]
 
 
 def _uncache(file: BinaryIO) -> None:

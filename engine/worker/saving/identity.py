@@ -23,6 +23,7 @@ class Identity(NamedTuple):
     name: str
     old_name: str | None = None  # in files of version 1, whose hashes are of samples
     since_ns: int = 0  # such a file that is older may be from other weights
+    undrafted: "Identity | None" = None  # with no draft context, which an engine that has one can read too
 
 
 class LoadedFiles:
@@ -64,10 +65,12 @@ def identity(config: EngineConfig, drafts: DraftConfig | None, n_ctx: int) -> Id
     digests = LoadedFiles(config, drafts).digests.values()
     # Of several models with one sample, only the one that has it for a fingerprint takes the old files.
     fingerprint = config.hot_set.fingerprint if config.hot_set else sample
+    has_draft_context = drafts and (drafts.paths or drafts.uses_head)
     return Identity(
         f"{weights_of(config.paths)}-{_hash([settings, [each.content for each in digests]])}",
         f"{fingerprint}-{_hash(settings)}",
         max(each.since_ns for each in digests),
+        identity(config, None, n_ctx) if has_draft_context else None,
     )
 
 

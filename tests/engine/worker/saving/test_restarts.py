@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 
 from bench.models.pictures import picture
-from bench.synthetic import TILE_TOKENS, write_model, write_projector
+from bench.synthetic import TILE_TOKENS, write_model, write_mtp_head, write_projector
 from expertd.engine.protocol.config import DraftConfig, Emulation, Vision
 from expertd.engine.protocol.text import Chat, ImageFile
 from tests.engine.dialects import text_helper
-from tests.engine.engines import ask, assert_same, running, text
+from tests.engine.engines import F32_ATTENTION, ask, assert_same, running, text, untied
 
 pytestmark = pytest.mark.anyio
 
@@ -75,3 +75,22 @@ async def test_an_image_and_a_draft_head_come_back_after_a_crash_and_a_sleep(tmp
         reply = await ask(engine, prompt, images=no_pixels)
         assert reply.timings.prefilled_tokens == 6
         assert_same(reply, await ask(engine, prompt, images=first.images, reuses_prefix=False))
+
+
+@pytest.mark.parametrize("name", ["tiny-qwen4exp", "tiny-gemma4"])
+async def test_a_conversation_outlasts_the_coming_of_a_head(synthetic, tmp_path, name):
+    model, head = synthetic(shape := untied(name)), tmp_path / "head.gguf"
+    drafts = DraftConfig(("draft-mtp",), (write_mtp_head(head, shape, shared=True),), fixed=True)
+    prompt, asked = text(1, 300), []
+    for wanted in (None, drafts, drafts):  # the last reads what the head saved of its part of the text
+        async with running(model, drafts=wanted, slot_save_path=tmp_path, **F32_ATTENTION) as engine:
+            reply = await ask(engine, prompt, turn_starts=(100,))
+            if wanted:
+                branched = await ask(engine, branch := prompt[:100] + text(len(asked), 10))
+                assert (reply.timings.prefilled_tokens, branched.timings.cached_tokens) == (41, 100)
+                assert reply.timings.drafted_tokens > 0
+                asked += (prompt, reply), (branch, branched)
+            prompt = prompt + reply.tokens + text(2, 40)
+    async with running(model, **F32_ATTENTION) as engine:
+        for prompt, reply in asked:
+            assert_same(reply, await ask(engine, prompt, reuses_prefix=False))
