@@ -8,7 +8,7 @@ from pathlib import Path
 from bench.synthetic import write_model
 from expertd.engine.protocol.config import GIB, EngineConfig
 from expertd.engine.worker.loading.devices import find_machine
-from expertd.engine.worker.loading.loader import propose
+from expertd.engine.worker.loading.trials import propose
 
 SYSTEM_GIB = 3  # of the RAM, not available
 

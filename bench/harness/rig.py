@@ -132,13 +132,13 @@ def find_rig(args: argparse.Namespace) -> Rig:
 
 def _find_rig(args: argparse.Namespace) -> Rig:
     from expertd.engine.system import paths
-    from expertd.engine.worker.loading import devices, loader
+    from expertd.engine.worker.loading import devices, trials
 
     config = EngineConfig(files.resolve(args.model).paths, args.device)
     machine = devices.find_machine(config)
     if not machine.devices:
         raise UserError("No GPU is in use: `expertd doctor` says why, and --device emulated needs none.")
-    experts = loader.describe(config).experts.values()
+    experts = trials.describe(config).experts.values()
     if not experts:
         raise UserError("This model is dense: give one with experts.")
     backend = "emulated" if machine.devices[0].emulated else devices.build()["backend"]

@@ -55,7 +55,7 @@ def verdict(speeds: Speeds) -> str:
 
 def _report(config: EngineConfig, find_saved: FindSaved) -> Iterator[str]:
     from expertd.engine.tools import features
-    from expertd.engine.worker.loading import devices, loader, probe
+    from expertd.engine.worker.loading import devices, probe, trials
 
     build = devices.build()
     yield "Build"
@@ -97,7 +97,7 @@ def _report(config: EngineConfig, find_saved: FindSaved) -> Iterator[str]:
 
     if config.paths:
         yield f"Placement of {config.paths[0].name}"
-        placement = loader.propose(config, machine)
+        placement = trials.propose(config, machine)
         yield from (f"  {line}" for line in _placement(config, machine, placement, links, find_saved))
         if not config.pooling:
             yield "What the model does not get"

@@ -11,7 +11,7 @@ from expertd.engine.protocol.config import DraftConfig, EngineConfig
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import GRAIN, Machine, Plan
 from expertd.engine.worker.batching.sequences import Sequences
-from expertd.engine.worker.loading import loader
+from expertd.engine.worker.loading import trials
 
 
 class Feature(Enum):
@@ -43,10 +43,10 @@ def missing(config: EngineConfig, machine: Machine) -> list[Feature]:
     """With every layer on the GPUs and all experts in RAM, however the model would be placed."""
     parallel = min(config.parallel, EngineConfig.parallel)  # many streams make a batch that is no lookup
     config = replace(config, drafts=None, override_tensor=(), moe_cache_cpu_share=None, parallel=parallel)
-    described, on_gpu = loader.describe(config), bool(machine.devices)
+    described, on_gpu = trials.describe(config), bool(machine.devices)
     n_gpu_layers = described.n_layer + 1 if on_gpu else 0
     plan = Plan(GRAIN, n_gpu_layers, frozenset(described.experts), (1,) * len(machine.devices), cached=on_gpu)
-    with loader.trial_context(config, machine, plan) as (model, context):
+    with trials.trial_context(config, machine, plan) as (model, context):
         step, movable = bridge.call("describe_step", context), bridge.call("is_movable", context)
         has = {
             Feature.GROWTH: movable,
@@ -59,7 +59,7 @@ def missing(config: EngineConfig, machine: Machine) -> list[Feature]:
         has[Feature.CPU_SHARE] = step["cpu_parts"] == step["lookups"]
         has[Feature.LENDING] = movable
     try:
-        loader.measure(replace(config, drafts=DraftConfig(("ngram-simple",))), machine, plan)
+        trials.measure(replace(config, drafts=DraftConfig(("ngram-simple",))), machine, plan)
     except UserError:
         has[Feature.DRAFTS] = False
     return [feature for feature in Feature if not has.get(feature, True)]

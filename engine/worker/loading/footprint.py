@@ -18,7 +18,7 @@ from expertd.engine.protocol.placement import (
     round_up,
 )
 from expertd.engine.system.parent import Parent
-from expertd.engine.worker.loading import loader
+from expertd.engine.worker.loading import trials
 from expertd.engine.worker.loading.default_drafts import place_with_drafts
 from expertd.engine.worker.loading.devices import find_machine
 from expertd.engine.worker.loading.failures import aborts_reported
@@ -28,11 +28,11 @@ DRIVER_CONTEXT_MIB = 512  # an estimate: no backend tells what its context takes
 
 @quiet(logging.WARNING)  # the real load says the same
 def footprint(config: EngineConfig, machine: Machine) -> Footprint:
-    model = loader.describe(config, machine)
+    model = trials.describe(config, machine)
     config = replace(config, min_ubatch_size=max(config.min_ubatch_size, model.projector.batch))
 
     def place_with(trial: EngineConfig) -> Placement:
-        return place(trial, machine, loader.with_head(trial, model), partial(loader.measure, trial, machine))
+        return place(trial, machine, trials.with_head(trial, model), partial(trials.measure, trial, machine))
 
     placement = place_with_drafts(config, model, place_with)
     config, plan, size_mib = (
@@ -41,7 +41,7 @@ def footprint(config: EngineConfig, machine: Machine) -> Footprint:
         placement.cache.size_mib,
     )
     planner = Planner(
-        config, machine, loader.with_head(config, model), partial(loader.measure, config, machine)
+        config, machine, trials.with_head(config, model), partial(trials.measure, config, machine)
     )
     needs, room_mib = planner.measure(plan), planner.cache_room(plan) // MIB
     if config.moe_cache_mib is None or config.moe_cache_flexible:

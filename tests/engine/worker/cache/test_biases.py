@@ -19,22 +19,22 @@ ON_DEVICE = (r"exps\.(bias|scale)=Emulated0",)
 
 def outline(path, **flags):
     """The splits of each way to run a layer, and the bytes that placement counts on the device."""
-    from expertd.engine.worker.loading import devices, loader, params
+    from expertd.engine.worker.loading import devices, opening, params, trials
 
     log, splits = logging.getLogger("llama.cpp"), []
     log.setLevel(logging.DEBUG)
     log.addHandler(lines := BufferingHandler(10**6))
     config = EngineConfig((path,), device="emulated", **flags)
     machine = devices.find_machine(config)
-    model = loader._load_model(config, _kept := params.model_params(config, machine, PLAN, "mmap"))
+    model = opening.load_model(config, _kept := params.model_params(config, machine, PLAN, "mmap"))
     for tokens, (mib, share) in itertools.product([1, 16, 512], [(0, 0), (8, 0), (8, 0.5)]):
         wanted = params.context_params(config, PLAN)
         wanted.n_ubatch, wanted.n_seq_max = tokens, 1
         wanted.moe_cache_size, wanted.moe_cache_cpu_share = mib * MIB, share
-        loader.llama.llama_free(loader._new_context(config, model, wanted))
+        opening.llama.llama_free(opening.new_context(config, model, wanted))
         splits.append(int(re.findall(r"splits = (\d+)", " ".join(r.getMessage() for r in lines.buffer))[-1]))
-    loader.llama.llama_model_free(model)
-    return splits, loader.measure(config, machine, PLAN).devices[0]
+    opening.llama.llama_model_free(model)
+    return splits, trials.measure(config, machine, PLAN).devices[0]
 
 
 @pytest.fixture(scope="module")

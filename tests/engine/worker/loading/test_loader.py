@@ -139,11 +139,11 @@ async def test_an_rpc_server_that_does_not_answer_is_refused(synthetic):
 
 
 def measure_outline(path, plan):
-    from expertd.engine.worker.loading import devices, loader
+    from expertd.engine.worker.loading import devices, trials
 
     config = EngineConfig((path,), device="emulated")
     machine = devices.find_machine(config)
-    return loader.describe(config), loader.measure(config, machine, plan)
+    return trials.describe(config), trials.measure(config, machine, plan)
 
 
 @pytest.mark.parametrize("name", ["gpt-oss-120b", "qwen3-30b-a3b"])

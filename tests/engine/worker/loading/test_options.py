@@ -126,11 +126,11 @@ async def test_a_comma_in_a_tensor_pattern_is_part_of_it(synthetic):
 
 
 def measure(path, flags):
-    from expertd.engine.worker.loading import devices, loader
+    from expertd.engine.worker.loading import devices, trials
 
     configs = [EngineConfig((path,), device="emulated", **each) for each in ({}, flags)]
     plan = Plan(4096, 5, frozenset(range(4)), (1.0,))
-    return [loader.measure(config, devices.find_machine(config), plan) for config in configs]
+    return [trials.measure(config, devices.find_machine(config), plan) for config in configs]
 
 
 def needs_without_and_with(path, **flags):

@@ -199,10 +199,10 @@ def write_gemma(path, table_width):
 
 
 def host_weights(path):
-    from expertd.engine.worker.loading import devices, loader
+    from expertd.engine.worker.loading import devices, trials
 
     config = EngineConfig((path,), device="emulated", ubatch_size=8)
-    return loader.measure(
+    return trials.measure(
         config, devices.find_machine(config), Plan(256, 3, tensor_split=(1.0,))
     ).host_weights
 

@@ -39,12 +39,12 @@ class Context:
     def __init__(self, path, spills=True, **settings):
         from expertd.engine.worker.batching.runner import Runner
         from expertd.engine.worker.batching.sequences import Sequences
-        from expertd.engine.worker.loading import devices, loader
+        from expertd.engine.worker.loading import devices, loader, trials
 
         config = EngineConfig((path,), **DEFAULTS | CARD | settings, ubatch_size=CHUNK, kv_step=FIRST_CELLS)
         machine = devices.find_machine(config)
-        measure = partial(loader.measure, config, machine)
-        placement = loader.place(config, machine, loader.describe(config), measure)
+        measure = partial(trials.measure, config, machine)
+        placement = trials.place(config, machine, trials.describe(config), measure)
         self.spills = spills and measure(placement.plan).can_spill
         plan = replace(placement.plan, device_cells=FIRST_CELLS * self.spills)
         with mock.patch.object(loader, "propose", return_value=replace(placement, plan=plan)):
