@@ -1,4 +1,4 @@
-// The disk tier, for engine/worker/loading/disk_tier.py.
+// The disk tier, for engine/worker/loading/weights/disk_tier.py.
 
 #include "adapter/context.h"
 #include "bridge/reply.h"

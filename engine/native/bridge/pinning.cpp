@@ -1,4 +1,4 @@
-// Pins weights that llama.cpp has mapped. engine/worker/loading/pinning.py chooses which, and the method.
+// Pins weights that llama.cpp has mapped. engine/worker/loading/weights/pinning.py chooses which, and the method.
 #include <sys/mman.h>
 #include <unistd.h>
 

@@ -29,7 +29,6 @@ from expertd.engine.system.progress import Report
 from expertd.engine.vision.projector import Projector
 from expertd.engine.worker.loading import probe, vision
 from expertd.engine.worker.loading.devices import find_machine
-from expertd.engine.worker.loading.disk_tier import ExpertRam
 from expertd.engine.worker.loading.draft_model import Draft
 from expertd.engine.worker.loading.failures import aborts_reported
 from expertd.engine.worker.loading.opening import (
@@ -45,9 +44,10 @@ from expertd.engine.worker.loading.params import (
     experts_of,
     model_params,
 )
-from expertd.engine.worker.loading.pinning import MappedWeights
-from expertd.engine.worker.loading.read_ahead import ReadAhead
 from expertd.engine.worker.loading.trials import forget_outline, measure_speeds, propose
+from expertd.engine.worker.loading.weights.disk_tier import ExpertRam
+from expertd.engine.worker.loading.weights.pinning import MappedWeights
+from expertd.engine.worker.loading.weights.read_ahead import ReadAhead
 from expertd.engine.worker.memory.workspace import Workspace
 
 _log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import pytest
 from bench.synthetic import SHAPES, write_model
 from expertd.engine.protocol.config import GIB, MIB, CacheSettings
 from expertd.engine.protocol.placement import DiskTier
-from expertd.engine.worker.loading import disk_tier
+from expertd.engine.worker.loading.weights import disk_tier
 from tests.engine.engines import ask, assert_same, running, set_cache, text
 
 pytestmark = pytest.mark.anyio

@@ -10,7 +10,7 @@ from bench.synthetic import SHAPES, write_model
 from expertd.engine.models.gguf_header import read_header
 from expertd.engine.protocol.config import GIB, MIB
 from expertd.engine.system import progress
-from expertd.engine.worker.loading.read_ahead import ReadAhead
+from expertd.engine.worker.loading.weights.read_ahead import ReadAhead
 from tests.engine.engines import ask, running, text
 
 
