@@ -43,16 +43,15 @@ class Paired(SavesStates):
             memory.write(sequence, into[start:end], partial=partial)
 
     def restore(self, sequence: int, state: State, *, partial: bool) -> bool:
-        """A state that was saved with no draft context lacks that part. Drafts then see only what follows."""
-        end = 0
+        """Only the model's part must be there and fit. Without their own, drafts see just what follows."""
+        rest = memoryview(state)
         for memory in self._parts(partial):
-            if end == len(state):
+            end = PART_SIZE.size + PART_SIZE.unpack_from(rest)[0] if rest else 0
+            if not (end and memory.restore(sequence, rest[PART_SIZE.size : end], partial=partial)):
+                if memory is self._both[0]:
+                    return False
                 memory.clear(sequence)
-                break
-            start = end + PART_SIZE.size
-            end = start + PART_SIZE.unpack_from(state, end)[0]
-            if not memory.restore(sequence, memoryview(state)[start:end], partial=partial):
-                return False
+            rest = rest[end:]
         return True
 
     def _parts(self, partial: bool) -> list[Sequences]:
