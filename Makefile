@@ -5,6 +5,8 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 NATIVE := $(shell find engine/native -type f -not -name '*.pyc') engine/protocol/counters.py
 FLOORS := $(VENV)/floors
+PACKAGING := $(VENV)/packaging
+BACKENDS ?= cpu vulkan cuda
 PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
 # Not every shell expands the ~ in PREFIX=~/somewhere.
 ROOT := $(abspath $(patsubst ~/%,$(HOME)/%,$(PREFIX)))
@@ -21,7 +23,7 @@ CMAKE_ARGS=-DLLAMA_BUILD=OFF $(1)/pip install --quiet --no-cache-dir -c constrai
 $(1)/pip install --quiet -c constraints.txt $(2)
 endef
 
-.PHONY: demo test test-race test-floors sanitize sanitize-address sanitize-thread lint install install-cli native rebase patches docs constraints
+.PHONY: demo test test-race test-floors sanitize sanitize-address sanitize-thread lint install install-cli wheels native rebase patches docs constraints
 
 demo: $(INSTALLED)
 	$(BIN)/expertd demo $(ARGS)
@@ -65,6 +67,11 @@ install-cli: | $(CLI_BIN)/pip
 	ln -sf $(CLI_BIN)/expertd $(ROOT)/bin/expertd
 	@[ "$$(command -v expertd)" -ef $(ROOT)/bin/expertd ] || echo 'To use it: export PATH="$(ROOT)/bin:$$PATH"'
 
+# Into dist/wheels: all that an install with no compiler needs. The cpu wheel is expertd itself.
+wheels: | $(PACKAGING)/bin/pip
+	$(PACKAGING)/bin/pip install --quiet 'auditwheel>=6.3' ninja patchelf wheel
+	PATH="$(abspath $(PACKAGING))/bin:$$PATH" python -m engine.native.wheels $(BACKENDS)
+
 # The quick way to pick up an edit under engine/native.
 native:
 	$(BIN)/python engine/native/build.py --install $$($(BIN)/python -m expertd.engine.system.paths)
@@ -86,7 +93,7 @@ constraints: | $(BIN)/pip
 	CMAKE_ARGS=-DLLAMA_BUILD=OFF $(BIN)/pip install --quiet --no-cache-dir --editable '.[dev]'
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
 
-$(BIN)/pip $(CLI_BIN)/pip:
+$(BIN)/pip $(CLI_BIN)/pip $(PACKAGING)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("expertd needs Python 3.11 or later: name one, as in PYTHON=python3.12")'
 	$(PYTHON) -m venv $(@:/bin/pip=)
 

@@ -19,7 +19,7 @@ from expertd.engine.placement.choices import PINNABLE, default_threads
 from expertd.engine.protocol.config import MIB, EngineConfig
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import Device
-from expertd.engine.system import host
+from expertd.engine.system import host, install
 
 T = TypeVar("T")
 MARGIN_MIB = 1024  # of VRAM, which expertd leaves free by default on a card of 8 GB or more
@@ -141,7 +141,7 @@ def _find_rig(args: argparse.Namespace) -> Rig:
     experts = trials.describe(config).experts.values()
     if not experts:
         raise UserError("This model is dense: give one with experts.")
-    backend = "emulated" if machine.devices[0].emulated else devices.build()["backend"]
+    backend = "emulated" if machine.devices[0].emulated else next(iter(install.gpu_backends()), "cpu")
     return Rig(
         config.paths[0],
         machine.devices,

@@ -30,9 +30,18 @@ HERE = Path(__file__).resolve().parent
 PATCHES = HERE / "patches"
 HASHES = HERE / "adapter" / "upstream.toml"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "expertd" / "build"
+TOOLKIT_CACHE = CACHE.parent / "toolkits"
+CARDS = runpy.run_path(str(HERE.parent / "system" / "cards.py"))
 
 # The compiler that each GPU backend needs.
 TOOLKITS = {"cuda": "nvcc", "hip": "hipcc", "vulkan": "glslc"}
+GET_TOOLKIT = {"hip": "install ROCm", "vulkan": "sudo apt install glslc libvulkan-dev spirv-headers"}
+OTHER_WAYS = "Or install the prebuilt wheels. To leave the card unused, set EXPERTD_BACKEND=cpu."
+
+# For a machine with no toolkit: the first CUDA whose nvcc NVIDIA ships as a wheel, and its oldest card.
+FETCHED_CUDA, OLDEST_CARD = (13, 0), (7, 5)
+FETCHED_PARTS = "cccl,crt,cublas,cudart,nvcc,nvml,nvvm"
+CUDA_RUNTIME = ["libcudart.so.13", "libcublas.so.13", "libcublasLt.so.13"]
 
 OPTIONS = [
     "-DCMAKE_BUILD_TYPE=Release",
@@ -84,17 +93,57 @@ def say(text: str) -> None:
             Path("/dev/tty").write_text(f"\r\033[K{text}" + ("" if text.startswith("[") else "\n"))
 
 
-def choose_backend(asked: str, has_nvidia_gpu: bool, which: Callable[[str], str | None]) -> str:
-    if asked in TOOLKITS and not which(TOOLKITS[asked]):
-        sys.exit(f"The {asked} backend needs {TOOLKITS[asked]} on PATH: install its toolkit.")
-    if asked != "auto":
-        return asked
-    if has_nvidia_gpu and not which("nvcc"):
-        say(
-            "WARNING: this machine has an NVIDIA GPU but no CUDA toolkit, so expertd is built for the CPU "
-            "only. Install the toolkit, put nvcc on PATH, and install expertd again."
+def choose_backend(asked: str, maker: str | None, which: Callable[[str], str | None]) -> str:
+    """`maker` is that of the machine's card. With one, "auto" never means the CPU alone."""
+    backend = asked
+    if asked == "auto":
+        backend = {None: "cpu", "NVIDIA": "cuda"}.get(maker, "vulkan")
+        if maker == "AMD" and which("hipcc") and not which("glslc"):
+            backend = "hip"
+    if backend in GET_TOOLKIT and not which(TOOLKITS[backend]):
+        sys.exit(f"The {backend} backend needs {TOOLKITS[backend]}: {GET_TOOLKIT[backend]}. {OTHER_WAYS}")
+    return backend
+
+
+def check_fetched_cuda(driver_cuda: tuple[int, int], capabilities: list[tuple[int, int]]) -> None:
+    """Stops before a long build that this driver or these cards could not run."""
+    older = f"put the nvcc of CUDA 12 on PATH. {OTHER_WAYS}"
+    if min(capabilities, default=OLDEST_CARD) < OLDEST_CARD:
+        sys.exit(f"The nvcc that the build can fetch knows no card from before the RTX 20 series: {older}")
+    if driver_cuda < FETCHED_CUDA:
+        sys.exit(
+            f"The nvcc that the build can fetch needs driver {CARDS['DRIVERS'][FETCHED_CUDA]} or later. "
+            f"Upgrade the driver ({CARDS['UPGRADE_DRIVER']}), or {older}"
         )
-    return "cuda" if has_nvidia_gpu and which("nvcc") else "cpu"
+
+
+def fetch_cuda() -> Path:
+    """A toolkit made of NVIDIA's wheels. It lasts, like the build folder that names it."""
+    release = "{}.{}".format(*FETCHED_CUDA)
+    folder = TOOLKIT_CACHE / f"nvcc-{release}"
+    if not folder.exists():
+        say(f"Fetching nvcc and cuBLAS of CUDA {release}, as this machine has no toolkit")
+        TOOLKIT_CACHE.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=TOOLKIT_CACHE) as target:
+            pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", target]
+            subprocess.run([*pip, f"cuda-toolkit[{FETCHED_PARTS}]=={release}.*"], check=True)
+            [toolkit] = Path(target).glob("nvidia/cu*/bin/..")
+            # A wheel holds no links, and no stub of the driver to link against.
+            (toolkit / "lib64").symlink_to("lib")
+            for name in CUDA_RUNTIME:
+                (toolkit / "lib" / name).with_suffix("").symlink_to(name)
+            (stubs := toolkit / "lib" / "stubs").mkdir()
+            stub = ["cc", "-shared", "-Wl,-soname,libcuda.so.1", "-x", "c", os.devnull]
+            subprocess.run([*stub, "-o", stubs / "libcuda.so"], check=True)
+            toolkit.resolve().rename(folder)
+    return folder
+
+
+def forget_other_toolkit(folder: Path, fetched: Path | None) -> None:
+    """CMake would keep the compiler that it has, or drop every other option on being given a new one."""
+    cache = folder / "CMakeCache.txt"
+    if cache.exists() and (f"{TOOLKIT_CACHE}/nvcc-" in cache.read_text()) != bool(fetched):
+        shutil.rmtree(folder)
 
 
 def cpu_options(portable: bool) -> list[str]:
@@ -248,6 +297,7 @@ def main() -> None:
     parser.add_argument("--stock", action="store_true", help="leave llama.cpp unpatched")
     parser.add_argument("--peer", action="store_true", help="as --stock, but with the emulated GPU's hooks")
     parser.add_argument("--server", action="store_true", help="build llama-server too")
+    parser.add_argument("--target", help="build only this one of CMake's targets")
     parser.add_argument("--install", type=Path, help="copy the libraries to this folder")
     parser.add_argument("--folder", help="a build folder's name, to keep its CMake options apart")
     parser.add_argument(
@@ -255,27 +305,40 @@ def main() -> None:
     )
     args = parser.parse_args()
 
-    has_nvidia_gpu = Path("/dev/nvidiactl").exists() or Path("/usr/lib/wsl/lib/libcuda.so").exists()
-    backend = choose_backend(args.backend.lower(), has_nvidia_gpu, shutil.which)
+    maker = CARDS["maker"]()
+    backend = choose_backend(args.backend.lower(), maker, shutil.which)
     # CMake remembers an option, so "none" is passed too: it undoes the last build's sanitizer.
     options = [*OPTIONS, *cpu_options(args.portable), f"-DEXPERTD_SANITIZE={args.sanitize}"]
     if backend in TOOLKITS:
         options.append(f"-DGGML_{backend.upper()}=ON")
-    if backend == "cuda" and has_nvidia_gpu and not args.portable:
+    for_these_cards = backend == "cuda" and maker == "NVIDIA" and not args.portable
+    if for_these_cards:
         options.append("-DCMAKE_CUDA_ARCHITECTURES=native")  # ggml's default compiles for eight or more
+    fetched = None
+    if backend == "cuda" and not shutil.which("nvcc"):
+        if for_these_cards:
+            with suppress(OSError):  # a driver without its library: `expertd doctor` tells of that
+                check_fetched_cuda(CARDS["driver_cuda"](), CARDS["compute_capabilities"]())
+        fetched = fetch_cuda()
+        options += [f"-DCMAKE_CUDA_COMPILER={fetched}/bin/nvcc", f"-DCUDAToolkit_ROOT={fetched}"]
+        options.append("-DCMAKE_MODULE_LINKER_FLAGS=-Wl,--no-as-needed")  # the stub has no symbols
     options += shlex.split(env("EXPERTD_CMAKE_ARGS", ""))
     kind = "peer-" if args.peer else "stock-" * args.stock
-    targets = ["ggml" if kind else "expertd-all", *["llama-server"] * args.server]
+    targets = [args.target or ("ggml" if kind else "expertd-all"), *["llama-server"] * args.server]
 
     root = CACHE / (args.folder or f"{kind}{backend}{'-portable' * args.portable}")
     root.mkdir(parents=True, exist_ok=True)
     with (root / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        forget_other_toolkit(root / "build", fetched)
         source = args.sdist if args.sdist and args.sdist.is_dir() else fetch_sdist(args.sdist)
         prepare(source, root / "llama.cpp", args.stock, args.peer)
         compile_targets(root, options, targets)
         if args.install:
             install(root, args.install, backend)
+        if args.install and fetched:  # the cache may be deleted, or closed to the user that serves
+            for name in CUDA_RUNTIME:
+                replace(fetched / "lib" / name, args.install / name)
     say(f"Built for {backend} in {root / 'build' / 'bin'}")
 
 

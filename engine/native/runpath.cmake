@@ -22,7 +22,7 @@ list(FILTER toolkit_folders EXCLUDE REGEX "/stubs$")
 
 foreach(backend ggml-cuda ggml-hip ggml-vulkan)
     if(TARGET ${backend})
-        # After $ORIGIN: an image has the toolkit's libraries beside ours.
+        # After $ORIGIN: a toolkit that the build fetched has its libraries copied beside ours.
         set_property(TARGET ${backend} APPEND PROPERTY INSTALL_RPATH ${toolkit_folders})
     endif()
 endforeach()

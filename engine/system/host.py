@@ -1,4 +1,4 @@
-"""What Linux says of this machine: RAM and cores within the cgroup's limits (v1 or v2), and GPU drivers."""
+"""What Linux says of this machine: RAM and cores within the cgroup's limits (v1 or v2)."""
 
 import math
 import mmap
@@ -14,12 +14,6 @@ _MEMORY_FILES = (
     ("memory.max", "memory.current", ""),
     ("memory.high", "memory.current", ""),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-)
-
-# The maker, the files that show its driver, its backend, and what a build of that needs.
-_DRIVERS = (
-    ("NVIDIA", ("dev/nvidiactl", "usr/lib/wsl/lib/libcuda.so"), "cuda", "the CUDA toolkit"),
-    ("AMD", ("dev/kfd",), "hip", "ROCm"),
 )
 
 
@@ -81,17 +75,6 @@ def last_level_cache(root: Path = ROOT) -> int:
         for index in root.glob("sys/devices/system/cpu/cpu*/cache/index3")
     }
     return sum(slices.values())
-
-
-def unused_gpu(built_for: str, root: Path = ROOT) -> str | None:
-    """The warning for a build that found no GPU, if a driver shows that there is one."""
-    for maker, files, backend, toolkit in _DRIVERS:
-        if any((root / file).exists() for file in files):
-            fix = f"Install {toolkit}, set EXPERTD_BACKEND={backend} and install expertd again."
-            if built_for in (backend, "vulkan"):
-                fix = "Check that the driver is as new as the toolkit and that no variable hides the card."
-            return f"THE {maker} GPU IS NOT USED: this {built_for} build cannot reach it. {fix}"
-    return None
 
 
 def _pinned(root: Path) -> int:

@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from importlib.metadata import version
 from typing import Any
 
 from expertd.engine.placement.choices import choose_share, default_threads, with_share
@@ -10,6 +11,7 @@ from expertd.engine.protocol.cache.origins import CacheOrigins
 from expertd.engine.protocol.cache.target import CacheTarget
 from expertd.engine.protocol.config import GIB, MIB, Emulation, EngineConfig
 from expertd.engine.protocol.placement import Device, Machine, Placement, Speeds, mixed_gibs
+from expertd.engine.system import install
 from expertd.engine.system.paths import library_dir
 from expertd.engine.tools import disk_speed
 
@@ -57,9 +59,9 @@ def _report(config: EngineConfig, find_saved: FindSaved) -> Iterator[str]:
     from expertd.engine.tools import features
     from expertd.engine.worker.loading import devices, probe, trials
 
-    build = devices.build()
     yield "Build"
-    yield f"  {build['backend']} backend, llama-cpp-python {build['llama_cpp_python']}, in {library_dir()}"
+    yield f"  expertd {version('expertd')}, llama-cpp-python {version('llama-cpp-python')}"
+    yield f"  Backends: {', '.join(['cpu', *install.gpu_backends()])}, in {library_dir()}"
 
     if "auto" in config.device.lower() and (failure := devices.gpu_failure()):
         raise failure

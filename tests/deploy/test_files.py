@@ -15,6 +15,7 @@ import yaml
 from bench.harness.servers import ROOT
 from deploy.grafana import generate
 from expertd.engine.client.process import EXIT_GRACE_SECONDS, SAVING_SECONDS
+from expertd.engine.native import wheels
 from expertd.server.middleware.connection_limit import OPEN_FILES
 from expertd.server.settings.schema import Settings
 from tests.tools import run, tool
@@ -137,6 +138,11 @@ def test_systemd_accepts_the_units_and_rates_the_server_hardened(tmp_path):
     run("systemd-analyze", "security", "--offline=true", "--threshold=25", tmp_path / "expertd.service")
 
 
+def test_the_units_use_only_specifiers_that_ubuntu_22_04_knows():
+    for unit in (DEPLOY / "systemd").iterdir():
+        assert set(re.findall("%(.)", unit.read_text())) <= set("CELS")  # %d came with systemd 251
+
+
 def test_nvidias_devices_are_made_first_and_outside_the_device_policy():
     server = unit_settings("expertd.service")
     assert not server["ExecStartPre"]  # it would run under the policy, even with "+"
@@ -169,7 +175,8 @@ def test_the_cuda_image_states_and_enforces_its_driver_floor():
     assert 'NVIDIA_REQUIRE_CUDA="cuda>=${DRIVER_CUDA}"' in last_stage
     assert "ARG DRIVER_CUDA=12.4\n" in dockerfile
     assert "driver 550 or later" in (ROOT / "docs/deploy.md").read_text()
-    architectures = re.search(r'ARG ARCHITECTURES_12_9="(.*)"', dockerfile)[1].split(";")
+    assert f"nvidia/cuda:{wheels.CUDA}." in dockerfile
+    architectures = wheels.CUDA_ARCHITECTURES.split(";")
     assert {"75", "80", "86", "89", "90"} <= {name.removesuffix("-real") for name in architectures}
 
 

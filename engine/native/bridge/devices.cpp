@@ -79,6 +79,15 @@ EXPERTD_API const char * expertd_device_memory(ggml_backend_dev_t device, const 
     });
 }
 
+// The card's PCI address, or "" if its backend gives none. With CUDA, this opens the device.
+EXPERTD_API const char * expertd_device_id(ggml_backend_dev_t device, const char * request) {
+    return reply(request, [device](const common_json &) {
+        ggml_backend_dev_props props;
+        ggml_backend_dev_get_props(device, &props);
+        return std::string(props.device_id ? props.device_id : "");
+    });
+}
+
 // With Vulkan, this opens the device.
 EXPERTD_API const char * expertd_buffer_type(ggml_backend_dev_t device, const char * request) {
     return reply(request, [device](const common_json &) {

@@ -1,12 +1,12 @@
 """Loads ggml's backends from our own library folder and chooses devices. For child processes alone."""
 
 import ctypes
-import json
 import logging
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cache
+from itertools import combinations
 from typing import Any
 
 from expertd.engine.llama import bridge
@@ -14,7 +14,7 @@ from expertd.engine.llama.library import llama, quiet, recent_errors
 from expertd.engine.protocol.config import MIB, EngineConfig
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import Device, Machine
-from expertd.engine.system import host
+from expertd.engine.system import cards, host, install
 from expertd.engine.system.paths import library_dir
 from expertd.engine.worker.loading import options
 from expertd.engine.worker.loading.failures import CHECK_THE_DRIVER, explain, take_errors
@@ -22,7 +22,6 @@ from expertd.engine.worker.loading.failures import CHECK_THE_DRIVER, explain, ta
 _log = logging.getLogger(__name__)
 
 _EMULATOR = "Emulated"
-_GPU_BACKENDS = {"cuda": "CUDA", "hip": "ROCm", "vulkan": "Vulkan"}  # the library's name, and its registry's
 
 
 @quiet(logging.ERROR)
@@ -41,17 +40,32 @@ def find_machine(config: EngineConfig) -> Machine:
     chosen = _choose(wanted, bridge.call("devices"))
     if "auto" in wanted and (failure := gpu_failure()):
         _log.warning("%s", failure)
-    elif wanted == ["auto"] and not chosen and (warning := host.unused_gpu(build()["backend"])):
+    elif wanted == ["auto"] and not chosen and (warning := install.unused_gpu(install.gpu_backends())):
         _log.warning("%s", warning)
+    if any(device["backend"] == "CUDA" for device in chosen):
+        check_cuda_driver()
+    _refuse_one_card_twice(chosen)
     devices = options.split_devices(config, tuple(map(_unopened, chosen)))
     pin_limit = host.pin_limit(vulkan=any(device.name.startswith("Vulkan") for device in devices))
     return Machine(tuple(map(_opened, devices)), _available_ram(devices), host.cores(), pin_limit)
 
 
 def gpu_failure() -> UserError | None:
-    """Why a GPU backend of this build does not start, if one does not."""
+    """Why a GPU backend does not start, if one does not and no other has found a card."""
     cause = _load_backends()
-    return explain("THE GPU IS NOT USED", cause, CHECK_THE_DRIVER) if cause else None
+    if not cause or any(not device["integrated"] for device in _local(bridge.call("devices"))):
+        return None
+    return explain("THE GPU IS NOT USED", cause, CHECK_THE_DRIVER)
+
+
+def check_cuda_driver() -> None:
+    """CUDA 12.8 and later start on a driver that is too old to read ggml's compressed kernels."""
+    runtime = cards.cuda_version(str(install.backend_library("cuda")), "cudaRuntimeGetVersion")
+    if runtime >= (12, 8) and cards.driver_cuda() < (12, 4):
+        raise UserError(
+            f"NVIDIA's driver is too old: install version {cards.DRIVERS[12, 4]} or later "
+            f"({cards.UPGRADE_DRIVER}), or use --device cpu."
+        )
 
 
 def all_gpus() -> list[Device]:
@@ -72,18 +86,12 @@ def buffer_types(names: Iterable[str]) -> dict[str, int]:
     return {found["name"]: found["address"] for found in types}
 
 
-def build() -> dict[str, str]:
-    """How the libraries were built."""
-    path = library_dir() / "build.json"
-    described: dict[str, str] = json.loads(path.read_text()) if path.exists() else {}
-    return {"backend": "unknown", "llama_cpp_python": "unknown"} | described
-
-
 @cache
 @quiet(logging.ERROR)
 def _load_backends() -> str:
     """Returns what went wrong with those for GPUs."""
     os.environ.setdefault("GGML_CUDA_REGISTER_HOST", "1")  # or CUDA and ROCm refuse to register memory
+    install.check_backend_wheels()
     recent_errors.clear()
     started = bridge.call("load_backends", folder=str(library_dir()))
     if "CPU" not in started:
@@ -93,8 +101,8 @@ def _load_backends() -> str:
     return take_errors(
         *(
             next(_loader_errors(library), f"{name} found no driver")
-            for library, name in _GPU_BACKENDS.items()
-            if name not in started and (library_dir() / f"libggml-{library}.so").exists()
+            for library, name in install.GPU_BACKENDS.items()
+            if name not in started and library in install.gpu_backends()
         )
     )
 
@@ -135,9 +143,11 @@ def _choose(wanted: list[str], found: list[dict[str, Any]]) -> list[dict[str, An
     gpus = [device for device in found if device["gpu"]]
     remote = [device for device in gpus if device["backend"].startswith("RPC")]
     emulated = [device for device in gpus if device["backend"] == _EMULATOR]
-    local = [device for device in gpus if device not in remote + emulated]
+    local = _local(found)
     # An integrated GPU would only hold a card back.
     best = [device for device in local if not device["integrated"]] or local
+    # Vulkan, which ggml lists last, sees CUDA's cards again, even those that CUDA_VISIBLE_DEVICES hides.
+    best = [device for device in best if device["backend"] == best[0]["backend"]]
     choices = {"auto": remote + best, "cpu": [], "none": [], "emulated": emulated}
     choices |= {device["name"].lower(): [device] for device in gpus}
     for name in wanted:
@@ -147,6 +157,20 @@ def _choose(wanted: list[str], found: list[dict[str, Any]]) -> list[dict[str, An
             names = ", ".join(["auto", "cpu", "emulated", *(device["name"] for device in gpus)])
             raise UserError(f"There is no device '{name}': give --device one of {names}.")
     return list({id(device): device for name in wanted for device in choices[name]}.values())
+
+
+def _local(found: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """This machine's real GPUs."""
+    return [each for each in found if each["gpu"] and not each["backend"].startswith(("RPC", _EMULATOR))]
+
+
+def _refuse_one_card_twice(chosen: list[dict[str, Any]]) -> None:
+    """Its memory would be counted twice."""
+    for one, other in combinations(_local(chosen), 2):
+        if one["backend"] != other["backend"]:
+            ids = {bridge.call("device_id", device["address"]) for device in (one, other)}
+            if len(ids) == 1 and any(ids):
+                raise UserError(f"{one['name']} and {other['name']} are one card: give --device one of them.")
 
 
 def _unopened(found: dict[str, Any]) -> Device:
@@ -159,5 +183,8 @@ def _opened(device: Device) -> Device:
     return replace(device, **bridge.call("device_memory", handles("device")[device.name]))
 
 
-if __name__ == "__main__":  # exits 0 where `--device auto` would find a GPU
-    raise SystemExit(not find_machine(EngineConfig(paths=())).devices)
+if __name__ == "__main__":  # for install.default_gpus
+    try:
+        print(",".join(device.name for device in find_machine(EngineConfig(paths=())).devices))
+    except UserError as error:
+        raise SystemExit(str(error)) from None

@@ -13,6 +13,7 @@ from expertd.engine.llama import bridge
 from expertd.engine.llama.library import recent_errors
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.system import logs
+from expertd.engine.system.cards import UPGRADE_DRIVER
 from expertd.engine.system.parent import Parent
 
 CHECK_THE_DRIVER = "check the GPU's driver, or use --device cpu"
@@ -23,7 +24,7 @@ _FIXES = {
         "this build has no code for the card, so install expertd again on this machine"
     ),
     "driver version is insufficient|unsupported toolchain": (
-        "upgrade the GPU's driver, or install expertd again with an older toolkit"
+        f"upgrade the GPU's driver ({UPGRADE_DRIVER}), or install expertd again with an older toolkit"
     ),
     r"libcuda\.so\S* cannot open": "install NVIDIA's driver, or start the container with --gpus all",
     "cannot open shared object": "install that library, or add its folder to LD_LIBRARY_PATH",

@@ -2,9 +2,8 @@
 
 import argparse
 import logging
-import subprocess
-import sys
 
+from expertd.engine.system.install import default_gpus
 from expertd.server.cli.commands.serve import add_arguments as add_serve_arguments
 from expertd.server.settings.sources import configure
 
@@ -25,13 +24,7 @@ def run(args: argparse.Namespace) -> int:
     if "moe_cache_mib" not in settings.model_fields_set:
         small = {"moe_cache_mib": CACHE_MIB, "moe_cache_flexible": True}
         settings = settings.updated(small, {"moe_cache_mib": "the demo's default"})
-    if settings.device == "auto" and not settings.rpc and not _has_gpu():
+    if settings.device == "auto" and not settings.rpc and not default_gpus():
         log.info("No GPU found: the demo runs on the emulated one, whose speed says nothing of a real one.")
         settings = settings.model_copy(update={"device": "emulated"})
     return serve(settings)
-
-
-def _has_gpu() -> bool:
-    """Asked in a child, so that this process holds no GPU memory."""
-    command = [sys.executable, "-P", "-m", "expertd.engine.worker.loading.devices"]
-    return subprocess.run(command, check=False).returncode == 0

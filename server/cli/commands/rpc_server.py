@@ -5,6 +5,7 @@ import os
 import socket
 
 from expertd.engine.protocol.errors import UserError
+from expertd.engine.system import install
 from expertd.engine.system.paths import library_dir
 
 
@@ -19,7 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     program = library_dir().resolve() / "ggml-rpc-server"
     host = _free_address(args.host, args.port)
-    options = {"--host": host, "--port": args.port, "--device": args.device, "--threads": args.threads}
+    install.check_backend_wheels()
+    device = args.device
+    if not device and len(install.gpu_backends()) > 1:  # or a card is offered once for each that sees it
+        device = install.default_gpus() or None
+    options = {"--host": host, "--port": args.port, "--device": device, "--threads": args.threads}
     words = [str(word) for option in options.items() if option[1] is not None for word in option]
     try:
         os.chdir(program.parent)  # ggml would also load backends from the working folder

@@ -95,16 +95,3 @@ def test_each_slice_of_the_l3_cache_counts_once(system):
     sizes = {f"{CPUS}/cpu{n}/cache/index3/size": "32768K" for n in range(8)}
     sharers = {f"{CPUS}/cpu{n}/cache/index3/shared_cpu_list": "0-3" if n < 4 else "4-7" for n in range(8)}
     assert host.last_level_cache(system(sizes | sharers)) == 64 * MIB
-
-
-@pytest.mark.parametrize(
-    ("driver", "built_for", "fix"),
-    [
-        ("dev/nvidiactl", "cpu", "EXPERTD_BACKEND=cuda"),
-        ("usr/lib/wsl/lib/libcuda.so", "cuda", "Check that the driver"),
-        ("dev/kfd", "cuda", "EXPERTD_BACKEND=hip"),
-    ],
-)
-def test_a_gpu_that_the_build_cannot_use_gets_its_fix(system, driver, built_for, fix):
-    assert host.unused_gpu(built_for, system({})) is None
-    assert fix in host.unused_gpu(built_for, system({driver: ""}))
