@@ -27,6 +27,7 @@ _FIXES = {
         f"upgrade the GPU's driver ({UPGRADE_DRIVER}), or install expertd again with an older toolkit"
     ),
     r"libcuda\.so\S* cannot open": "install NVIDIA's driver, or start the container with --gpus all",
+    r"libvulkan\.so\S* cannot open": "run `sudo apt install libvulkan1 mesa-vulkan-drivers`",
     "cannot open shared object": "install that library, or add its folder to LD_LIBRARY_PATH",
     "busy or unavailable": "stop the program that holds the card, or choose another with --device",
     "unknown model architecture": "this version of llama.cpp does not know it, so upgrade expertd",
