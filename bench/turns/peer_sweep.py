@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import asdict, astuple, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -73,8 +74,12 @@ class PeerSweep:
             starts = [self.fitting(workload, each) for each in winners or STARTS]
             if isinstance(workload, ParallelReplies):  # no prompt is timed, so buffers are only a loss
                 starts = [replace(each, ubatch=CHOICES["ubatch"][0]) for each in starts]
-            start = min(starts, key=lambda each: self._seconds(workload, each))
-            return asdict(self._climb(workload, start, BY_LENGTHS if winners else CHOICES))
+            seconds = partial(self._seconds, workload)
+            # Drafts may pay only once the other choices suit them.
+            drafting = [each for each in starts if each.draft] or starts
+            tops = {min(starts, key=seconds), min(drafting, key=seconds)}
+            ends = (self._climb(workload, each, BY_LENGTHS if winners else CHOICES) for each in tops)
+            return asdict(min(ends, key=seconds))
 
         return PeerSetting(**self._kept(kind + digest(workload), search))
 
