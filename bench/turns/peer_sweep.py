@@ -19,6 +19,7 @@ from expertd.server.bench.workloads import ParallelReplies, total
 
 REPLY_TOKENS = 48  # the sweep cuts replies to this
 WORTH_A_STEP = 0.997  # of the time; less is noise
+LEAST_CACHE = 1 / 8  # of a layer's experts; llama-server does not start with much less
 
 
 @dataclass(frozen=True)
@@ -112,8 +113,9 @@ class PeerSweep:
         layer_mib = track.expert_bytes / track.n_layer / MIB
         resident = min(int(room_mib * (1 - setting.cache_part) / layer_mib), track.n_layer)
         flags = self._placed(workload, setting, track.n_layer - resident)
-        if setting.cache_part and resident < track.n_layer:
-            flags += ["--moe-cache-mib", int(room_mib - resident * layer_mib)]
+        cache_mib = int(room_mib - resident * layer_mib)
+        if setting.cache_part and resident < track.n_layer and cache_mib >= LEAST_CACHE * layer_mib:
+            flags += ["--moe-cache-mib", cache_mib]
             flags += ["--moe-cache-cpu-share", f"{setting.share:g}"]
         return flags
 
