@@ -23,7 +23,7 @@ _FIXES = {
     "no kernel image|invalid device function": (
         "this build has no code for the card, so install expertd again on this machine"
     ),
-    "driver version is insufficient|unsupported toolchain": (
+    "driver version is insufficient|unsupported toolchain|not supported in the installed CUDA driver": (
         f"upgrade the GPU's driver ({UPGRADE_DRIVER}), or install expertd again with an older toolkit"
     ),
     r"libcuda\.so\S* cannot open": "install NVIDIA's driver, or start the container with --gpus all",
