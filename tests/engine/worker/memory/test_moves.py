@@ -94,8 +94,8 @@ async def moving_and_calm(model, folder, **settings):
 
 @pytest.fixture
 async def wide_kv(synthetic, shape, tmp_path):
-    """So that the cache has to lend to the KV cache."""
-    heads = 2 * shape.attention_interval
+    """So that the cache has to lend a whole MiB to the KV cache, even where only some layers' cells grow."""
+    heads = 2 * (2 if shape.window else shape.attention_interval)
     async with moving_and_calm(synthetic(replace(shape, heads=heads, kv_heads=heads)), tmp_path) as engines:
         yield engines
 
