@@ -19,7 +19,6 @@ from expertd.server.bench.workloads import ParallelReplies, total
 
 REPLY_TOKENS = 48  # the sweep cuts replies to this
 WORTH_A_STEP = 0.997  # of the time; less is noise
-LEAST_CACHE = 1 / 8  # of a layer's experts; llama-server does not start with much less
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,12 @@ class PeerSweep:
         self._track, self._binary = track, binary
         self._folder = folder() / f"sweep-{digest(track)}"
         self._folder.mkdir(exist_ok=True)
-        self._has_biases = any(each.name.endswith("_exps.bias") for each in read_header(track.model).tensors)
+        header = read_header(track.model)
+        self._has_biases = any(each.name.endswith("_exps.bias") for each in header.tensors)
+        arch = header.metadata["general.architecture"]
+        used, count = (header.metadata[f"{arch}.expert_{name}"] for name in ("used_count", "count"))
+        # Of a layer's experts. llama-server does not start without one token's, and slots of zeros.
+        self._least_cache = 2 * used / count
 
     def best(self, workload: Workload) -> PeerSetting:
         """A track's first workload of each kind tries every choice. Later ones start from its winner."""
@@ -114,7 +118,7 @@ class PeerSweep:
         resident = min(int(room_mib * (1 - setting.cache_part) / layer_mib), track.n_layer)
         flags = self._placed(workload, setting, track.n_layer - resident)
         cache_mib = int(room_mib - resident * layer_mib)
-        if setting.cache_part and resident < track.n_layer and cache_mib >= LEAST_CACHE * layer_mib:
+        if setting.cache_part and resident < track.n_layer and cache_mib >= self._least_cache * layer_mib:
             flags += ["--moe-cache-mib", cache_mib]
             flags += ["--moe-cache-cpu-share", f"{setting.share:g}"]
         return flags
