@@ -123,8 +123,8 @@ def server_seconds(server: Server, fields: Json, times: int) -> float | None:
     """Of CPU, in all of its processes. None if the request is refused at once."""
     before = server.cpu_seconds()
     for _ in range(times):
-        message = HI | {"content": f"Hi {time.time_ns()}"}  # or its rendering would be kept
-        content = json.dumps({"messages": [message], "max_tokens": 20, **fields})
+        salt = str(time.time_ns())  # or its rendering and its compiled grammar would be kept
+        content = json.dumps({"messages": [HI], "max_tokens": 20, "cache_salt": salt, **fields})
         began, response = time.perf_counter(), server.http.post(CHAT, content=content)
         if response.is_client_error and time.perf_counter() - began < REFUSAL_SECONDS:
             return None

@@ -70,7 +70,11 @@ class ReplyFormat:
 
     def settle(self, grammar: str) -> None:
         """Keeps it in place of all that it came from, which would make garbage collection slow."""
-        self._source = grammar
+        with self._writing:
+            source, self._source = self._source, grammar
+        if not isinstance(source, str):
+            for document in [each.document for each in (*source.tools, source.answer) if each]:
+                document.dismantle()
 
 
 def _parameters(tool: Json) -> Schema:

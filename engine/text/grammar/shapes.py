@@ -44,6 +44,12 @@ class Document:
             self._schemas[key] = Schema(self, tuple(kept.values()), path)
         return self._schemas[key]
 
+    def dismantle(self) -> None:
+        """Its schemas refer to each other, and the garbage collector would stop every thread to free them."""
+        while self._schemas:
+            vars(self._schemas.popitem()[1]).clear()
+        self._branches.clear()
+
     def _first_like(self, part: Any) -> Any:
         """Most properties differ only in their descriptions, and share all the work."""
         return self._alike.setdefault(key, part) if (key := keywords.flat_key(part)) else part
