@@ -7,7 +7,8 @@ NATIVE := $(shell find engine/native -type f -not -name '*.pyc') engine/protocol
 FLOORS := $(VENV)/floors
 PACKAGING := $(VENV)/packaging
 BACKENDS ?= cpu vulkan cuda
-PARALLEL := -n 2 --dist loadfile --no-loadscope-reorder
+# Three workers suit two cores, since the emulated link mostly waits.
+PARALLEL := -n 3 --dist loadfile --no-loadscope-reorder
 # Not every shell expands the ~ in PREFIX=~/somewhere.
 ROOT := $(abspath $(patsubst ~/%,$(HOME)/%,$(PREFIX)))
 CLI_BIN := $(ROOT)/lib/expertd/bin
