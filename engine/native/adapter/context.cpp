@@ -94,7 +94,7 @@ void reserve_buffers(llama_context & ctx, uint32_t n_chunk, const stand_ins & ty
     }
     const auto own = ctx.backend_buft;
     for (ggml_backend_buffer_type_t & type : ctx.backend_buft) {
-        type = types.count(type) ? types.at(type) : type;
+        type = stand_in_for(types, type);
     }
     ctx.sched_new({ max_nodes, cparams.pipeline_parallel, cparams.op_offload });
     ctx.backend_buft = own;

@@ -2,11 +2,11 @@
 #pragma once
 
 #include "llama-context.h"
+#include "stand_ins.h"
 
 namespace expertd {
 
 using bytes_by_type = std::map<ggml_backend_buffer_type_t, size_t>;
-using stand_ins     = std::map<ggml_backend_buffer_type_t, ggml_backend_buffer_type_t>; // to allocate from, in place of each key
 
 expert_runtime & runtime_of(const llama_context &);
 

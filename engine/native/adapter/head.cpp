@@ -62,7 +62,7 @@ void reserve_states(llama_context & model, const stand_ins & types) {
     for (const auto & [type, bytes] : state_bytes(model, model.n_ubatch())) {
         model.ctx_h_nextn_dev.reset(ggml_init({ ggml_tensor_overhead(), nullptr, true }));
         ggml_tensor * states = ggml_new_tensor_2d(model.ctx_h_nextn_dev.get(), GGML_TYPE_F32, model.model.hparams.n_embd_out(), model.n_ubatch());
-        model.buf_h_nextn_dev.reset(ggml_backend_alloc_ctx_tensors_from_buft(model.ctx_h_nextn_dev.get(), types.count(type) ? types.at(type) : type));
+        model.buf_h_nextn_dev.reset(ggml_backend_alloc_ctx_tensors_from_buft(model.ctx_h_nextn_dev.get(), stand_in_for(types, type)));
         if (!model.buf_h_nextn_dev) {
             release_buffers(model);
             throw std::runtime_error("failed to allocate the hidden states for the head");

@@ -67,7 +67,7 @@ void uploader::prepare(const llama_model & model, int64_t n_tokens) {
 
 void uploader::reserve() {
     ggml_backend_buffer_type_t own = pipeline_ ? ggml_backend_get_default_buffer_type(pipeline_->backend()) : nullptr;
-    if (own && !pipeline_->allocate(stand_ins_.count(own) ? stand_ins_.at(own) : own)) {
+    if (own && !pipeline_->allocate(stand_in_for(stand_ins_, own))) {
         pipeline_.reset();
         throw std::runtime_error("failed to allocate the lookahead");
     }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "../../adapter/stand_ins.h"
 #include "gate.h"
 #include "pipeline.h"
 #include "prefetches.h"
@@ -26,7 +27,7 @@ class uploader {
     std::unique_ptr<pipeline> outline(const llama_model &, int64_t n_tokens) const;
 
     // Whether its memory has been lent. The context takes it, or gives it back, when it next reserves its buffers.
-    void lend(bool lent, std::map<ggml_backend_buffer_type_t, ggml_backend_buffer_type_t> stand_ins) { lent_ = lent, stand_ins_ = std::move(stand_ins); }
+    void lend(bool lent, stand_ins types) { lent_ = lent, stand_ins_ = std::move(types); }
 
     // The hooks of a context's reserve: the first before it lays out its compute buffers, and the second before any
     // batch. That one throws where the device refuses. Nothing is in flight after a release.
@@ -98,7 +99,7 @@ class uploader {
     usage_gate                gate_;
     llama_moe_cache *         cache_ = nullptr; // of the graph being computed
 
-    std::map<ggml_backend_buffer_type_t, ggml_backend_buffer_type_t> stand_ins_; // to allocate the lookahead from
+    stand_ins stand_ins_; // to allocate the lookahead from
 
     int64_t waiting_since_ = 0; // when the device began to wait for the current split's experts
     size_t  direct_bytes_  = 0; // uploaded for that split on the compute stream
