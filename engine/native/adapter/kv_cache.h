@@ -1,12 +1,11 @@
 #pragma once
 
-#include "context.h"
 #include "llama-kv-cache.h"
 
 #include <cstdint>
 #include <vector>
 
-// Resizes and rearranges a KV cache where it is. Every sequence keeps its state. The device must be idle.
+// Moves a KV cache's cells within the memory that it has. Every sequence keeps its state. The device must be idle.
 namespace expertd {
 
 struct kv_part {
@@ -28,34 +27,12 @@ bool has_transposed_values(const llama_kv_cache &);
 // Of the stream that has the most. There is one stream, or one for each sequence.
 uint32_t used_cells(const llama_kv_cache &);
 
-// To the sizes and places of `targets`, which need hold no data. Takes the device's memory for one layer more than the larger
-// size. Throws if a growth is refused, or if the cells in use do not fit, and then none has grown. A window that shrinks
-// keeps each sequence's newest cells.
-void resize(const kv_parts &, const kv_parts & targets);
+// The rows of a stream that may hold something.
+uint32_t used_rows(const kv_part &, uint32_t stream);
 
-// For a memory with an indexer and no data: puts layers in RAM, until those on each device take no more than all would with
-// `device_cells`. A token reads only a few cells of those, but all of an indexer, so the indexer's go last.
-void spill(const kv_parts &, uint32_t device_cells);
-
-// From now on, a cache that points at another context's tensors follows them when they move.
-void follow_source(llama_kv_cache &);
-
-// More cells for a while, in other memory. The cache's own stays allocated, so that going back cannot be refused.
-class borrowed_cells {
-  public:
-    borrowed_cells(llama_kv_cache &, uint32_t n_cells, const stand_ins &); // throws as `resize` does
-    ~borrowed_cells();
-
-    void give_back();
-
-  private:
-    struct own_memory;
-
-    void swap_back();
-
-    llama_kv_cache &                  kv_;
-    const std::unique_ptr<own_memory> own_;
-};
+// Only the cells: the memory must hold both sizes. `shrink` throws if the cells in use do not fit.
+void enlarge(const kv_part &, uint32_t n_cells);
+void shrink(const kv_part &, uint32_t n_cells);
 
 // While it lives, the cache looks as it did when the sequence had `length` tokens. No other may share the later ones.
 class rewound_cells {

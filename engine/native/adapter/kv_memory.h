@@ -1,6 +1,7 @@
 #pragma once
 
-#include "kv_cache.h"
+#include "context.h"
+#include "kv_layers.h"
 
 // llama.cpp's kinds of memory, each as the KV caches that it is made of.
 namespace expertd {

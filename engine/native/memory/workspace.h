@@ -37,7 +37,7 @@ class workspace {
     // Numbers that the graph's largest tensor has for each pair of a token and a cell.
     uint32_t mask_depth() const;
 
-    // As in adapter/kv_cache.h, for the full cache and its indexer.
+    // As in adapter/kv_layers.h, for the full cache and its indexer.
     void narrow_attention();
     void gather(const std::vector<int32_t> & sequences, uint32_t n_free);
 
