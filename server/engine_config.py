@@ -79,7 +79,7 @@ def _drafts(settings: Settings, model: tuple[Path, ...], update: bool) -> DraftC
 
 def _type_of(draft: tuple[Path, ...]) -> str:
     headers = [read_header(path) for path in draft]
-    own_type = f"draft-{headers[0].metadata.get('general.architecture')}"
+    own_type = f"draft-{headers[0].architecture}"
     return own_type if own_type in LAYER_READERS else "draft-mtp" if is_mtp_head(headers) else "draft-simple"
 
 

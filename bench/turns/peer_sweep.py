@@ -65,7 +65,7 @@ class PeerSweep:
         self._folder.mkdir(exist_ok=True)
         header = read_header(track.model)
         self._has_biases = any(each.name.endswith("_exps.bias") for each in header.tensors)
-        arch = header.metadata["general.architecture"]
+        arch = header.architecture
         used, count = (header.metadata[f"{arch}.expert_{name}"] for name in ("used_count", "count"))
         # Of a layer's experts. llama-server does not start without one token's, and slots of zeros.
         self._least_cache = 2 * used / count

@@ -227,7 +227,7 @@ def _check_is_file(path: Path) -> None:
 
 def _check_is_language_model(headers: list[Header]) -> None:
     path, metadata = headers[0].path, headers[0].metadata
-    kind = "mmproj" if metadata.get("general.architecture") == "clip" else metadata.get("general.type")
+    kind = "mmproj" if headers[0].architecture == "clip" else metadata.get("general.type")
     if kind in ("mmproj", "adapter", "imatrix"):
         raise UserError(f"{path} is an {kind} file, not a model: name the model that it goes with")
     if not any(header.tensors for header in headers):

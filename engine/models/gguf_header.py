@@ -44,6 +44,10 @@ class Header:
     metadata: dict[str, Scalar]  # arrays are left out
     tensors: tuple[TensorInfo, ...]
 
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture"))
+
 
 def read_header(path: Path) -> Header:
     """Raises UserError unless `path` is a GGUF file with all of its tensors' data."""

@@ -22,7 +22,7 @@ def has_head(headers: list[Header]) -> bool:
 def is_mtp_head(headers: list[Header]) -> bool:
     """Whether that is all that the files hold."""
     has_layers = any(name.startswith("blk.0.") for name in _tensors(headers))
-    return _architecture(headers[0]).endswith(_ASSISTANT) or (has_head(headers) and not has_layers)
+    return headers[0].architecture.endswith(_ASSISTANT) or (has_head(headers) and not has_layers)
 
 
 def is_head(path: Path) -> bool:
@@ -31,7 +31,7 @@ def is_head(path: Path) -> bool:
         headers = _read(path)
     except UserError:
         return False
-    return is_mtp_head(headers) or _architecture(headers[0]) in LAYER_READERS.values()
+    return is_mtp_head(headers) or headers[0].architecture in LAYER_READERS.values()
 
 
 def head_beside(model: tuple[Path, ...]) -> tuple[Path, ...]:
@@ -82,22 +82,18 @@ def _read_own(path: Path, model: Header) -> list[Header]:
 
 
 def _suits(head: Header, model: Header) -> bool:
-    if _architecture(head) == _architecture(model) + _ASSISTANT:
+    if head.architecture == model.architecture + _ASSISTANT:
         return _number(head, "embedding_length_out") == _number(model, "embedding_length")
     return _shape(head) == _shape(model)
 
 
 def _shape(header: Header) -> tuple[str, int, int]:
     layers = _number(header, "block_count") - _number(header, "nextn_predict_layers")
-    return _architecture(header), _number(header, "embedding_length"), layers
-
-
-def _architecture(header: Header) -> str:
-    return str(header.metadata.get("general.architecture"))
+    return header.architecture, _number(header, "embedding_length"), layers
 
 
 def _number(header: Header, key: str) -> int:
-    value = header.metadata.get(f"{_architecture(header)}.{key}")
+    value = header.metadata.get(f"{header.architecture}.{key}")
     return value if isinstance(value, int) else 0
 
 

@@ -43,8 +43,8 @@ def holds_head(config: EngineConfig) -> bool:
 
 
 @cache
-def architecture(path: Path) -> object:
-    return read_header(path).metadata.get("general.architecture")
+def architecture(path: Path) -> str:
+    return read_header(path).architecture
 
 
 def model_params(config: EngineConfig, machine: Machine, plan: Plan, load_mode: str) -> Any:

@@ -60,7 +60,7 @@ def identity(config: EngineConfig, drafts: DraftConfig | None, n_ctx: int) -> Id
         "vision": vision
         and [_describe((vision.path,)), vision.min_tokens, vision.max_tokens, vision.batch_tokens],
     }
-    if read_header(config.paths[0]).metadata.get("general.architecture") == "minimax-m3":
+    if read_header(config.paths[0]).architecture == "minimax-m3":
         settings["attention"] = "sparse"  # files without this may hold no keys for its indexer
     digests = LoadedFiles(config, drafts).digests.values()
     # Of several models with one sample, only the one that has it for a fingerprint takes the old files.
