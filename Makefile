@@ -87,7 +87,8 @@ patches:
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/settings_page.py
-	$(BIN)/python -m bench.architectures --page docs/supported-models.md
+	$(BIN)/python -m docs.metrics_page
+	$(BIN)/python -m bench.architectures --page docs/models.md
 	$(BIN)/python docs/plot.py
 
 constraints: | $(BIN)/pip

@@ -59,51 +59,48 @@ class EngineCollector(Collector):
         misses = by("handled", upload=t.upload_misses, cpu=t.cpu_misses)
         uploads = by("phase", decode=t.decode_upload_bytes, prefill=t.prefill_upload_bytes)
         yield counter("cache_hits", "Experts found in the cache.", t.hits)
-        yield counter("cache_misses", "Experts not found in the cache, by who computed them.", misses)
-        yield counter(
-            "cpu_share_seconds", "Time that the CPU spent on its share of the misses.", t.share_ns / 1e9
-        )
-        yield counter(
-            "cpu_share_bytes", "Weights that the CPU read for its share of the misses.", t.share_bytes
-        )
-        yield counter(
-            "cpu_uncached_seconds",
-            "Time that the CPU spent on experts outside the cache.",
-            t.uncached_ns / 1e9,
-        )
-        yield counter(
-            "cpu_uncached_bytes", "Weights that the CPU read for experts outside the cache.", t.uncached_bytes
-        )
-        yield counter(
-            "upload_bytes", "Experts uploaded: decode by cache lookups, prefill by large batches.", uploads
-        )
+        yield counter("cache_misses", "Experts not found, and so uploaded or computed by the CPU.", misses)
+        meaning = "Time that the CPU spent on its share of the misses."
+        yield counter("cpu_share_seconds", meaning, t.share_ns / 1e9)
+        meaning = "Weights that the CPU read for its share of the misses."
+        yield counter("cpu_share_bytes", meaning, t.share_bytes)
+        meaning = "The CPU's time on experts that bypass the cache, as all do when its size is 0."
+        yield counter("cpu_uncached_seconds", meaning, t.uncached_ns / 1e9)
+        meaning = "Weights that the CPU read for experts that bypass the cache."
+        yield counter("cpu_uncached_bytes", meaning, t.uncached_bytes)
+        meaning = "Experts uploaded, for the cache's misses or for larger batches."
+        yield counter("upload_bytes", meaning, uploads)
         yield counter("upload_timed_bytes", "Bytes in the timed sample of uploads.", t.timed_bytes)
         yield counter("upload_timed_seconds", "Time of the timed sample of uploads.", t.timed_ns / 1e9)
-        yield counter("cache_reload_bytes", "Hot experts uploaded again after a change.", totals.reload_bytes)
-        yield counter("cache_reload_seconds", "Time of uploading hot experts again.", totals.reload_ns / 1e9)
-        yield counter(
-            "measuring_seconds", "Time that the engine spent counting and recording.", totals.meter_ns / 1e9
-        )
+        meaning = "Experts uploaded again after a change of settings or a move of memory."
+        yield counter("cache_reload_bytes", meaning, totals.reload_bytes)
+        meaning = "Time of refilling the cache after a change of settings."
+        yield counter("cache_reload_seconds", meaning, totals.reload_ns / 1e9)
+        meaning = "Time that the engine spent counting, timing and recording."
+        yield counter("measuring_seconds", meaning, totals.meter_ns / 1e9)
         bandwidth = self._bandwidth.read(t)
-        yield gauge("upload_bandwidth_bytes_per_second", "Speed of recent timed uploads.", bandwidth)
+        meaning = "Speed of the last minute of timed uploads, or 0 before the first."
+        yield gauge("upload_bandwidth_bytes_per_second", meaning, bandwidth)
         yield gauge("cache_slots", "Experts that the cache can hold.", totals.slots)
         yield gauge("cache_slots_filled", "Experts that the cache holds.", totals.slots_filled)
 
     def _decoding(self) -> Iterator[Metric]:
         d = self._engine.counters.decoding()
-        yield counter("decode_tokens", "Tokens from decode steps, a tuning job's too.", d.tokens)
-        yield counter("decode_seconds", "Time of decode steps, without sampling.", d.ns / 1e9)
-        yield counter("decode_cpu_seconds", "Of that, the CPU's time on experts.", d.cpu_ns / 1e9)
+        meaning = "Tokens from decode steps. A reply's first token comes from prefill."
+        yield counter("decode_tokens", meaning, d.tokens)
+        yield counter("decode_seconds", "Time of decode steps, without sampling and drafting.", d.ns / 1e9)
+        yield counter("decode_cpu_seconds", "The CPU's time on experts in decode steps.", d.cpu_ns / 1e9)
         yield counter("decode_upload_bytes", "Experts uploaded in decode steps.", d.upload_bytes)
 
     def _prefilling(self) -> Iterator[Metric]:
         counters = self._engine.counters
         p, totals = counters.prefilling(), counters.totals()
-        yield counter("prefill_tokens", "Prompt tokens computed, a tuning job's too.", p.tokens)
+        yield counter("prefill_tokens", "Prompt tokens that were computed, and not reused.", p.tokens)
         yield counter("prefill_seconds", "Time of prefill steps.", p.ns / 1e9)
-        yield counter("prefill_cpu_seconds", "Of that, the CPU's time on experts.", p.cpu_ns / 1e9)
-        yield counter("prefill_cpu_bytes", "Weights that the CPU read in that time.", p.cpu_bytes)
-        meaning = "Of prefill, the time for which a large batch awaited its experts."
+        yield counter("prefill_cpu_seconds", "The CPU's time on experts in prefill steps.", p.cpu_ns / 1e9)
+        meaning = "Experts' weights that the CPU read in prefill steps."
+        yield counter("prefill_cpu_bytes", meaning, p.cpu_bytes)
+        meaning = "Time that large batches waited for their experts to arrive."
         yield counter("prefill_upload_wait_seconds", meaning, totals.prompt_wait_ns / 1e9)
         yield counter("prefill_upload_bytes", "Experts uploaded in prefill steps.", p.upload_bytes)
 
@@ -122,37 +119,42 @@ class EngineCollector(Collector):
         speeds = by(
             "phase", decode=self._bandwidth.read(decode), prefill=self._prefill_bandwidth.read(prefill)
         )
-        yield gauge("phase_upload_bandwidth_bytes_per_second", "Speed of recent timed uploads.", speeds)
-        yield counter(
-            "upload_staged_bytes", "Pageable experts sent through pinned memory.", totals.staged_bytes
-        )
-        yield counter("upload_pipelined_bytes", "Experts sent ahead of their layer.", totals.pipelined_bytes)
-        yield counter("cache_restored_bytes", "Experts put back into borrowed slots.", decode.restored_bytes)
-        yield counter("cache_divided_bytes", "The link's parts of the CPU's misses.", totals.divided_bytes)
-        yield counter("cache_admitted_bytes", "Misses uploaded in the background.", totals.prefetched_bytes)
-        meaning = "Time for which steps awaited those uploads."
+        meaning = "Speed of the last minute of timed uploads, by phase."
+        yield gauge("phase_upload_bandwidth_bytes_per_second", meaning, speeds)
+        meaning = "Unpinned experts uploaded through a pinned buffer."
+        yield counter("upload_staged_bytes", meaning, totals.staged_bytes)
+        meaning = "Experts uploaded ahead of their layer."
+        yield counter("upload_pipelined_bytes", meaning, totals.pipelined_bytes)
+        meaning = "Experts uploaded again because a prompt had borrowed their slots."
+        yield counter("cache_restored_bytes", meaning, decode.restored_bytes)
+        meaning = "The uploaded parts of misses that were divided with the CPU."
+        yield counter("cache_divided_bytes", meaning, totals.divided_bytes)
+        meaning = "Misses that the CPU computed, and that were then uploaded in the background."
+        yield counter("cache_admitted_bytes", meaning, totals.prefetched_bytes)
+        meaning = "Time that steps waited for background uploads."
         yield counter("cache_admission_wait_seconds", meaning, totals.prefetch_wait_ns / 1e9)
 
     def _memory(self) -> Iterator[Metric]:
         vram, moving = self._engine.vram, self._engine.counters.moving()
         uses = by("use", weights=vram.weights, kv=vram.kv, buffers=vram.buffers, cache=vram.cache)
-        yield gauge("vram_bytes", "What the engine holds on its devices.", uses)
+        yield gauge("vram_bytes", "What the engine holds on its devices, without the driver's own.", uses)
         yield gauge("kv_cache_allocated_tokens", "Tokens that the KV cache has room for now.", vram.kv_tokens)
-        yield gauge("prefill_chunk_tokens", "Tokens that the buffers have room for now.", vram.chunk_tokens)
-        yield counter("memory_moves", "Times that memory changed its use.", moving.moves)
-        yield counter(
-            "memory_move_seconds", "Time of those moves, refilling the cache included.", moving.ns / 1e9
-        )
+        meaning = "Tokens of a prompt that one batch can take now."
+        yield gauge("prefill_chunk_tokens", meaning, vram.chunk_tokens)
+        yield counter("memory_moves", "Times that VRAM was moved from one use to another.", moving.moves)
+        meaning = "Time of moving VRAM, refilling the cache included."
+        yield counter("memory_move_seconds", meaning, moving.ns / 1e9)
 
     def _disk(self) -> Iterator[Metric]:
         t, is_running = self._engine.counters.totals(), bool(self._engine.pid)
         read = by("phase", decode=t.disk_decode_bytes, prefill=t.disk_prefill_bytes)
         waited = by("phase", decode=t.disk_decode_wait_ns / 1e9, prefill=t.disk_prefill_wait_ns / 1e9)
         yield counter("disk_read_bytes", "Experts read from disk, because RAM holds only some.", read)
-        yield counter("disk_wait_seconds", "Time for which steps awaited those.", waited)
+        yield counter("disk_wait_seconds", "Time that steps stood still for the disk.", waited)
         held, room = (t.ram_held_bytes, t.ram_room_bytes) if is_running else (0, 0)
-        yield gauge("expert_ram_bytes", "What RAM holds of those experts.", held)
-        yield gauge("expert_ram_limit_bytes", "The most that it may hold just now.", room)
+        yield gauge("expert_ram_bytes", "The experts that RAM holds, of a model that is larger.", held)
+        meaning = "The most experts that RAM may hold. It falls when other programs need RAM."
+        yield gauge("expert_ram_limit_bytes", meaning, room)
 
     def _layers(self) -> Iterator[Metric]:
         layers = self._engine.counters.layers()
@@ -179,17 +181,18 @@ class EngineCollector(Collector):
 
     def _process(self) -> Iterator[Metric]:
         engine, load, asleep = self._engine, self._engine.load, self._engine.sleep.asleep
-        yield gauge(
-            "engine_up", "1 while the engine can serve.", (engine.ready or asleep) and not self._has_failed()
-        )
-        yield gauge("engine_asleep", "1 while it sleeps, which counts as up.", asleep)
-        yield counter("engine_restarts", "Times that the engine was started again.", engine.restarts)
+        meaning = "1 while the model can serve, as /health says."
+        yield gauge("engine_up", meaning, (engine.ready or asleep) and not self._has_failed())
+        yield gauge("engine_asleep", "1 while the engine sleeps, which counts as up.", asleep)
+        yield counter("engine_restarts", "Attempts to start the engine again.", engine.restarts)
         yield gauge("num_requests_running", "Requests in prefill or decode.", load.running)
         yield gauge("num_requests_waiting", "Requests in the queue.", load.waiting)
-        yield gauge("kv_cache_usage_perc", "KV pool in use; 1 is all of it.", load.kv_used_fraction)
-        meaning = "Of the engine's last few seconds of work, the part spent waiting for a core."
+        meaning = "The part of the context that running requests hold, from 0 to 1."
+        yield gauge("kv_cache_usage_perc", meaning, load.kv_used_fraction)
+        meaning = "The part of the engine's last few seconds of work in which it waited for a core."
         yield gauge("engine_core_wait_ratio", meaning, engine.core_wait)
-        yield gauge("cpu_contended", "1 while that part is above --contention-limit.", engine.contended)
+        meaning = "1 while the wait for a core is above --contention-limit."
+        yield gauge("cpu_contended", meaning, engine.contended)
         resident = 0
         if pid := engine.pid:
             with suppress(psutil.Error, OSError):  # it may have just died
@@ -203,22 +206,26 @@ class EngineCollector(Collector):
             return
         yield counter("spec_decode_num_draft_tokens", "Tokens drafted.", drafting.drafted)
         yield counter("spec_decode_num_accepted_tokens", "Drafted tokens kept.", drafting.accepted)
-        yield gauge("draft_length", "The draft length chosen for the last step.", drafting.length)
+        yield gauge("draft_length", "The draft length planned for the last step.", drafting.length)
         meaning = "The recent chance that a drafted token is accepted, once those before it are."
         yield gauge("draft_acceptance_ratio", meaning, drafting.acceptance)
         costs: dict[Labels, float] = {
             (("streams", str(streams)), ("tokens", str(tokens))): seconds
             for (streams, tokens), seconds in drafting.step_seconds.items()
         }
-        yield gauge("draft_step_seconds", "A decode step, drafting included, by batch size.", costs)
+        meaning = "A decode step's recent time with drafting, by streams and tokens checked."
+        yield gauge("draft_step_seconds", meaning, costs)
 
     def _settings(self) -> Iterator[Metric]:
         cache, placement = self._engine.cache, self._engine.placement
-        yield gauge("cache_size_bytes", "The cache size in force.", cache.size_mib * MIB)
+        meaning = "The cache's size as it is set. It holds less while it lends VRAM."
+        yield gauge("cache_size_bytes", meaning, cache.size_mib * MIB)
         yield gauge("cpu_share_ratio", "The CPU share in force.", cache.cpu_share)
-        yield gauge("cache_policy_info", "The policy in force.", {(("policy", cache.policy),): 1})
-        yield gauge("experts_pinned", "1 if the host's experts are all in pinned memory.", placement.pinned)
-        yield gauge("experts_pinned_ratio", "The pinned part of their bytes.", placement.pinned_part)
+        meaning = "Always 1. Its label names the policy in force."
+        yield gauge("cache_policy_info", meaning, {(("policy", cache.policy),): 1})
+        yield gauge("experts_pinned", "1 if all the experts in RAM are pinned.", placement.pinned)
+        meaning = "The pinned part of the experts in RAM, by bytes."
+        yield gauge("experts_pinned_ratio", meaning, placement.pinned_part)
 
 
 def _major_faults(pid: int) -> int:

@@ -31,10 +31,14 @@ class TuningCollector(Collector):
             self._is_waiting(next((job for job in jobs if job.recommendation), None)),
         )
         yield _speeds(jobs)
-        yield gauge("tuning_store_failed", "1 while history cannot be saved.", bool(tuner.history.failure))
+        yield gauge(
+            "tuning_store_failed", "1 while the history cannot be saved.", bool(tuner.history.failure)
+        )
         if log := tuner.log:
             yield gauge("routing_log_size_bytes", "The routing log's size on disk.", log.bytes_on_disk)
-            yield counter("routing_log_dropped_records", "Lost to a slow or failing disk.", log.dropped)
+            yield counter(
+                "routing_log_dropped_records", "Records lost to a slow or failing disk.", log.dropped
+            )
             yield gauge("routing_log_failed", "1 if the routing log's last write failed.", log.failed)
 
     def _jobs(self, jobs: list[Job]) -> Iterator[Metric]:
@@ -55,6 +59,6 @@ def _speeds(jobs: list[Job]) -> Metric:
     change = next(changes, None)
     return gauge(
         "tuning_tokens_per_second",
-        "The last change that was measured: the old settings, and the new as predicted and as measured.",
+        "Speeds of the last change that was tried. The label kind is old, predicted or measured.",
         by("kind", **change.speeds()) if change else {},
     )

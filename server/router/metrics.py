@@ -41,9 +41,13 @@ class RouterCollector(Collector):
 
 def _of(entry: Entry) -> Iterator[Metric]:
     yield gauge("model_loaded", "1 while the model is loaded.", entry.state is State.READY)
-    yield gauge("model_load_failed", "1 if its last load failed.", entry.has_failed)
-    yield gauge("model_requests_waiting", "Requests that wait for it to load.", len(entry.waiting))
-    yield counter("model_loads", "Times that it was loaded.", entry.loads)
+    yield gauge(
+        "model_load_failed",
+        "1 if its last load failed, it cannot serve, or its preset is wrong.",
+        entry.has_failed,
+    )
+    yield gauge("model_requests_waiting", "Requests that wait for the model to load.", len(entry.waiting))
+    yield counter("model_loads", "Times that the model was loaded.", entry.loads)
     if entry.used_at:  # a folder may hold a hundred models that nobody asks for
         yield from entry.registry.collect()
     if entry.model:

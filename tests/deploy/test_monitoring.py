@@ -11,10 +11,10 @@ from types import SimpleNamespace
 import httpx
 import pytest
 import yaml
-from prometheus_client.parser import text_string_to_metric_families
 
 from bench.harness.servers import ROOT, free_port, serve, wait_until
 from deploy.grafana.generate import FOLDER
+from docs import metrics_page
 from expertd.engine.protocol.config import GIB
 from tests.tools import background, run, tool
 
@@ -191,10 +191,5 @@ def test_promtool_accepts_the_metrics(server, story):
     run("promtool", "check", "metrics", input=server.http.get("/metrics").text)
 
 
-def test_the_docs_list_every_metric_and_no_other(synthetic):
-    with serve(synthetic("tiny"), *FLAGS.split()) as server:
-        server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 2}).raise_for_status()
-        families = text_string_to_metric_families(server.http.get("/metrics").text)
-        served = {family.name + "_total" * (family.type == "counter") for family in families}
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE)
-    assert set(re.findall(r"`((?:expertd|process)_\w+)", " ".join(rows))) == served
+def test_the_metrics_page_is_what_a_server_generates(synthetic):
+    assert metrics_page.PAGE.read_text() == metrics_page.page(synthetic("tiny")), "run `make docs`"
