@@ -14,94 +14,37 @@ HEAD = """\
 
 <!-- Written by `make docs` from server/settings/schema.py. -->
 
-This page lists the settings of `expertd serve`, as `expertd serve --help` does. The commands `bench`, `demo`,
-`doctor` and `pull` take the same ones.
+These are the settings of `expertd serve`, as `--help` lists them. The commands `bench`, `demo`, `doctor` and `pull` take them too.
 
-You can give a setting as a flag, as an environment variable, or as a key in a TOML file. These three commands do
-the same thing:
+A setting can be a flag (`--moe-cache-mib 4096`), a variable named after its first flag (`EXPERTD_MOE_CACHE_MIB=4096`), or a key in
+the TOML file that `--config` names. The flag wins over the variable, and the variable over the file. An unknown flag or key stops
+the start. Where a value's name ends in `,...`, give several with commas or repeat the flag (`--device` takes only commas). `auto`
+means that expertd chooses.
 
-```sh
-expertd serve model.gguf --moe-cache-mib 4096
-EXPERTD_MOE_CACHE_MIB=4096 expertd serve model.gguf
-echo 'moe_cache_mib = 4096' > expertd.toml && expertd serve model.gguf --config expertd.toml
-```
-
-If a setting is given in several ways, the flag wins over the variable, and the variable wins over the file. A
-variable's name is `EXPERTD_` followed by the setting's first flag, in capitals and with underscores.
-
-Where a value's name ends in `,...`, you can give several values with commas between them, or repeat the flag
-(`--device` takes only commas). Where the default is `auto`, expertd chooses the value. A flag that takes no value
-is off unless you give it.
-
-## The TOML file
-
-Any flag can be a key, in any of its spellings. Leave out the leading dashes, and write `true` for a flag that takes
-no value. Dashes and underscores are the same in a key, and letter case does not matter. All keys stand at the top
-level, with no `[section]` headings. Save the file as UTF-8.
+In the file, a key is any spelling of a flag without its leading dashes, in either case and with dashes or underscores. There are no
+sections. [Presets](models.md#presets) take the same keys.
 
 ```toml
-model = "model.gguf"        # text needs quotes
+model = "model.gguf"
 ctx-size = 32768            # or ctx_size, or c
 no_mmap = true              # or mmap = false
-jinja = true                # accepted, though it is not needed here
 api_key = ["one", "two"]
-```
-
-The [presets for several models](several-models.md) take the same keys.
-
-expertd does not start if a flag or a key is unknown. One message lists every mistake, and suggests what you may
-have meant:
-
-```console
-$ expertd serve model.gguf --ctx 8192
-expertd: error: expertd serve does not have the flag --ctx: did you mean --ctx-size?
 ```
 """  # noqa: E501
 
 TAIL = """
-## Moving from llama-server
+## llama-server's variables and flags
 
-[Moving from llama-server](from-llama-server.md) says which flags to keep and which to drop. This section lists
-the smaller differences.
+[Moving from llama-server](from-llama-server.md) says what behaves differently, and what is refused.
 
-### Variables
+expertd reads `LLAMA_API_KEY` and the `LLAMA_ARG_*` variables, which rank between the `EXPERTD_*` variables and the TOML file. A
+switch takes `1`, `true`, `on` or `enabled`, or their opposites, and a negated one such as `LLAMA_ARG_NO_KV_OFFLOAD` counts whatever
+its value. Most are named after a long flag. These are not: {renamed}.
 
-expertd reads `LLAMA_API_KEY` and the `LLAMA_ARG_*` variables. They win over the TOML file, and the `EXPERTD_*`
-variables win over them. Most are named after a long flag, as `LLAMA_ARG_CTX_SIZE` is. These have names of their
-own, as they do in llama-server: {renamed}.
+The variable of an unsupported flag is ignored with a warning. It stops the start instead if the server would be more open without
+it ({guards}), or would give other answers ({answers}).
 
-- To turn a switch on, set its variable to `1`, `true`, `on` or `enabled`. To turn it off, use `0`, `false`, `off`
-  or `disabled`. A negated variable such as `LLAMA_ARG_NO_KV_OFFLOAD` counts whenever it is set, whatever its value.
-- If a variable stands for a flag that expertd does not support, expertd warns and ignores it. The variables for
-  {guards} stop the start instead,
-  because the server would be more open without them than you meant it to be. So do those for {answers},
-  because it would give other answers.
-
-### What differs
-
-| Flag | What expertd does |
-|---|---|
-| A list in both a flag and a variable | The flag replaces the variable, whereas llama-server joins the two. If this drops API keys, the log says so. |
-| `--alias b,a` | Replies carry `b`, whereas llama-server sorts the names. `/v1/models` lists both under `aliases`. |
-| `-ot` | A comma inside `{{}}` or `[]` is part of the pattern. |
-| `--override-kv` | It is an error to give a type other than the one in the GGUF file. |
-| `--rope-*`, `--yarn-*`, `--override-kv` | They apply to the model and its MTP head. A draft model keeps its own values. |
-| `-c 0` with `--rope-scaling yarn` | The context is the original one times `--rope-scale`, which is also llama-server's limit for a request. |
-| `-sm row`, `-sm tensor` | They are refused on several GPUs. llama.cpp's CUDA, HIP and Vulkan backends have no row split, and the cache cannot split a layer. |
-| `--numa` | It is passed to llama.cpp. It has not been tested on a machine with several nodes. |
-| `--chat-template` | The only built-in name that it takes is `chatml`. |
-| `--log-file` | The log is appended to the file. To rotate it, use logrotate's `copytruncate`. |
-| llama.cpp's `config.ini` | It is not read. Use `--config` instead. |
-
-### Other flags
-
-`--no-mmap`, `--mlock` and `--direct-io` are read as the `--load-mode` that they stand for.
-
-The following flags are accepted and change nothing. They ask for something that expertd always does, or they tune
-a part that it does not have: {ignored}.
-
-Any other flag of llama-server's stops the start, with a message that names it as
-[unsupported](from-llama-server.md#what-is-refused)."""  # noqa: E501
+`--no-mmap`, `--mlock` and `--direct-io` are read as a `--load-mode`. These flags are accepted and change nothing: {ignored}."""  # noqa: E501
 
 
 def listed(words: Iterable[str], separator: str = ", ") -> str:
