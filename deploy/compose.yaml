@@ -1,4 +1,4 @@
-# expertd, Prometheus and Grafana, on this machine's loopback address. See docs/deploy.md.
+# expertd, Prometheus and Grafana, on this machine's loopback address. See docs/operations.md.
 name: expertd
 
 x-service: &service

@@ -174,7 +174,7 @@ def test_the_cuda_image_states_and_enforces_its_driver_floor():
     assert "ARG DRIVER_CUDA\n" in last_stage
     assert 'NVIDIA_REQUIRE_CUDA="cuda>=${DRIVER_CUDA}"' in last_stage
     assert "ARG DRIVER_CUDA=12.4\n" in dockerfile
-    assert "driver 550 or later" in (ROOT / "docs/deploy.md").read_text()
+    assert "driver 550 or later" in (ROOT / "docs/operations.md").read_text()
     assert f"nvidia/cuda:{wheels.CUDA}." in dockerfile
     architectures = wheels.CUDA_ARCHITECTURES.split(";")
     assert {"75", "80", "86", "89", "90"} <= {name.removesuffix("-real") for name in architectures}

@@ -254,11 +254,9 @@ def known_elsewhere():
 
 
 def test_the_docs_say_what_happens_to_every_field_and_no_route_drops_one_that_matters():
-    pages = "".join(
-        (Path(__file__).parents[3] / "docs" / f"{name}.md").read_text() for name in ("api", "llama-routes")
-    )
+    page = (Path(__file__).parents[3] / "docs" / "api.md").read_text()
     documented = {}
-    for names, status in re.findall(r"(?m)^\| (`.*?) \| (honoured|ignored|refused) \|", pages):
+    for names, status in re.findall(r"(?m)^\| (`.*?) \| (honoured|ignored|refused) \|", page):
         for name in re.findall(r"`([\w.]+)`", names):
             documented.setdefault(name, set()).add(status)
     rows = {name: row for row in GENERATION.rows for name in row.names.split()}
