@@ -1,10 +1,10 @@
-"""Draws performance.svg and race.svg from performance.md's tables, so that each figure is written once."""
+"""Draws performance.svg and race.svg from the manual's tables, so that each figure is written once."""
 
 from itertools import takewhile
 from math import log
 from pathlib import Path
 
-PAGE = Path(__file__).with_name("performance.md")
+DOCS = Path(__file__).parent
 TITLE = "Seconds to the first token: gpt-oss-120b on a 12 GB card (simulated timing)"
 LINES = {"expertd": "#1f77b4", "llama-server at its best": "#d95f02", "The machine's limit": "#9aa1aa"}
 TOKENS, SECONDS = (1, 4, 16, 64, 256, 1024, 4096, 16384), (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30)
@@ -15,8 +15,8 @@ SIZES = ("12 GB", "24 GB")
 BAR_LEFT, BAR_WIDTH, BAR_STEP = 170, 430, 32
 
 
-def read_table(first_heading: str) -> list[list[str]]:
-    lines = PAGE.read_text().partition(f"\n| {first_heading} |")[2].splitlines()[2:]
+def read_table(page: str, first_heading: str) -> list[list[str]]:
+    lines = (DOCS / page).read_text().partition(f"\n| {first_heading} |")[2].splitlines()[2:]
     return [
         [cell.strip().replace(",", "") for cell in row.strip("|").split("|")]
         for row in takewhile(bool, lines)
@@ -35,7 +35,8 @@ def place(value: float, ticks: tuple[float, ...], first: int, last: int) -> int:
 
 
 def first_tokens() -> str:
-    shapes, rows = [], [[float(cell) for cell in row] for row in read_table("New tokens")]
+    shapes = []
+    rows = [[float(cell) for cell in row] for row in read_table("dev/benchmarks.md", "New tokens")]
     for seconds in SECONDS:
         y = place(seconds, SECONDS, BOTTOM, TOP)
         shapes.append(f'<path d="M{LEFT} {y}H{RIGHT}" stroke="#e4e7eb"/>')
@@ -54,7 +55,7 @@ def first_tokens() -> str:
 
 
 def race() -> str:
-    rows = [row for row in read_table("VRAM") if row[0] in SIZES]
+    rows = read_table("performance.md", "VRAM")
     shapes, scale = [], BAR_WIDTH / max(float(row[5]) for row in rows)
     for index, (size, server, *seconds, total) in enumerate(row[:6] for row in rows):
         x, y = BAR_LEFT, TOP + BAR_STEP * index + 14 * SIZES.index(size)
@@ -73,5 +74,5 @@ def race() -> str:
 
 
 if __name__ == "__main__":
-    PAGE.with_name("performance.svg").write_text(first_tokens())
-    PAGE.with_name("race.svg").write_text(race())
+    (DOCS / "performance.svg").write_text(first_tokens())
+    (DOCS / "race.svg").write_text(race())

@@ -1,4 +1,4 @@
-"""One file of the routing log, as docs/formats.md describes it."""
+"""One file of the routing log, as docs/dev/formats.md describes it."""
 
 import json
 import math

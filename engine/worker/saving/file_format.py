@@ -1,4 +1,4 @@
-"""One conversation's file, as docs/formats.md describes it."""
+"""One conversation's file, as docs/dev/formats.md describes it."""
 
 import json
 import os

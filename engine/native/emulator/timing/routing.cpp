@@ -17,7 +17,7 @@ constexpr uint32_t MAGIC = 'M' | 'C' << 8 | 'T' << 16 | '1' << 24;
 
 }  // namespace
 
-// docs/formats.md has the format.
+// docs/dev/formats.md has the format.
 Routing::Routing(const std::string & path) {
     std::ifstream file(path, std::ios::binary);
     const auto word = [&file] {

@@ -1,4 +1,4 @@
-"""Stored responses in SQLite: the format, and its bounds. docs/formats.md describes it. Its calls block."""
+"""Stored responses in SQLite: the format (docs/dev/formats.md), and its bounds. Its calls block."""
 
 import sqlite3
 import time
