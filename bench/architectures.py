@@ -1,6 +1,6 @@
 """Runs a tiny model of every MoE architecture through the cache, and compares it with the CPU alone.
 
-    python -m bench.architectures [ARCHITECTURE ...] [--device CUDA0] [--page docs/supported-models.md]
+    python -m bench.architectures [ARCHITECTURE ...] [--device CUDA0] [--page docs/models.md]
 
 It prints what each architecture does not get, as `expertd doctor` finds it, and fails where the run shows
 otherwise. An engine takes longer to start than to check, so each runs in a fork of this process.

@@ -20,7 +20,7 @@ def test_each_agrees_with_the_cpu_and_gets_what_the_manual_says():
         [sys.executable, "-m", "bench.architectures"], cwd=ROOT, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert f"\n\n{done.stdout}\n" in (ROOT / "docs" / "supported-models.md").read_text(), "run `make docs`"
+    assert f"\n\n{done.stdout}\n" in (ROOT / "docs" / "models.md").read_text(), "run `make docs`"
 
 
 def test_none_of_llama_cpps_is_left_out():
