@@ -17,6 +17,7 @@ from expertd.tuning.analysis.recording import Recording, load_log, record
 from expertd.tuning.analysis.search import SHARES, Sample, price
 from expertd.tuning.reports.figures import FittedSpeeds, Prediction
 from expertd.tuning.reports.forecast import Forecast, Upgrade
+from expertd.tuning.reports.summary import warnings_on
 from expertd.tuning.routing_log.trace import is_mct, read_trace
 
 # For a trace with no timings: about a desktop with a PCIe 4 card and unpinned memory.
@@ -79,8 +80,20 @@ def make_plan(path: Path, sizes_mib: Sequence[int], given: dict[str, float], pol
     tuning_gain = 0.0
     if start and not (given or assumed):  # else it is not this machine's
         tuning_gain = _gain(_first_good(sample, model, {replace(logged, room_mib=None): None}), baseline)
+    hit_rate = max(each.hit_rate for each in [*best[AS_IT_IS], *changes.values()])
+    cautions = tuple(warnings_on(workload, speeds, hit_rate, CONTENTION_LIMIT))
     return Forecast(
-        workload, speeds, given, assumed, best, warnings, str(path), baseline, tuple(upgrades), tuning_gain
+        workload,
+        speeds,
+        given,
+        assumed,
+        best,
+        warnings,
+        str(path),
+        baseline,
+        tuple(upgrades),
+        tuning_gain,
+        cautions,
     )
 
 

@@ -27,15 +27,17 @@ class Forecast:
     given: dict[str, float]  # in place of measured speeds
     assumed: dict[str, float]  # where they were neither measured nor given
     best: dict[str, list[Prediction]]  # by machine, for each size
-    warnings: tuple[str, ...]
+    warnings: tuple[str, ...]  # files that were left out
     trace: str  # the path that was read
     baseline: Prediction | None  # the machine as it is, at the size that upgrades start from
     upgrades: tuple[Upgrade, ...]  # the best first
     tuning_gain: float  # of `baseline` over the logged share and policy
+    cautions: tuple[str, ...]  # why the log may mislead
 
     def render(self, markdown: bool) -> str:
         parts = [
             self._advice(),
+            "\n".join(f"Warning: {caution}" for caution in self.cautions),
             self.assumed
             and f"This trace does not hold every speed, so these were assumed: {_flags(self.assumed)}. "
             "Give your own machine's with those flags.",

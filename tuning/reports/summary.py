@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from expertd.engine.protocol.config import CacheSettings
 from expertd.tuning.reports.change import Change
-from expertd.tuning.reports.figures import Findings, FittedSpeeds
+from expertd.tuning.reports.figures import Findings, FittedSpeeds, Workload
 
 BUSY_ERROR = 0.10  # a step's typical distance from the model
 BUSY_STALLS = 0.10  # of the time
@@ -34,9 +34,9 @@ class Summary(BaseModel):
 def summarize(report: Findings, change: Change | None = None) -> Summary:
     if change and change.gain is not None:
         summary = _measured(report, change, change.gain)
-    elif change and change.outcome == "rolled_back":
+    elif change and change.outcome != "unchanged":
         summary = Summary(
-            action=f"Keep {change.old}. The trial of {change.new} was undone.",
+            action=_after_trial(change),
             gain="Unknown, because the trial measured too little that counts.",
             confidence=f"Not sure. {change.reason}",
         )
@@ -62,6 +62,14 @@ def summarize(report: Findings, change: Change | None = None) -> Summary:
             "Remove that from the server's settings to keep this result."
         )
     return summary
+
+
+def warnings_on(
+    workload: Workload, speeds: FittedSpeeds | None, hit_rate: float, contention_limit: float
+) -> list[str]:
+    """Why a log's predictions may mislead. `hit_rate` is the highest that the reader is shown as a goal."""
+    busy = _busy(speeds.fit_error, speeds, contention_limit) if speeds else ()
+    return [*busy, *_thin_traffic(workload, hit_rate)]
 
 
 def looks_busy(report: Findings) -> bool:
@@ -90,10 +98,7 @@ def _contended(report: Findings, in_force: CacheSettings) -> Summary:
 
 def _predicted(report: Findings) -> Summary:
     now, best, doubt = report.current, report.recommendation, report.gain_uncertainty
-    warnings = [
-        *_busy(report.speeds.fit_error, report.speeds, report.contention_limit),
-        *_thin_traffic(report),
-    ]
+    warnings = warnings_on(report.workload, report.speeds, best.hit_rate, report.contention_limit)
     basis = f"predicted from {report.workload.decode_tokens:,} logged tokens"
     if best.settings == now.settings:
         action = f"Keep {now.settings}."
@@ -116,10 +121,8 @@ def _measured(report: Findings, change: Change, benefit: float) -> Summary:
     assert change.old_tokens_per_second and change.measured_tokens_per_second
     doubt = None if change.uncertainty is None else change.uncertainty * (1 + benefit)
     gain = _speeds(benefit, doubt, change.old_tokens_per_second, change.measured_tokens_per_second)
-    if change.outcome == "kept":
-        action = f"Nothing more. The cache went from {change.old} to {change.new}."
-    else:
-        action = f"Keep {change.old}. The trial of {change.new} was undone."
+    action = _after_trial(change)
+    if change.outcome != "kept":
         gain = f"None. The trial was {gain}"
     warnings = list(_busy(change.step_error, change, report.contention_limit))
     level = "Not sure" if warnings else "Sure"
@@ -127,8 +130,6 @@ def _measured(report: Findings, change: Change, benefit: float) -> Summary:
         level = "Not sure, as the difference is within the noise"
     if limit := _forcing_limit(report, change.old):
         gain += f" The {limit} is the cause." * (benefit < 0)
-        if change.outcome == "rolled_back":
-            action += " To shrink the cache anyway, use PATCH /admin/cache."
     # An older trial has its length and its verdict in words alone.
     confidence = (
         f"{level}. A trial measured it over {change.tokens:,} tokens." if change.tokens else change.reason
@@ -138,6 +139,12 @@ def _measured(report: Findings, change: Change, benefit: float) -> Summary:
             f" The log had predicted a {'loss' if report.gain < 0 else 'gain'} of {abs(report.gain):.0%}."
         )
     return Summary(action=action, gain=gain, confidence=confidence, warnings=warnings, measured=True)
+
+
+def _after_trial(change: Change) -> str:
+    if change.outcome == "kept":
+        return f"Nothing more. The cache went from {change.old} to {change.new}."
+    return f"Keep {change.old}. The trial of {change.new} was undone."
 
 
 def _speeds(gain: float, doubt: float | None, old: float, new: float) -> str:
@@ -169,9 +176,8 @@ def _busy(step_error: float, timed: FittedSpeeds | Change, contention_limit: flo
     yield f"The machine seems too busy to trust these figures: {sign}. Tune again when it is quiet."
 
 
-def _thin_traffic(report: Findings) -> Iterator[str]:
-    workload = report.workload
+def _thin_traffic(workload: Workload, hit_rate: float) -> Iterator[str]:
     if 2 * workload.own_tokens > workload.decode_tokens:
         yield "Most of the traffic was the tuner's own questions. Tune again after some real use."
-    elif workload.decode_tokens < SHORT_LOG_TOKENS and report.recommendation.hit_rate > FLATTERING_HIT_RATE:
+    elif workload.decode_tokens < SHORT_LOG_TOKENS and hit_rate > FLATTERING_HIT_RATE:
         yield "The log is short, which flatters a cache that holds most of it. Tune again after more use."

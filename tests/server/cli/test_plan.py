@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -11,9 +12,12 @@ from expertd.engine.protocol.config import CacheSettings
 from expertd.engine.protocol.errors import UserError
 from expertd.server.cli.program import parse
 from expertd.server.cli.traces import find_trace
+from expertd.tuning.analysis.answers import analyse
 from expertd.tuning.analysis.plan import make_plan
+from expertd.tuning.reports.report import AnalysisRequest
+from expertd.tuning.reports.summary import summarize
 from expertd.tuning.routing_log.trace import read_trace
-from tests.tuning.simulation import SMALL, Machine, Router, Simulation
+from tests.tuning.simulation import FINGERPRINT, SMALL, Machine, Router, Simulation
 
 
 @pytest.fixture(scope="module")
@@ -110,3 +114,23 @@ def test_it_includes_value_labels_its_cells_and_names_the_best_step(log, state, 
 def test_it_says_so_when_no_step_up_pays(log):
     plan = make_plan(log, [1000], {"step_ms": 10_000, "upload_gibs": 1000, "cpu_gibs": 1000}, "value")
     assert plan.render(markdown=True).startswith("No step up")
+
+
+@pytest.mark.parametrize(
+    ("noise", "own", "signs"),
+    [(0.03, False, ["log is short"]), (0.3, True, ["too busy", "own questions"])],
+    ids=["short", "busy and the tuner's own"],
+)
+def test_it_gives_the_warnings_that_tune_gives(tmp_path, capsys, noise, own, signs):
+    server, settings = Simulation(SMALL, Machine(4, 30, noise=noise)), CacheSettings(4000, 0.0)
+    router = Router(SMALL)
+    for each in (CacheSettings(0, 0.0), CacheSettings(1000, 0.0), settings):
+        server.run(each, [replace(step, background=own) for step in router.chat(160)])
+    server.write(tmp_path)
+    question = AnalysisRequest(tmp_path, FINGERPRINT, settings, 4000, fixed_size=True, fixed_share=True)
+    warnings = summarize(analyse(question, lambda _: None)).warnings
+    assert all(sign in warning for sign, warning in zip(signs, warnings, strict=True))
+
+    args = parse(["plan", str(tmp_path), "--moe-cache-mib", "4000", "--moe-cache-policy", "classlru"])
+    args.run(args)
+    assert re.findall("(?m)^Warning: (.*)", capsys.readouterr().out) == warnings

@@ -135,3 +135,10 @@ def test_thin_traffic_gets_a_warning():
 def test_a_report_that_cannot_be_read_does_not_cost_its_job():
     job = Job.model_validate_json('{"id": "a", "status": "succeeded", "report": {"of": "the future"}}')
     assert (job.report, job.summary) == ({"of": "the future"}, None)
+
+
+def test_a_change_that_a_size_limit_keeps_unmeasured_says_so():
+    change = Change(outcome="kept", reason="It could not be checked.", old=OLD, new=NEW)
+    summary = summarize(over_the_limit(size_limit_mib=178), change)
+    assert summary.action == f"Nothing more. The cache went from {OLD} to {NEW}."
+    assert (summary.gain[:7], summary.confidence) == ("Unknown", "Not sure. It could not be checked.")
