@@ -46,7 +46,10 @@ class CacheChange(_Strict):
 
 
 class TuneRequest(_Strict):
-    apply: bool = Field(False, description="Try the recommendation, and keep it only if it is faster.")
+    apply: bool = Field(
+        False,
+        description="Try the recommendation, and keep it if it is faster or the size limit calls for it.",
+    )
     max_size_mib: Mebibytes | None = Field(None, description="By default, the largest cache that fits.")
 
 

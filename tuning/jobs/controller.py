@@ -84,16 +84,22 @@ class CacheController:
         await owner.change(lambda target: target.patch(changes, owner.in_force), exact=exact)
         interrupt()
 
-    def confirm(self, settings: CacheSettings, held: frozenset[str], *, fills: bool) -> SavedResult:
+    def confirm(
+        self, settings: CacheSettings, held: frozenset[str], *, fills: bool, limit_mib: int | None
+    ) -> SavedResult:
         """What to save of the settings in force. What expertd chooses by itself stays its choice.
 
-        `fills` says that the size is all that there is room for.
+        `fills` says that the size is all that there is room for. Under a limit the size is fixed, since an
+        automatic one grows with the room.
         """
         owner, placement = self._owner, self._engine.placement
         at_start = owner.automatic_mib or placement.cache.size_mib
         values: dict[str, Any] = fields_of(settings)
         automatic = at_start if placement.automatic_cache_mib is None else placement.automatic_cache_mib
-        if fills or settings.size_mib == automatic:
+        if limit_mib is not None and "size_mib" not in held:
+            values["max_size_mib"] = limit_mib
+            owner.note(lambda target: target.changed({"size_mib": settings.size_mib}, Origin.SAVED))
+        elif fills or settings.size_mib == automatic:
             values["size_mib"] = AUTO
         elif owner.target.origins["size_mib"] == Origin.AUTOMATIC:
             values["size_mib"] = None

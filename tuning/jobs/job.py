@@ -102,6 +102,12 @@ class Job(BaseModel):
         change = self.change
         return change if change and change.confirms and not self.contended else None
 
+    def keep_within(self, limit_mib: int | None) -> None:
+        """Of two size limits, the lower holds."""
+        self.max_size_mib = min(
+            (each for each in (self.max_size_mib, limit_mib) if each is not None), default=None
+        )
+
     def summarize(self) -> None:
         if self.report:
             self.summary = summarize(Report.from_json(self.report), self.change)
@@ -116,3 +122,4 @@ class SavedResult(BaseModel):
     size_mib: NonNegativeInt | Literal["auto"] | None = None  # auto is all that there is room for
     cpu_share: float | None = Field(None, ge=0, le=1)
     policy: str | None = None
+    max_size_mib: NonNegativeInt | None = None  # the limit that it was tuned under, which autotune keeps to

@@ -51,6 +51,8 @@ class Run:
     async def execute(self) -> None:
         job = self.job
         job.tuned_for = TunedFor(**self.history.key._asdict())
+        if job.automatic and (saved := self.history.result) and "size_mib" not in self._held:
+            job.max_size_mib = saved.max_size_mib
         if job.source_job and job.report:
             report = Report.from_json(job.report)
         else:
@@ -141,6 +143,10 @@ class Run:
         async with self._trial("trial"):
             await self.controller.try_out(new)
             change = self._judge(old, new, await self._compare(old, new))
+            limit = self.job.max_size_mib
+            if change.outcome != "kept" and limit is not None and old.size_mib > limit:
+                change.outcome = "kept"
+                change.reason += f" The change stays, since {old.size_mib} MiB is above the size limit."
             if change.outcome == "kept":
                 await self.controller.keep()
             await self._decide(change)
@@ -166,7 +172,9 @@ class Run:
         """Saves what was tuned, for the next start."""
         if not self.job.automatic:
             self.controller.release()
-        result = self.controller.confirm(settings, self._held, fills=self.job.chose_all_the_room)
+        result = self.controller.confirm(
+            settings, self._held, fills=self.job.chose_all_the_room, limit_mib=self.job.max_size_mib
+        )
         await self.history.confirm(result)
 
     def _reason_to_stay(self, report: Report) -> str | None:

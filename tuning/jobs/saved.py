@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from expertd.engine.protocol.cache.target import FIELDS
 from expertd.engine.protocol.config import POLICIES
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.placement import Placement
@@ -29,7 +30,7 @@ def changes_of(saved: SavedResult | None, placement: Placement) -> dict[str, Any
 
 def _fixed_values(saved: SavedResult | None) -> dict[str, Any]:
     """A later version's policy is left out."""
-    values = saved.model_dump(exclude_none=True) if saved else {}
+    values = saved.model_dump(include=set(FIELDS), exclude_none=True) if saved else {}
     if values.get("policy") not in POLICIES:
         values.pop("policy", None)
     return {name: value for name, value in values.items() if value != AUTO}

@@ -15,6 +15,7 @@ from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.tuning.jobs import autotune
 from expertd.tuning.jobs.analyst import start_analyst
 from expertd.tuning.jobs.controller import CacheController
+from expertd.tuning.jobs.counts import Counts
 from expertd.tuning.jobs.drift import DriftMonitor
 from expertd.tuning.jobs.history import History
 from expertd.tuning.jobs.job import Job, Status
@@ -55,6 +56,7 @@ class Tuner:
         self.history = History(Store(folder / FILE_NAME))
         self.ended: Counter[Status] = Counter()  # since the start
         self.outcomes: Counter[Outcome] = Counter()
+        self.counts = Counts(engine, self.ended.total)
         self._engine, self._fingerprint = engine, fingerprint
         self._autotune, self._interval = autotune, interval_seconds
         self._drift = DriftMonitor()
@@ -76,6 +78,7 @@ class Tuner:
         self._engine.load_listeners.append(self._reloaded)
         if self.log:  # even with nothing to cache: a later load may find less VRAM
             self._engine.routing_listeners.append(self._drift.observe)
+            self._engine.routing_listeners.append(lambda _: self.counts.note_change())
             if self._autotune != "off":
                 self._watching = asyncio.create_task(self._watch())
         self.started, self._last_job_at = True, time.monotonic()
@@ -106,6 +109,7 @@ class Tuner:
 
         async with self._engine.sleep.keep_awake():
             await self.controller.override(changes, interrupt)
+        self.counts.note_change()  # with the routing log off, nothing else tells of it
 
     async def submit(self, job: Job) -> None:
         """Queues a job. One that autotune started gives way to it."""
@@ -129,9 +133,12 @@ class Tuner:
         check_offer(source, self._key(), self._engine.largest_cache_mib, max_size_mib)
         for other in self._unfinished():
             if other.source_job == source.id and not other.error:
+                other.keep_within(max_size_mib)
                 return other
         offer = {name: getattr(source, name) for name in ("recommendation", "report", "tuned_for")}
-        await self.submit(job := Job(apply=True, source_job=source.id, max_size_mib=max_size_mib, **offer))
+        job = Job(apply=True, source_job=source.id, max_size_mib=source.max_size_mib, **offer)
+        job.keep_within(max_size_mib)
+        await self.submit(job)
         return job
 
     async def cancel(self, job: Job) -> None:
@@ -151,6 +158,7 @@ class Tuner:
 
     def _announce(self) -> None:
         """After a load, unless the log has said the same."""
+        self.counts.note_change()
         owner = self._engine.cache_owner
         if self._announced != (now := (owner.in_force, owner.target.origins)):
             self._announced = now

@@ -31,7 +31,9 @@ _EVERY_ADDRESS = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--apply", action="store_true", help="try the recommendation; keep it only if it is faster"
+        "--apply",
+        action="store_true",
+        help="try the recommendation; keep it if it is faster, or if the size limit calls for it",
     )
     parser.add_argument(
         "--job",
@@ -39,7 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ID|last",
         help="start no search: print this job's report, or with --apply try exactly what it recommends",
     )
-    parser.add_argument("--max-size-mib", type=int, metavar="N", help="the largest cache to recommend or try")
+    parser.add_argument(
+        "--max-size-mib", type=int, metavar="N", help="the largest cache to recommend or keep"
+    )
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--markdown", action="store_true", help="print the report as Markdown")
     form.add_argument("--json", action="store_true", help="print the whole job as JSON")
@@ -127,10 +131,7 @@ def _render(job: "Job", markdown: bool) -> str:
 
     report, ending = Report.from_json(job.report or {}), f"This is job {job.id}."
     untried = not job.change or (job.change.outcome == "unchanged" and job.change.old != job.change.new)
-    offered = untried and not report.contended
-    if offered and report.gain < -report.gain_uncertainty:
-        ending += " A trial keeps only a faster setting, so make this change with PATCH /admin/cache."
-    elif offered and report.recommendation.settings != report.current.settings:
+    if untried and not report.contended and report.recommendation.settings != report.current.settings:
         flags = f"--job {job.id} --apply"
         ending += f" To try its recommendation, run this command with {f'`{flags}`' if markdown else flags}"
     return f"{report.render(markdown, job.change)}\n{ending}"

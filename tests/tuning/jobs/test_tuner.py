@@ -112,6 +112,36 @@ async def test_exactly_what_was_offered_is_tried_once_and_rolled_back_if_harmful
         assert against(CacheSettings(0, 0.0)) == ("--moe-cache-mib 4",)
 
 
+async def test_a_size_limit_holds_through_a_trial_autotune_and_the_next_start(tuning, monkeypatch):
+    async def slower(*_):
+        return replace(FASTER, verdict="worse", measured=50)
+
+    async def analyse(_, question, __):
+        limits.append(question.max_size_mib)
+        return made_up_report(BAD, BAD)
+
+    limits = []
+    monkeypatch.setattr(Analyst, "compare", slower)
+    monkeypatch.setattr(Analyst, "analyse", analyse)
+    monkeypatch.setattr(run, "TRIAL_STEPS", 4)
+    async with tuning(moe_cache_mib=GOOD.size_mib, moe_cache_flexible=True) as rig:
+        history, report = rig.tuner.history, made_up_report(rig.engine.cache, BAD, size_limit_mib=3)
+        job = await rig.tuner.apply(made_up_job(report, max_size_mib=3))
+        await eventually(lambda: job.finished)
+        assert (job.change.outcome, rig.engine.cache) == ("kept", BAD)
+        assert "The size limit of 3 MiB is the cause" in job.summary.gain
+
+        await complete(rig, trigger="schedule", apply=True)
+        assert (limits, history.result.max_size_mib) == ([3], 3)
+
+        # It is as large as the automatic size, which a start with more room would raise.
+        monkeypatch.setattr(rig.engine, "placement", replace(rig.engine.placement, automatic_cache_mib=2))
+        await complete(rig, apply=True, max_size_mib=3)
+        assert history.result.size_mib == 2
+        await complete(rig, apply=True)
+        assert (history.result.size_mib, history.result.max_size_mib) == ("auto", None)
+
+
 async def test_however_a_probe_ends_the_old_settings_come_back_unless_the_operator_chose(tuning, monkeypatch):
     answer_with(monkeypatch, NeedsProbes("Never enough.", (BAD,), 10**6))
     async with tuning(**FLAGS) as rig:
