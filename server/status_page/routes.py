@@ -9,12 +9,12 @@ from fastapi import APIRouter, HTTPException
 from fastapi.responses import FileResponse, JSONResponse
 
 from expertd.engine.client.state import State
-from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.cache.snapshot import read_use
 from expertd.engine.protocol.config import POLICIES
 from expertd.engine.protocol.routing import Layout
 from expertd.engine.protocol.text import Json
 from expertd.server.admin import CacheState
+from expertd.server.api.core.exceptions import UnknownModel
 from expertd.server.router.entry import Entry
 from expertd.server.router.routes import Models, listed_state
 from expertd.server.served_model import ServedModel
@@ -52,13 +52,37 @@ async def static(name: str) -> FileResponse:
 async def status(models: Models, model: str | None = None) -> JSONResponse:
     """With no name, of a loaded model with a cache, or else of the one that was used last."""
     entries = models.entries.values()
-    entry = models.find(model) if model else max(entries, key=_interest, default=None) or models.find(None)
-    figures: Json = {"model": entry.name, "state": listed_state(entry)}
-    if entry.model:
-        figures = _figures(entry.model)
+    try:
+        entry = (
+            models.find(model) if model else max(entries, key=_interest, default=None) or models.find(None)
+        )
+        figures = _figures(entry.model) if entry.model else _not_loaded(entry)
+    except UnknownModel as error:  # no refusal, since the page goes on to offer the others
+        figures = {"state": "no such model", "reason": error.detail}
     if not models.sole:
         figures["models"] = [{"name": each.name, "state": listed_state(each)} for each in entries]
     return JSONResponse(figures, headers={"Cache-Control": "no-store"})
+
+
+@router.get("/admin/status/failure")
+async def failure(models: Models, model: str | None = None) -> Json:
+    """Why a model did not load. That may name files, so it is behind the admin key."""
+    return {"cause": _cause(models.find(model))}
+
+
+def _cause(entry: Entry) -> str | None:
+    if entry.loading:
+        return None
+    return entry.failure.cause if entry.failure else entry.listing.mistake
+
+
+def _not_loaded(entry: Entry) -> Json:
+    return {
+        "model": entry.name,
+        "state": listed_state(entry),
+        "reason": entry.health.reason,
+        "failed_to_load": bool(_cause(entry)),
+    }
 
 
 def _interest(entry: Entry) -> tuple[bool, bool, float]:
@@ -70,14 +94,13 @@ def _figures(model: ServedModel) -> Json:
     if progress := model.engine.process.progress.current:
         figures["progress"] = {"text": str(progress), "fraction": progress.fraction}
     if model.tuner.started:
-        figures |= _serving(model) | _cache(model) | _tuning(model)
+        figures |= _serving(model) | model.tuner.counts.read() | _cache(model) | _tuning(model)
     return figures
 
 
 def _serving(model: ServedModel) -> Json:
     engine, placement, health = model.engine, model.engine.placement, model.health
     totals = engine.counters.totals()
-    from_disk = {"disk_bytes": totals.disk_decode_bytes, "disk_ns": totals.disk_decode_wait_ns}
     return {
         "state": health.state,
         "reason": health.reason,
@@ -89,20 +112,8 @@ def _serving(model: ServedModel) -> Json:
             "upload_gibs": placement.speeds and placement.speeds.upload_gibs,
             "reasons": [*placement.reasons, *model.tuner.explain_cache()],
         },
-        "totals": engine.counters.stats()._asdict() | engine.counters.decoding()._asdict() | from_disk,
         "disk": placement.disk and {"experts": placement.disk.experts, "room": totals.ram_room_bytes},
-        "prefill": _prefill(engine),
         "vram": {use: getattr(engine.vram, use) for use in ("weights", "kv", "buffers", "cache")},
-    }
-
-
-def _prefill(engine: Engine) -> Json:
-    large = engine.counters.large_batches()
-    return engine.counters.prefilling()._asdict() | {
-        "wait_ns": engine.counters.totals().prompt_wait_ns,
-        "move_ns": engine.counters.moving().ns,
-        "timed_bytes": large.timed_bytes,
-        "timed_ns": large.timed_ns,
     }
 
 
@@ -133,6 +144,5 @@ def _tuning(model: ServedModel) -> Json:
     unshown: Json = {"warning": True, "tuned_for": True, "report": {"warnings"}}  # they name files or hosts
     return {
         "jobs": [job.model_dump(exclude=set(unshown)) for job in islice(reversed(jobs), SHOWN_JOBS)],
-        "jobs_ended": model.tuner.ended.total(),
         "tuned": tuned and tuned.model_dump(exclude=unshown),
     }

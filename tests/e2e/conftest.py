@@ -1,6 +1,7 @@
 import pytest
 
 from bench.harness.servers import serve
+from tests.e2e.pages import chromium
 
 
 @pytest.fixture(scope="session")
@@ -8,3 +9,9 @@ def starter_server(starter):
     # Threads wait for each other at every operation, so on a busy machine one is far faster than two.
     with serve(starter, "--device", "cpu", "-t", "1", "-c", "2048") as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser

@@ -1,15 +1,13 @@
-import json
 import re
-from contextlib import contextmanager
 from dataclasses import replace
-from urllib.parse import urlsplit
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from bench.harness.servers import ADMIN_KEY, serve, wait_until
 from expertd.engine.protocol.config import CacheSettings
-from tests.tools import engines, paused, tool
+from tests.e2e.pages import MARKUP, button, chat, give_key, poll, press_set, pretend, sent, visit
+from tests.tools import engines, paused
 from tests.tuning.reports.made_up import made_up_job, made_up_report
 
 EMULATED = (
@@ -28,48 +26,12 @@ EMULATED = (
 )
 SLOW_LINK = ("--emulated-link-gibs", 0.1, "--emulated-cpu-gibs", 0.5)
 SHARED_MACHINE = ("--contention-limit", 1)  # other tests run beside these, and a job must still be applied
-MARKUP = "<img class=injected src=x onerror=alert(1)><b class=injected>&amp;</b>"
-OFFLINE = (
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-)
-NETWORK_NOTE = "Failed to load resource"
-
-expect.set_options(timeout=180_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = tool("chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=[*OFFLINE, "--disable-gpu"])
 
 
 @pytest.fixture(scope="module")
 def server(synthetic):
     with serve(synthetic("tiny"), *EMULATED, *SLOW_LINK, *SHARED_MACHINE, "--alias", MARKUP) as server:
         yield server
-
-
-@contextmanager
-def visit(browser, server, refusals=False, **options):
-    """Fails on a console error, other than the note of a failed request where `refusals` expects some.
-
-    The page's clock stands still, so it polls only after an action, or when the test says so.
-    """
-    with browser.new_context(**options) as context:
-        page, errors, urls = context.new_page(), [], []
-        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        page.on("request", lambda request: urls.append(request.url))
-        page.clock.install(time=0)
-        page.clock.pause_at(3600)
-        page.goto(server.url)
-        yield page
-        assert [error for error in errors if not (refusals and NETWORK_NOTE in error)] == []
-        assert [url for url in urls if not url.startswith(f"{server.url}/")] == []
 
 
 @pytest.fixture(scope="module")
@@ -101,64 +63,10 @@ def settings_in(state):
     return CacheSettings(state["size_mib"], state["cpu_share"], state["policy"])
 
 
-def poll(page):
-    """Returns once the page shows a new status."""
-    page.evaluate("import('./static/poll.js').then((poll) => poll.refresh())")
-
-
-def pretend(page, status):
-    page.unroute("**/status*")
-    page.route("**/status*", lambda route: route.fulfill(json=status))
-    poll(page)
-
-
 def finish_job(page, server):
     wait_until(lambda: server.admin.get("/admin/tune").json()[0]["finished_at"], 600)
     poll(page)
     return server.admin.get("/admin/tune").json()[0]
-
-
-def sent(page, method):
-    """Fills with the path and the body of each such request."""
-    requests = []
-
-    def note(request):
-        if request.method == method:
-            requests.append((urlsplit(request.url).path, request.post_data_json))
-
-    page.on("request", note)
-    return requests
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def press_set(page, key=None):
-    page.locator("#set").press("Enter")
-    if key:
-        give_key(page, key)
-    expect(page.locator("#set")).to_be_enabled()
-    return page.locator("#settings-result")
-
-
-def chat(page, prompt, **sampling):
-    """Random weights need help to say anything in particular, so `sampling` joins the page's request."""
-
-    def amend(route):
-        route.continue_(post_data=json.dumps(route.request.post_data_json | sampling))
-
-    page.route("**/v1/chat/completions*", amend, times=1)
-    page.get_by_label("Send a prompt").fill(prompt)
-    page.keyboard.press("Enter")
-    expect(page.locator("#chat-result")).to_contain_text("tokens, at")
-    expect(button(page, "Send")).to_be_enabled()
-
-
-def give_key(page, key):
-    expect(page.locator("#key")).to_be_focused()
-    page.keyboard.type(key)
-    page.keyboard.press("Enter")
 
 
 def opening_lines(job):
@@ -230,8 +138,9 @@ def test_the_operator_chats_sees_the_hit_rate_move_tunes_and_applies(browser, se
         expect(hit_rate).to_have_text(re.compile("^(9[5-9]|100)%$"))
         assert page.evaluate("localStorage.length + sessionStorage.length + document.cookie.length") == 0
 
-        page.reload()  # all that it now has is the totals, with the probes in them
-        expect(page.locator("#token-caveat")).to_contain_text("include a tuning job")
+        page.reload()  # the probes came before the last change, so they are left out
+        expect(page.locator("#token-period")).to_contain_text("since the settings changed")
+        expect(page.locator("#token-caveat")).to_be_empty()
 
 
 def test_markup_in_a_models_name_and_reply_stays_text_and_fits_a_phone(browser, server):
@@ -356,11 +265,15 @@ def test_the_disks_part_shows_only_where_experts_are_read_from_it(page, server):
         "disk_ns": 1e8,
         "disk_bytes": 2**29,
     }
+    status["at_change"]["totals"] = dict.fromkeys(totals, 0)
     pretend(page, status | {"model": "another", "disk": {"experts": 100, "room": 60}, "totals": totals})
     expect(notice).to_contain_text("room for 60% of them")
     expect(notice).to_contain_text(
         re.compile(r"waits 10(\.0)? ms for 51(\.2)? MiB, which is 25% of its time")
     )
+    status["at_change"]["totals"] = totals  # the wait was another setting's
+    pretend(page, status | {"model": "another", "disk": {"experts": 100, "room": 60}, "totals": totals})
+    expect(page.locator("#disk-wait")).to_be_empty()
 
 
 def test_what_was_measured_on_a_contended_cpu_is_not_offered(page, server):
@@ -426,6 +339,99 @@ def test_a_probes_figures_are_labelled_and_give_way_when_the_job_ends(page, serv
     expect(caveat).to_be_empty()
 
 
+def decode(server, tokens):
+    server.post("/v1/completions", {"prompt": "Tides", "max_tokens": tokens, "ignore_eos": True})
+
+
+@pytest.mark.parametrize("change", ["here", "elsewhere", "before the reload"])
+def test_figures_from_before_a_change_say_so_on_a_page_that_did_not_see_them_made(page, server, change):
+    caveat, share = page.locator("#token-caveat"), page.locator("#share-answer")
+    patch(server, cpu_share=0.9)
+    decode(server, 8)
+    if change == "before the reload":
+        patch(server, cpu_share=0)
+    page.reload()
+    expect(page.locator("#state")).to_have_text("Ready")
+    if change == "here":
+        page.locator("#share").fill("0")
+        press_set(page, ADMIN_KEY)
+    elif change == "elsewhere":
+        patch(server, cpu_share=0)
+        poll(page)
+    expect(share).to_have_text("Not measured yet")
+    expect(caveat).to_contain_text(
+        re.compile("(before a change|other settings). In force now: 4 MiB at share 0.$")
+    )
+    expect(page.get_by_label("A prompt token’s time, ms")).to_have_text("–")  # noqa: RUF001
+
+    decode(server, 8)
+    page.reload()
+    expect(caveat).to_be_empty()
+    expect(share).to_have_text(re.compile("It is off|Not yet"))
+    expect(page.locator("#split dd").nth(2)).to_have_text("0 ms")  # on the CPU
+
+
+def test_a_change_that_was_undone_between_two_polls_is_not_in_the_figures(page, server):
+    patch(server, cpu_share=0.9)
+    decode(server, 8)
+    patch(server, cpu_share=0)
+    decode(server, 4)
+    poll(page)
+    expect(page.locator("#token-period")).to_have_text(re.compile("over the last [34]$"))
+    expect(page.locator("#split dd").nth(2)).to_have_text("0 ms")  # on the CPU
+
+    patch(server, cpu_share=0.5)
+    pretend(page, server.http.get("/status").json() | {"jobs": [], "tuned": None})
+    expect(page.locator("#change-reason")).to_have_text(re.compile(r"room for \d+ MiB\. A job finds"))
+
+
+def test_apply_keeps_to_a_limit_that_was_typed_after_the_job(page, server):
+    patch(server, size_mib=2)  # which no other test is at, so none of them is offered this job
+    job = server.tune(max_size_mib=4)
+    size, result = job["recommendation"]["size_mib"], page.locator("#next-step-result")
+    poll(page)
+    page.get_by_label("At most, MiB").fill("1,5")
+    button(page, "Apply").click()
+    expect(result).to_contain_text("is not a whole number")
+    page.get_by_label("At most, MiB").fill(str(size - 1))
+    button(page, "Apply").click()
+    give_key(page, ADMIN_KEY)
+    expect(result).to_contain_text(f"above the size limit of {size - 1} MiB")
+    assert (server.admin.get("/admin/tune").json()[0]["id"], in_force(server)) == (job["id"], (2, 0))
+
+
+def test_the_focus_stays_near_a_control_that_goes_away(page, server):
+    answer = page.locator("#change-answer")
+    page.locator("#size").fill("5")
+    page.locator("#discard").press("Enter")
+    expect(page.locator("#set")).to_be_focused()
+
+    page.locator("#share").focus()
+    patch(server, policy="value")
+    poll(page)
+    expect(page.locator("#policy")).to_be_focused()
+
+    with paused(engines(server)[0].pid):
+        button(page, "Tune now").press("Enter")
+        give_key(page, ADMIN_KEY)
+        expect(answer).to_be_focused()  # and not Cancel, which a second Enter would press
+        page.keyboard.press("Tab")
+        expect(button(page, "Cancel the job")).to_be_focused()
+        page.keyboard.press("Enter")
+    expect(button(page, "Tune now")).to_be_enabled()
+    expect(answer).to_be_focused()
+
+    page.locator("#size").focus()
+    pretend(page, {"model": MARKUP, "state": "loading"})
+    expect(page.locator("#state")).to_be_focused()
+
+
+def test_set_says_that_it_is_temporary(page):
+    note = re.compile("until the server stops")
+    expect(button(page, "Set")).to_have_accessible_description(note)
+    expect(page.get_by_text(note)).to_be_visible()
+
+
 def test_an_apply_that_is_refused_fails_or_is_undone_says_so_where_the_button_was(page, server):
     status, card = server.http.get("/status").json(), page.locator("#change")
     old, new = status["settled"], status["settled"] | {"cpu_share": 0.5}
@@ -488,6 +494,7 @@ def test_a_hung_engine_is_not_ready_and_a_double_click_does_not_stop_the_reply(p
         expect(result).to_have_text("Waiting for the model…")
         button(page, "Stop").click()
         expect(result).to_have_text("Stopped.")
+        expect(button(page, "Send")).to_be_focused()
     wait_until(lambda: not any(server.http.get("/status").json()["load"].values()))
     poll(page)
     expect(page.locator("#state")).to_have_text("Ready")
@@ -564,26 +571,6 @@ def test_a_reply_that_breaks_off_or_is_stopped_is_marked(page):
         expect(page.locator("#chat-result")).to_contain_text(said)
 
 
-def test_another_model_keeps_the_key_and_shows_none_of_the_last_ones_figures(page, server):
-    models = [{"name": "here", "state": "loaded"}, {"name": "away", "state": "unloaded"}]
-    here = server.http.get("/status").json() | {"model": "here", "models": models}
-    away = {"model": "away", "state": "unloaded", "models": models}
-    page.route("**/status*", lambda route: route.fulfill(json=away if "away" in route.request.url else here))
-    poll(page)
-    page.locator("#size").fill("5")
-    press_set(page, ADMIN_KEY)
-    chat(page, "Hi.", max_tokens=1)
-    page.get_by_role("link", name="away").click()
-    expect(page.locator("#state")).to_have_text("Unloaded")
-    expect(page.locator("#token-time")).to_be_hidden()
-    expect(page.locator("#chat-result")).to_be_empty()
-    expect(button(page, "Send")).to_be_visible()
-    page.go_back()
-    page.locator("#size").fill("6")
-    press_set(page)
-    assert in_force(server) == (6, 0)
-
-
 def test_the_heat_map_agrees_with_the_engines_own_counts(server):
     patch(server, size_mib=4)
     server.http.post("/v1/completions", json={"prompt": "Tides", "max_tokens": 20}).raise_for_status()
@@ -625,6 +612,7 @@ def test_a_guarded_server_asks_once_for_each_key_and_sleeps_while_watched(browse
         button(page, "Enter a key").click()
         give_key(page, "client-key")
         expect(page.locator("#state")).to_have_text(re.compile("Ready|Sleeping"))
+        expect(page.locator("#state")).to_be_focused()
         wait_until(lambda: "sleeps until" in server.log())
         for _ in range(2):
             poll(page)

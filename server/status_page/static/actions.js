@@ -2,6 +2,7 @@
 
 import { NoKey, request } from "./api.js";
 import { setText } from "./dom.js";
+import { leaving, onLeave } from "./model.js";
 import { refresh, status, watch } from "./poll.js";
 import { settingsText } from "./words.js";
 
@@ -16,7 +17,7 @@ const situation = ({ model, state, settled, jobs }) =>
   JSON.stringify([model, state, settled && settingsText(settled), jobs?.[0]?.id, jobs?.[0]?.finished_at]);
 
 export class Action {
-  busy = false;
+  #busy = false;
   #message;
   #buttons;
   #available = true;
@@ -25,6 +26,10 @@ export class Action {
   constructor(message, ...buttons) {
     [this.#message, this.#buttons] = [message, buttons];
     watch(() => this.#update());
+    onLeave(() => {
+      this.#setBusy(false);
+      this.clear();
+    });
   }
 
   set available(available) {
@@ -34,9 +39,9 @@ export class Action {
 
   // `work` may return a message, or a function that gives one for each status.
   async run(work) {
-    if (this.busy || !this.#available) return;
-    this.busy = true;
-    this.#markButtons();
+    if (this.#busy || !this.#available) return;
+    const left = leaving();
+    this.#setBusy(true);
     this.clear();
     let outcome, failure;
     try {
@@ -44,14 +49,15 @@ export class Action {
     } catch (error) {
       if (!(error instanceof NoKey)) failure = error.message; // whoever cancels the dialog knows why
     }
+    if (left.aborted) return;
     this.say(failure ?? (typeof outcome === "string" ? outcome : ""), Boolean(failure));
     await refresh();
+    if (left.aborted) return;
     const then = situation(status);
     if (failure) this.#describe = (now) => situation(now) === then && failure;
     if (typeof outcome === "function") this.#describe = (now) => (now.model ? outcome(now) : UNKNOWN);
     this.#update();
-    this.busy = false;
-    this.#markButtons();
+    this.#setBusy(false);
   }
 
   say(text, failed = false) {
@@ -72,9 +78,14 @@ export class Action {
     else this.clear();
   }
 
+  #setBusy(busy) {
+    this.#busy = busy;
+    this.#markButtons();
+  }
+
   // Unlike `disabled`, this lets a button keep the keyboard's focus.
   #markButtons() {
-    for (const button of this.#buttons) button.ariaDisabled = this.busy || !this.#available;
+    for (const button of this.#buttons) button.ariaDisabled = this.#busy || !this.#available;
   }
 }
 

@@ -1,21 +1,19 @@
 // Requests to the server, and the keys for them. A key is asked for when needed, and lives in memory only.
 
 import { $, setText } from "./dom.js";
+import { leaving, model } from "./model.js";
 
 const KEY_NAMES = { admin: "Admin key", api: "API key", figures: "Admin key, or the server's one API key" };
 const given = new Set(); // one key may open several kinds of route, so each is tried before another is asked for
 const accepted = new Map(); // by kind of route
 let asking = Promise.resolve(); // there is one dialog, so questions take turns
 
-// Where the server has several models, the page is about one of them.
-let model = null;
-export const keepTo = (name) => (model = name);
-
 export class NoKey extends Error {}
 
 // Resolves with the reply's JSON, or with the reply itself for a `stream`. An error's message is fit to show.
 export async function request(method, path, { kind, mayAsk = true, ...options }) {
   if (model) path += `?${new URLSearchParams({ model })}`;
+  const left = leaving();
   const refused = new Set();
   const untried = () => [...given].findLast((key) => !refused.has(key));
   let key = accepted.get(kind);
@@ -24,12 +22,13 @@ export async function request(method, path, { kind, mayAsk = true, ...options })
     const answer = key || kind !== "admin" ? await send(method, path, key, options) : { status: 401 };
     if (answer.status !== 401) {
       accepted.set(kind, key);
+      left.throwIfAborted(); // the answer is of another model than the page now shows
       if (answer.ok) return answer.content;
       throw new Error(answer.content?.error?.message ?? `The server answered with status ${answer.status}.`);
     }
     refused.add(key);
     if ((key = untried())) continue;
-    if (!mayAsk) throw new NoKey();
+    if (!mayAsk || left.aborted) throw new NoKey();
     key = await (asking = asking.then(() => untried() ?? showDialog(kind, meant)));
     if (!key) throw new NoKey();
     meant = true;

@@ -12,18 +12,18 @@ export class Figures {
   #last = null; // what the last status said
   #startUpGibs = NaN;
 
-  add({ totals, cache, placement, jobs, jobs_ended }) {
+  add({ totals, changes, at_change, cache, placement, jobs, jobs_ended }) {
     const job = jobs.findLast((each) => !each.finished_at);
     const [before, settings] = [this.#last, cache && settingsText(cache)];
-    this.#last = { totals, settings, job, jobs_ended, newestId: jobs[0]?.id };
+    this.#last = { totals, changes, at_change, settings, job, jobs_ended, newestId: jobs[0]?.id };
     this.#startUpGibs = placement.upload_gibs ?? NaN;
     if (!before || totals.tokens === before.totals.tokens) return;
     if (totals.tokens < before.totals.tokens) {
       this.points = []; // another server has taken the address
       return;
     }
-    if (settings !== before.settings) return; // these tokens may belong to either
-    const counts = combine(totals, before.totals, -1);
+    const counts = combine(totals, sinceChange(before, at_change).totals, -1);
+    if (!counts.tokens) return;
     const tuning = job || before.job || jobs[0]?.id !== before.newestId; // a whole job can pass between polls
     const source = tuning ? (cache?.on_trial && job?.trying) || "job" : "traffic";
     const point = { ...this.#derive(counts), counts, settings, source };
@@ -34,11 +34,8 @@ export class Figures {
   // "probe", "trial", or "job" for the rest of a job's time. Outside a job, the settings in force come first.
   get recent() {
     if (!this.#last?.totals.tokens) return null;
-    const { totals, settings: inForce, job, jobs_ended } = this.#last;
-    if (!this.points.length) {
-      const source = job || jobs_ended ? "job" : "traffic";
-      return { ...this.#derive(totals), period: "since the server started", source };
-    }
+    const { settings: inForce, job } = this.#last;
+    if (!this.points.length) return this.#fromTotals();
     const usual = this.points.findLast((point) => point.settings === inForce && point.source === "traffic");
     const { settings, source } = (!job && usual) || this.points.at(-1);
     const alike = this.points.filter((point) => point.settings === settings && point.source === source);
@@ -47,6 +44,16 @@ export class Figures {
       .map((point) => point.counts)
       .reduce((a, b) => combine(a, b, 1));
     return { ...this.#derive(counts), period: `over the last ${counts.tokens}`, settings, source };
+  }
+
+  // For a page that has seen no traffic. Figures from before the last change have no known `settings`.
+  #fromTotals() {
+    const { totals, at_change, settings, job, jobs_ended } = this.#last;
+    const source = (endedBefore) => (job || jobs_ended > endedBefore ? "job" : "traffic");
+    const counts = combine(totals, at_change.totals, -1);
+    if (!counts.tokens) return { ...this.#derive(totals), period: "since the server started", source: source(0) };
+    const period = at_change.changes ? "since the settings changed" : "since the server started";
+    return { ...this.#derive(counts), period, settings, source: source(at_change.jobs_ended) };
   }
 
   // Only a sample of the uploads is timed. Where it is thin, an older speed is the better guess.
@@ -88,6 +95,9 @@ export class Figures {
     };
   }
 }
+
+// The counts to start from: the last poll's, unless the settings have changed since, whoever changed them.
+export const sinceChange = (before, at_change) => (before.changes === at_change.changes ? before : at_change);
 
 export const gibs = (bytes, ns) => (bytes ? bytes / GIB / (ns / 1e9) : NaN);
 

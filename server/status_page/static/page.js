@@ -1,17 +1,19 @@
 // Shows each status that the server gives.
 
-import { keepTo } from "./api.js";
+import "./focus.js";
 import { drawCharts } from "./panels/charts.js";
-import { forgetReply } from "./panels/chat.js";
+import "./panels/chat.js";
 import { showControls } from "./panels/controls.js";
 import { $, element, listItem, onChange, setText } from "./dom.js";
 import { Figures } from "./figures.js";
 import { showExperts } from "./panels/heat.js";
+import { keepTo, model as chosen, onLeave, turnTo } from "./model.js";
+import { followAddress, showModels } from "./panels/models.js";
 import { refresh, watch } from "./poll.js";
 import { Memory, Prompts } from "./prompts.js";
-import { discardEdits, showSettings } from "./panels/settings.js";
+import { showSettings } from "./panels/settings.js";
 import { showSummary, showTuning } from "./panels/tuning.js";
-import { caveatOn, effectOfContention, judgeShare, suggestChange } from "./verdicts.js";
+import { caveatOn, effectOfContention, isCurrent, judgeShare, suggestChange } from "./verdicts.js";
 import { number, percent, sentence } from "./words.js";
 
 const STALL_SECONDS = 30;
@@ -23,33 +25,46 @@ let shownModel = null;
 let moved = {}; // how far the engine had come, and when it was first seen there
 
 function show(status) {
-  const { model, placement, load, restarts } = status;
+  const { model, models, placement, load, restarts } = status;
+  if (model && shownModel && model !== shownModel) turnTo(null); // another server has taken the address
+  if (model && models) keepTo(model);
+  if (models && !model) forgetModel(); // it is not among them
+  showModels(status);
   showState(hasStalled(status) ? STALLED : status);
   showProgress(status.progress);
   const restarted = restarts ? `, restarts: ${restarts}` : "";
   setText($("load"), load ? `${load.running} running, ${load.waiting} waiting${restarted}` : "");
+  $("main").hidden = Boolean(models && !model);
   $("main").classList.toggle("stale", !model);
   $("stale-note").hidden = Boolean(model) || !tracks;
   if (!model) return; // there was no answer
 
-  document.title = `${model} · expertd`;
-  setText($("model"), model);
-  if (status.models) {
-    keepTo(model);
-    showModels(model, status.models);
-  }
-  if (model !== shownModel) {
-    discardEdits();
-    forgetReply();
-  }
-  if (model !== shownModel || !placement) tracks = null;
-  shownModel = model;
-  $("main").classList.toggle("unloaded", !placement);
-  $("emulated").hidden = !placement?.emulated;
+  showName((shownModel = model));
   if (placement) showFigures(status);
+  else hideFigures();
+}
+
+// At once, or the last model's controls would act on the next while its status is on the way.
+function forgetModel() {
+  shownModel = null;
+  showName(chosen ?? "");
+  hideFigures();
+}
+
+function showName(name) {
+  document.title = name ? `${name} · expertd` : "expertd";
+  setText($("model"), name);
+}
+
+function hideFigures() {
+  tracks = null;
+  $("main").classList.add("unloaded");
+  $("emulated").hidden = true;
 }
 
 function showFigures(status) {
+  $("main").classList.remove("unloaded");
+  $("emulated").hidden = !status.placement.emulated;
   tracks ??= { decode: new Figures(), prompts: new Prompts(), memory: new Memory() };
   for (const track of Object.values(tracks)) track.add(status);
   const recent = tracks.decode.recent;
@@ -75,11 +90,11 @@ function showContention({ cpu, cache, share_given }) {
   setText($("core-wait"), `In the last few seconds, the engine waited for a core for ${percent(cpu.core_wait)} of its time.`);
 }
 
-function showDisk({ disk }, recent) {
+function showDisk({ disk, cache }, recent) {
   $("disk").hidden = !disk;
   if (!disk) return;
   setText($("disk-room"), `RAM has room for ${percent(disk.room / disk.experts)} of them. More RAM or a faster disk would help.`);
-  const wait = recent && `${number(recent.disk)} ms for ${number(recent.diskMib)} MiB, which is ${percent(recent.disk / recent.total)}`;
+  const wait = isCurrent(recent, cache) && `${number(recent.disk)} ms for ${number(recent.diskMib)} MiB, which is ${percent(recent.disk / recent.total)}`;
   setText($("disk-wait"), wait ? `A token waits ${wait} of its time. That counts as “the rest” below.` : "");
 }
 
@@ -111,31 +126,6 @@ function showProgress(progress) {
   $("loading").hidden = !progress;
   setText($("loading-text"), progress?.text ?? "");
   $("loading-bar").value = progress?.fraction ?? 0;
-}
-
-const showModels = onChange((shown, models) => {
-  const links = models.map(({ name, state }) => {
-    const link = element("a", "", name, " ", element("small", "quiet", state));
-    link.href = `?${new URLSearchParams({ model: name })}`;
-    link.addEventListener("click", followLink);
-    if (name === shown) link.setAttribute("aria-current", "page");
-    return link;
-  });
-  $("models").replaceChildren(...links);
-  $("models").hidden = false;
-});
-
-// Loading the page anew would forget the keys.
-function followLink(event) {
-  if (event.ctrlKey || event.metaKey || event.shiftKey) return;
-  event.preventDefault();
-  history.pushState(null, "", event.currentTarget.href);
-  followAddress();
-}
-
-function followAddress() {
-  keepTo(new URLSearchParams(location.search).get("model"));
-  refresh();
 }
 
 const listReasons = onChange((reasons) => $("placement").replaceChildren(...reasons.map(listItem)));
@@ -170,7 +160,10 @@ function showVerdict(name, { answer, reason, tone }) {
   setText($(`${name}-reason`), reason);
 }
 
-addEventListener("popstate", followAddress);
+onLeave(() => {
+  forgetModel();
+  show({ state: "connecting" });
+});
 $("give-key").addEventListener("click", () => refresh(true));
 watch(show);
 followAddress();

@@ -1,30 +1,35 @@
 // Where a prompt's time goes, and what holds the VRAM. Both have a point for each second in which they moved.
 
-import { KEPT_POINTS, RECENT_POINTS, combine, gibs } from "./figures.js";
+import { KEPT_POINTS, RECENT_POINTS, combine, gibs, sinceChange } from "./figures.js";
+import { settingsText } from "./words.js";
 
 const MIB = 2 ** 20;
 
 export class Prompts {
   points = []; // the oldest first
-  #totals = null;
+  #last = null; // the last status in which a prompt had moved on
+  #settings = null; // in force
+  #sinceChange = null;
 
-  add({ prefill }) {
-    const before = this.#totals;
-    if (before && prefill.tokens === before.tokens) return; // a move counts with the prompt that follows it
-    this.#totals = prefill;
-    if (!before || prefill.tokens < before.tokens) {
+  add({ prefill, changes, at_change, cache }) {
+    const [before, settings] = [this.#last, cache && settingsText(cache)];
+    [this.#settings, this.#sinceChange] = [settings, combine(prefill, at_change.prefill, -1)];
+    if (before && prefill.tokens === before.prefill.tokens) return; // a move counts with the prompt that follows it
+    this.#last = { prefill, changes };
+    if (!before || prefill.tokens < before.prefill.tokens) {
       this.points = [];
       return;
     }
-    const counts = combine(prefill, before, -1);
-    this.points = [...this.points.slice(1 - KEPT_POINTS), { ...derive(counts), counts }];
+    const counts = combine(prefill, sinceChange(before, at_change).prefill, -1);
+    if (counts.tokens) this.points = [...this.points.slice(1 - KEPT_POINTS), { ...derive(counts), counts, settings }];
   }
 
-  // Null before the first prompt.
+  // Null until a prompt has run under the settings in force.
   get recent() {
-    if (!this.#totals?.tokens) return null;
-    const recent = this.points.slice(-RECENT_POINTS).map((point) => point.counts);
-    return derive(recent.length ? recent.reduce((a, b) => combine(a, b, 1)) : this.#totals);
+    const alike = this.points.filter((point) => point.settings === this.#settings);
+    const recent = alike.slice(-RECENT_POINTS).map((point) => point.counts);
+    const counts = recent.length ? recent.reduce((a, b) => combine(a, b, 1)) : this.#sinceChange;
+    return counts.tokens ? derive(counts) : null;
   }
 }
 

@@ -9,12 +9,16 @@ const verdict = (answer, reason, more = {}) => ({ answer, reason, tone: "", ...m
 
 const OUTCOMES = { unchanged: "Not applied", kept: "Applied", rolled_back: "Rolled back" };
 
+// Whether there are figures, and they are those of the settings in force.
+export const isCurrent = (recent, cache) => Boolean(recent) && (!cache || recent.settings === settingsText(cache));
+
 // Says so wherever the figures are not those of ordinary traffic under the settings in force.
 export function caveatOn(recent, { cache }) {
   if (!recent || !cache) return "";
   const { source, settings } = recent;
-  const stale = settings && settings !== settingsText(cache) ? ` In force now: ${settingsText(cache)}.` : "";
-  if (source === "traffic") return stale && `These figures are from before a change, at ${settings}.${stale}`;
+  const stale = isCurrent(recent, cache) ? "" : ` In force now: ${settingsText(cache)}.`;
+  const at = settings ? `, at ${settings}` : "";
+  if (source === "traffic") return stale && `These figures are from before a change${at}.${stale}`;
   if (source !== "job") return `These figures are from a tuning job’s ${source} of ${settings}.${stale}`;
   return `These figures include a tuning job, which may probe other settings.${stale}`;
 }
@@ -37,7 +41,7 @@ export function judgeShare({ cache, tuned, jobs }, recent) {
   if (!cache.size_mib) return verdict("Not in use", "With no cache, the CPU computes every expert in RAM.");
   if (cache.on_trial) return verdict("Wait for the job", "A tuning job is trying other settings.");
   const fromPastJob = recent?.source !== "traffic" && jobs.every((job) => job.finished_at);
-  if (!recent || fromPastJob || (recent.settings && recent.settings !== settingsText(cache))) {
+  if (!isCurrent(recent, cache) || fromPastJob) {
     return verdict("Not measured yet", "Send a prompt to measure these settings.");
   }
   if (Number.isNaN(recent.hitRate)) return verdict("Not in use", "The cache served none of these steps.");
@@ -126,6 +130,6 @@ export function detailsOf({ id, error, summary, stage, finished_at }, jobs) {
 
 function hint(cache, recent) {
   const now = `In force: ${settingsText(cache)}, with room for ${cache.largest_size_mib} MiB.`;
-  if (recent?.source !== "traffic") return now;
+  if (!isCurrent(recent, cache) || recent.source !== "traffic") return now;
   return `${now} Misses take ${percent(1 - recent.rest / recent.total)} of a token’s time.`;
 }

@@ -3,6 +3,7 @@
 import { Action } from "../actions.js";
 import { request } from "../api.js";
 import { $, element, setText } from "../dom.js";
+import { leaving, onLeave } from "../model.js";
 import { number } from "../words.js";
 
 const MAX_TOKENS = 256;
@@ -24,11 +25,7 @@ $("prompt").addEventListener("keydown", (event) => {
   if (!event.repeat) $("chat").requestSubmit();
 });
 
-export function forgetReply() {
-  if (action.busy) return;
-  action.clear();
-  setText($("reply"), "");
-}
+onLeave(() => setText($("reply"), ""));
 
 async function chat() {
   const body = {
@@ -37,27 +34,29 @@ async function chat() {
     stream: true,
     return_progress: true,
   };
-  const { signal } = (running = new AbortController());
+  running = new AbortController();
+  const signal = AbortSignal.any([running.signal, leaving()]);
   $("stop").hidden = false;
   setText($("reply"), "");
   action.say("Waiting for the model…");
   if (matchMedia("(pointer: coarse)").matches) $("prompt").blur(); // the keyboard would cover the reply
   bringIntoView();
   try {
-    return await read(await request("POST", "v1/chat/completions", { kind: "api", body, signal, stream: true }));
+    const reply = await request("POST", "v1/chat/completions", { kind: "api", body, signal, stream: true });
+    return await read(reply, signal);
   } catch (error) {
     if ($("reply").textContent) markCut(signal.aborted ? "you stopped it" : "the reply failed");
     if (signal.aborted) return "Stopped.";
     throw error;
   } finally {
-    if (document.activeElement === $("stop")) $("send").focus({ preventScroll: true });
     $("stop").hidden = $("prefill").hidden = true;
   }
 }
 
-async function read(reply) {
+async function read(reply, signal) {
   let timings, reason;
   for await (const chunk of chunks(reply)) {
+    signal.throwIfAborted(); // chunks that had already arrived outlive the request
     if (chunk.error) throw new Error(chunk.error.message);
     if (chunk.prompt_progress) showProgress(chunk.prompt_progress);
     const { delta = {}, finish_reason } = chunk.choices[0] ?? {};

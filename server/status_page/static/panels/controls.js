@@ -26,10 +26,10 @@ export function showControls({ cache, jobs }, suggested) {
   $("job-note").hidden = !queued;
 }
 
-function tune(apply) {
-  const limit = $("max-size").value.trim() ? readSize($("max-size")) : null;
-  return admin("POST", "tune", { apply, max_size_mib: limit });
-}
+// Every request that may apply a size carries the limit.
+const limit = () => ({ max_size_mib: $("max-size").value.trim() ? readSize($("max-size")) : null });
+
+const tune = (apply) => admin("POST", "tune", { apply, ...limit() });
 
 // What became of a job, until a newer one starts or the settings move on.
 const following = (id) => (status) => {
@@ -53,7 +53,7 @@ $("tuning").addEventListener("submit", (event) => {
 // The offer is read at the click: another job may end while the key is typed.
 $("next-step").addEventListener("click", () => {
   const { step, job } = suggestion;
-  nextStep.run(() => (step === "apply" ? admin("POST", `tune/${job.id}/apply`) : tune(false)));
+  nextStep.run(() => (step === "apply" ? admin("POST", `tune/${job.id}/apply`, limit()) : tune(false)));
 });
 
 $("cancel-job").addEventListener("click", () => nextStep.run(() => admin("DELETE", `tune/${suggestion.job.id}`)));

@@ -2,6 +2,7 @@
 
 import { Action, admin } from "../actions.js";
 import { $, onChange, readShare, readSize, setText } from "../dom.js";
+import { onLeave } from "../model.js";
 import { VALUE, sameSettings, settingsText } from "../words.js";
 
 const FIELDS = {
@@ -39,7 +40,7 @@ function take(settings) {
   follow(following);
 }
 
-export function discardEdits() {
+function discardEdits() {
   action.clear();
   follow(Object.keys(FIELDS));
 }
@@ -81,3 +82,4 @@ $("settings").addEventListener("submit", (event) => {
 });
 
 $("discard").addEventListener("click", discardEdits);
+onLeave(discardEdits);
