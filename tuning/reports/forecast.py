@@ -74,6 +74,9 @@ class Forecast:
             + ".",
             f"These gains are over this machine with {cache}.",
         ]
+        uncached = next(iter(self.best.values()))[0].tokens_per_second
+        if uncached >= (1 + WORTHWHILE) * start.tokens_per_second:
+            lines.append(f"No cache at all is faster than that, at {uncached:.1f} tokens a second.")
         if self.tuning_gain >= WORTHWHILE:
             lines.append(
                 f"That setting is {self.tuning_gain:.0%} faster than the logged one, and costs nothing: "

@@ -108,7 +108,13 @@ def test_it_includes_value_labels_its_cells_and_names_the_best_step(log, state, 
     best, text = max(plan.upgrades, key=lambda each: each.gain), plan.render(markdown=False)
     assert text.startswith(f"The best step up is {best.change}: +")
     assert re.search(r"(?m)^  1000 MiB +\d+%( +[\d.]+ t/s, share [\d.]+){4}$", text)
-    assert "run `expertd tune` first" in text
+    assert "run `expertd tune` first" in text and "No cache at all" not in text
+
+
+def test_it_says_so_when_no_cache_would_be_faster(log):
+    plan = make_plan(log, [1000], {"upload_gibs": 0.5, "cpu_gibs": 1000}, "classlru")
+    uncached = plan.best["as it is"][0].tokens_per_second
+    assert f"No cache at all is faster than that, at {uncached:.1f} tokens" in plan.render(markdown=False)
 
 
 def test_it_says_so_when_no_step_up_pays(log):
