@@ -79,7 +79,7 @@ class Served:
         scheduler.add(Submit(0, Generate(prompt, 1), 0.0))
         while scheduler.waiting or scheduler.running:
             if batch := scheduler.schedule(1):
-                scheduler.deliver(batch, [[Token(1)]], CacheStats())
+                scheduler.deliver(batch, [[Token(1)]], CacheStats(), 0)
             else:
                 time.sleep(0.001)  # for a file
         scheduler.take_events()

@@ -42,6 +42,12 @@ for each, except in the errors.
 
 TABLE:
 
+## Keys
+
+These exist only on a server with API keys. `key` is [the key's name](operations.md#a-team).
+
+TABLE: key_
+
 ## Where the time goes
 
 TABLE: decode_ prefill_ measuring_

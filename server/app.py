@@ -2,7 +2,7 @@
 
 from importlib import metadata
 
-from fastapi import APIRouter, FastAPI, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -13,7 +13,8 @@ from expertd.server.api import dialects
 from expertd.server.api.core.exceptions import UnknownModel
 from expertd.server.api.envelopes import install_error_handlers
 from expertd.server.api.openai.responses.store import ResponseStore
-from expertd.server.middleware.auth import ClosedRoutes, Guard, Keys
+from expertd.server.keys.keyring import Keyring
+from expertd.server.middleware.auth import ClosedRoutes, Guard
 from expertd.server.middleware.origins import Origins
 from expertd.server.router import routes
 from expertd.server.router.metrics import RouterCollector
@@ -44,17 +45,22 @@ async def live() -> dict[str, str]:
 
 
 @monitoring.get("/metrics", response_class=PlainTextResponse)
-async def metrics(models: Models, model: str | None = None) -> Response:
+async def metrics(request: Request, models: Models, model: str | None = None) -> Response:
     entries = [models.find(model)] if model else list(models.entries.values())
-    return Response(generate_latest(RouterCollector(models, entries)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    collector = RouterCollector(models, entries, request.app.state.keyring.names)
+    return Response(generate_latest(collector), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 def create_app(
-    models: ModelRouter, keys: Keys, origins: Origins, closed: ClosedRoutes, responses: ResponseStore | None
+    models: ModelRouter,
+    keyring: Keyring,
+    origins: Origins,
+    closed: ClosedRoutes,
+    responses: ResponseStore | None,
 ) -> FastAPI:
     # FastAPI's documentation pages would fetch their scripts from outside.
     app = FastAPI(title="expertd", version=metadata.version("expertd"), docs_url=None, redoc_url=None)
-    app.state.models, app.state.responses = models, responses
+    app.state.models, app.state.responses, app.state.keyring = models, responses, keyring
     app.include_router(monitoring)  # first, since FastAPI builds each router that a request has to pass
     dialects.include_in(app)
     for router in (routes.router, admin.router, status_page.router):
@@ -62,7 +68,7 @@ def create_app(
     if not models.sole:
         app.include_router(admin.loading_router)
     install_error_handlers(app)
-    app.add_middleware(Guard, keys=keys, origins=origins, closed=closed)
+    app.add_middleware(Guard, keyring=keyring, origins=origins, closed=closed)
     if origins.cors_origins:  # outermost: a preflight carries no key, and a page must be able to read a 401
         app.add_middleware(
             CORSMiddleware,

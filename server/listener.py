@@ -1,13 +1,12 @@
 """One run of the server: the socket, the signals, and the models behind them."""
 
 import asyncio
-import ipaddress
 import logging
 import os
 import signal
 import socket
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 
@@ -16,16 +15,17 @@ from fastapi import FastAPI
 
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.errors import UserError
-from expertd.server import state
 from expertd.server.api.openai.responses.store import ResponseStore
 from expertd.server.app import create_app
-from expertd.server.middleware.auth import ClosedRoutes, Keys
+from expertd.server.keys.keyring import Keyring
+from expertd.server.middleware.auth import ClosedRoutes
 from expertd.server.middleware.connection import Connection
 from expertd.server.middleware.connection_limit import ACCEPTED_AT_ONCE, ConnectionLimit, raise_file_limit
 from expertd.server.middleware.origins import Origins
 from expertd.server.monitoring.refusals import Throttle
+from expertd.server.reloading import Hangups, Reloader
 from expertd.server.router.router import ModelRouter
-from expertd.server.settings import sources
+from expertd.server.settings.access import read_keys
 from expertd.server.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -49,39 +49,18 @@ class _Server(uvicorn.Server):
             each.listen(BACKLOG)
 
 
-def serve(settings: Settings, flagged: Collection[str] = ()) -> int:
-    """`flagged` are the settings that came from the command line, which beat a preset file's."""
+def serve(settings: Settings, load: Callable[[], Settings], flagged: Collection[str] = ()) -> int:
+    """`load` reads the settings again. `flagged` are those from the command line, which beat a preset's."""
+    hangups = Hangups()
     sys.setswitchinterval(GIL_SECONDS)
     raise_file_limit()
-    api_keys = sources.api_keys(settings)
     with _bind(settings.host, settings.port) as listener:  # first, to find a port in use before a download
-        keys = _keys(settings, api_keys, listener.getsockname()[0])
+        keyring = Keyring(read_keys(settings, address := listener.getsockname()[0]))
         with closing(ModelRouter(settings, flagged)) as models, _responses(settings) as responses:
-            app = create_app(models, keys, settings.pick(Origins), settings.pick(ClosedRoutes), responses)
-            asyncio.run(_run(models, app, listener, settings))
+            app = create_app(models, keyring, settings.pick(Origins), settings.pick(ClosedRoutes), responses)
+            reloader = Reloader(hangups, load, address, keyring, models)
+            asyncio.run(_run(models, app, listener, reloader))
     return 0
-
-
-def _keys(settings: Settings, api_keys: list[str], address: str) -> Keys:
-    """Those that were given, and those that have to be made."""
-    root, is_public = settings.state_dir, not ipaddress.ip_address(address).is_loopback
-    if is_public and not api_keys and settings.no_api_key:
-        log.warning("Anyone who can reach %s can use the model, as --no-api-key asks.", settings.host)
-    elif is_public and not api_keys:
-        api_keys = [state.api_key(root)]
-        log.warning(
-            "Other machines can reach %s, so clients must send the API key in %s. "
-            "Choose your own with --api-key, or let anyone in with --no-api-key.",
-            settings.host,
-            root / state.API_KEY_FILE,
-        )
-    admin = settings.admin_key.get_secret_value() if settings.admin_key else state.admin_key(root)
-    metrics = settings.metrics_key.get_secret_value() if settings.metrics_key else None
-    if admin in api_keys:
-        raise UserError("the admin key is also an API key, so clients could use /admin: change one")
-    if metrics in (admin, *api_keys):
-        raise UserError("the metrics key is also another key, so it would open more: change one")
-    return Keys(admin, api_keys, settings.guard_metrics, metrics, settings.share_prefixes)
 
 
 def _responses(settings: Settings) -> AbstractContextManager[ResponseStore | None]:
@@ -113,7 +92,8 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def _run(models: ModelRouter, app: FastAPI, listener: socket.socket, settings: Settings) -> None:
+async def _run(models: ModelRouter, app: FastAPI, listener: socket.socket, reloader: Reloader) -> None:
+    settings = models.settings
     grace_seconds = settings.shutdown_seconds
     limit, throttle = ConnectionLimit(settings.max_queue), Throttle()
     if app.state.responses:
@@ -149,7 +129,7 @@ async def _run(models: ModelRouter, app: FastAPI, listener: socket.socket, setti
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     host, port = listener.getsockname()[:2]
-    serving = asyncio.create_task(server.serve([listener]))
+    serving, reloading = asyncio.create_task(server.serve([listener])), asyncio.create_task(reloader.follow())
     try:
         await asyncio.wait([starting])
         if not stopping.is_set():
@@ -160,6 +140,7 @@ async def _run(models: ModelRouter, app: FastAPI, listener: socket.socket, setti
             log.info("Stopping once the running requests end. A second signal stops at once.")
     finally:
         server.should_exit = True
+        reloading.cancel()
         await asyncio.wait([serving], timeout=grace_seconds)
         await models.stop()
         await serving

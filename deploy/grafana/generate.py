@@ -283,6 +283,26 @@ def serving() -> Dashboard:
             "read the log. invalid_request and disconnected: check the client.",
             {"{{kind}}": rate("request_errors_total", by="kind")},
         ),
+        chart(
+            "Tokens by key",
+            "suffix: tok/s",
+            "Who uses the server, by the names in the key file. To put a batch job behind the others, give "
+            "its key tier=flex.",
+            {
+                "{{key}}: generated": rate("key_generation_tokens_total", by="key"),
+                "{{key}}: prompt": rate("key_prompt_tokens_total", by="key"),
+            },
+        ),
+        chart(
+            "Requests by key",
+            "short",
+            "Keys take turns, so a long queue mostly delays its own key. To end it, remove the key from the "
+            "file and send SIGHUP.",
+            {
+                f"{{{{key}}}}: {state}": f"sum by (key) ({series(f'key_requests_{state}')})"
+                for state in ("running", "waiting")
+            },
+        ),
     ]
     return board("Serving", panels, [event("Restarts", "red", changed("engine_restarts_total"))])
 

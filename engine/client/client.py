@@ -125,14 +125,9 @@ class EngineClient:
 
     @property
     def running(self) -> list[Generation]:
-        """Clients' requests that have started and have yet to end."""
-        started = (each for each in self.generations.open.values() if each.started)
-        return [each for each in started if not each.submit.generate.background]
-
-    @property
-    def abandoned_bytes(self) -> int:
-        """Of the requests that were cancelled, and that the engine holds until its step ends."""
-        return sum(each.submit.generate.size for each in self.generations.open.values() if each.cancelled)
+        """Clients' requests that have a slot."""
+        found = filter(None, map(self.generations.open.get, self._load.running_ids))
+        return [each for each in found if not each.submit.generate.background]
 
     async def check_files(self) -> None:
         """Raises EngineUnavailable if a file has changed, unless the engine still holds the old weights."""

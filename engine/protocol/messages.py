@@ -9,6 +9,7 @@ from expertd.engine.protocol.config import GIB, CacheSettings, EngineConfig
 from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.placement import Placement
 from expertd.engine.protocol.routing import CacheCheckpoint, Layout, Step
+from expertd.engine.protocol.senders import Sender
 from expertd.engine.protocol.text import Grammar, PlacedImage
 
 # In RAM, by CPython's sizes.
@@ -41,6 +42,8 @@ class Generate:
     embed: Embed | None = None
     reports_progress: bool = False  # asks for PromptProgress
     owner: str = ""  # nothing that one owner sent is reused for another
+    sender: Sender = field(default_factory=Sender)
+    priority: int = 0  # among its sender's requests, the lowest starts first
 
     @property
     def size(self) -> int:
@@ -125,6 +128,7 @@ class Load(NamedTuple):
     running: int = 0
     waiting: int = 0
     kv_used_fraction: float = 0.0  # by running requests: idle prefixes leave when asked
+    running_ids: tuple[int, ...] = ()
 
 
 class Drafting(NamedTuple):

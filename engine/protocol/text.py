@@ -45,6 +45,7 @@ class Options:
     grammar: str | None = None  # GBNF, for all that the model writes
     cache_prompt: bool | None = None  # False reuses no prefix
     cache_salt: str | None = None
+    priority: int = 0  # as in `Generate`. Its sign asks for a tier.
     owner: str = ""  # as in `Generate`: the helper's own caches keep owners apart too
 
 

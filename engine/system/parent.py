@@ -33,6 +33,7 @@ class Parent:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent_pid:
             sys.exit(1)
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # `systemctl kill` and `pkill -f` reach children too
         logs.configure(log_level, bool(as_json), sys.stdout)
         sys.excepthook = lambda *fault: logging.critical("A child process failed", exc_info=fault)
         self._socket = socket.socket(fileno=fd)

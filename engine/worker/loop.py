@@ -25,8 +25,9 @@ from expertd.engine.system.parent import Parent
 from expertd.engine.worker.batching.encoder import ImageEncoder
 from expertd.engine.worker.batching.pauses import PauseLimit
 from expertd.engine.worker.batching.pool import Memory, Pool
+from expertd.engine.worker.batching.requests import Batch, Chunk
 from expertd.engine.worker.batching.runner import BuffersRefused, Runner
-from expertd.engine.worker.batching.scheduler import Batch, Chunk, Scheduler
+from expertd.engine.worker.batching.scheduler import Scheduler
 from expertd.engine.worker.batching.sequences import Sequences, is_recurrent
 from expertd.engine.worker.batching.space import MemoryRequest
 from expertd.engine.worker.cache.hot_set_saver import HotSetSaver
@@ -171,7 +172,7 @@ class Worker:
                 return
             if batch.phase == "prefill":
                 self._scheduler.deliver_scores(batch, self._runner.score(batch))
-            self._scheduler.deliver(batch, results, cost.stats)
+            self._scheduler.deliver(batch, results, cost.stats, clock() - began)
             self._hot_set.stepped()
             self._reporter.delivered(batch, cost._replace(other_seconds=clock() - began - cost.seconds))
         elif self._images and self._images.is_decoding:

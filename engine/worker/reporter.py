@@ -8,7 +8,8 @@ from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.messages import Failed, Finished, StepUpdate, VramUse
 from expertd.engine.protocol.routing import CacheCheckpoint, Step
 from expertd.engine.system.parent import Parent
-from expertd.engine.worker.batching.scheduler import Batch, Scheduler
+from expertd.engine.worker.batching.requests import Batch
+from expertd.engine.worker.batching.scheduler import Scheduler
 from expertd.engine.worker.cache.live import ExpertCache
 from expertd.engine.worker.drafts.drafter import Drafter
 from expertd.engine.worker.outbox import LONGEST_WAIT_SECONDS, Outbox

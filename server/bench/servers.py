@@ -18,8 +18,8 @@ from typing import NamedTuple
 from expertd.engine.protocol.errors import UserError
 from expertd.server.bench.endpoint import SEE_LOG, Endpoint, ServerError
 from expertd.server.bench.process import expertd, free_port, running
+from expertd.server.keys.key_file import read_key_file
 from expertd.server.settings.schema import Settings
-from expertd.server.settings.sources import read_key_file
 from expertd.server.state import API_KEY_FILE
 
 LOOPBACK = "127.0.0.1"
@@ -165,4 +165,4 @@ def _key_of(words: Sequence[str], env: Mapping[str, str]) -> str | None:
     if keys := _value(words, "--api-key") or {**os.environ, **env}.get("LLAMA_API_KEY"):
         return keys.split(",")[0]
     path = _value(words, "--api-key-file")
-    return read_key_file(Path(path))[0] if path else None
+    return read_key_file(Path(path))[0].secret if path else None

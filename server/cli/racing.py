@@ -19,8 +19,10 @@ from expertd.server.bench.verdict import judge
 from expertd.server.bench.workloads import Workload, read_conversations
 from expertd.server.cli.admin_client import base_url
 from expertd.server.cli.text import printable
+from expertd.server.keys.key_file import read_key_file
+from expertd.server.settings.access import api_keys
 from expertd.server.settings.schema import Settings
-from expertd.server.settings.sources import api_keys, command_line, flagged, load_settings, read_key_file
+from expertd.server.settings.sources import command_line, flagged, load_settings
 from expertd.server.settings.spellings import flags_of
 from expertd.server.state import API_KEY_FILE, identify
 
@@ -96,7 +98,7 @@ def _servers(args: argparse.Namespace, settings: Settings, workload: Workload) -
             f"only an expertd that the race starts can take {listed}: give MODEL, or leave that out"
         )
 
-    key = next(iter(api_keys(settings)), None)
+    key = next((each.secret for each in api_keys(settings)), None)
     servers: list[Server] = []
     if args.url is not None:
         url = base_url(args.url)
@@ -109,7 +111,7 @@ def _made_key(settings: Settings, url: str) -> str | None:
     """The API key that a server on this machine made for itself. It goes to no other machine."""
     path = settings.state_dir / API_KEY_FILE
     is_local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
-    return read_key_file(path)[0] if is_local and os.access(path, os.R_OK) else None
+    return read_key_file(path)[0].secret if is_local and os.access(path, os.R_OK) else None
 
 
 def _own(args: argparse.Namespace, settings: Settings, workload: Workload) -> Server:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from starlette.requests import Request
 
@@ -35,9 +35,9 @@ class Throttle:
 class RefusalLog:
     """Each status has its own allowance, so that strangers' 401s do not hide a client's 400."""
 
-    def __init__(self, keys: Iterable[str]) -> None:
-        self._keys = sorted(filter(None, keys), key=len, reverse=True)  # one may hold another
-        self._throttle = Throttle()
+    def __init__(self, keys: Collection[str]) -> None:
+        """The `keys` are never shown, nor any that are added to them."""
+        self._keys, self._throttle = keys, Throttle()
 
     def write(self, request: Request, status: int, kind: ErrorKind, reason: str) -> None:
         """It closes the request's meter, if there is one. No header and no query is shown."""
@@ -56,10 +56,11 @@ class RefusalLog:
         if meter:
             meter.close(kind, fields, quietly=not is_logged)
         elif is_logged:
+            fields |= request.state.caller.fields
             log.info("refused: %s", log_fields(fields), extra={"fields": fields})
 
     def _shown(self, text: str) -> str:
-        for key in self._keys:
+        for key in sorted(self._keys, key=len, reverse=True):  # one may hold another
             text = text.replace(key, "[key]")
         return text[:SHOWN_CHARS] + "..." * (len(text) > SHOWN_CHARS)
 

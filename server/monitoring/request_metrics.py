@@ -1,5 +1,6 @@
 """What requests cost: metrics with vLLM's names, meanings and buckets, and one log line for each."""
 
+import collections
 import json
 import logging
 import re
@@ -9,6 +10,8 @@ from collections.abc import Mapping
 from typing import Literal, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+
+from expertd.server.keys.caller import Caller
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +56,7 @@ class RequestMetrics:
         def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
             return Histogram(name, meaning, namespace="expertd", registry=registry, buckets=buckets)
 
+        self.by_key = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens processed, cached ones included.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
         self.prefix_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
@@ -80,15 +84,18 @@ class RequestMetrics:
 class Meter:
     """Follows one request from its arrival to its log line."""
 
-    def __init__(self, metrics: RequestMetrics) -> None:
-        self.id = secrets.token_hex(12)
-        self.api_key, self.several_keys = "", False  # the request's own, and whether the server has others
+    def __init__(self, metrics: RequestMetrics, caller: Caller | None = None) -> None:
+        self.id, self.caller = secrets.token_hex(12), caller or Caller()
         self._metrics = metrics
         self._arrived = time.monotonic()
         self._first_token: float | None = None
         self._last_token: dict[int, float] = {}  # by choice
         self._prompt = self._cached = self._generated = 0
         self._reasons: set[str] = set()
+
+    @property
+    def _used(self) -> collections.Counter[str]:
+        return self._metrics.by_key[self.caller.key.name]
 
     def count_in(self, metrics: RequestMetrics) -> None:
         """Once it is known which model the request is for."""
@@ -104,14 +111,14 @@ class Meter:
         """The choice's first token is here."""
         now = self._last_token[choice] = time.monotonic()
         self._first_token = self._first_token or now
-        self._generated += 1
-        self._metrics.prompt_tokens.inc(prompt_tokens)
-        self._metrics.generation_tokens.inc()
+        self.computed(prompt_tokens)
+        self._count_generated(1)
         self._metrics.first_token.observe(now - self._arrived)
 
     def computed(self, prompt_tokens: int) -> None:
         """In place of `prefilled`, for a choice that asked for no token."""
         self._metrics.prompt_tokens.inc(prompt_tokens)
+        self._used["prompt_tokens"] += prompt_tokens
 
     def decoded(self, choice: int, tokens: int) -> None:
         """Tokens that arrive together share the time since the last ones."""
@@ -119,8 +126,12 @@ class Meter:
         for _ in range(tokens):
             self._metrics.inter_token.observe((now - self._last_token[choice]) / tokens)
         self._last_token[choice] = now
+        self._count_generated(tokens)
+
+    def _count_generated(self, tokens: int) -> None:
         self._generated += tokens
         self._metrics.generation_tokens.inc(tokens)
+        self._used["generation_tokens"] += tokens
 
     def finished(self, reason: str) -> None:
         self._reasons.add(reason)
@@ -144,6 +155,7 @@ class Meter:
         self, error: ErrorKind | None = None, details: Mapping[str, object] = {}, *, quietly: bool = False
     ) -> None:
         """`details` go at the end of its log line. `quietly` only counts it."""
+        self._used.update(requests=1, request_errors=int(bool(error)))
         if error:
             self._metrics.errors.labels(error).inc()
         if quietly:
@@ -155,6 +167,7 @@ class Meter:
             "generated": self._generated,
             "first_token_s": self._first_token and round(self._first_token - self._arrived, 3),
             "total_s": round(time.monotonic() - self._arrived, 3),
+            **self.caller.fields,
             **details,
         }
         logger.log(

@@ -47,7 +47,7 @@ class Entry:
         self.asleep_properties: Json | None = None  # for /props, as they were when it fell asleep
         self.created, self.loads = int(time.time()), 0
         self.used_at = 0.0
-        self.waiting: dict[asyncio.Task[object], asyncio.Future[ServedModel]] = {}
+        self.waiting: dict[asyncio.Task[object], tuple[str, asyncio.Future[ServedModel]]] = {}  # with its key
         self.idle, self.gone = asyncio.Event(), asyncio.Event()
         self.idle.set()
         self.gone.set()
@@ -102,13 +102,13 @@ class Entry:
         self.is_open, self.asleep, self.failure, self.used_at = True, False, None, time.monotonic()
         self.loads += 1
         self._was_open = True
-        for task, answer in self.waiting.items():
+        for task, (_, answer) in self.waiting.items():
             if not answer.done():
                 self.use(task)
                 answer.set_result(self.model)
 
     def refuse(self, error: Exception) -> None:
-        for answer in self.waiting.values():
+        for _, answer in self.waiting.values():
             if not answer.done():
                 answer.set_exception(error)
 

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import logging
 import time
-from collections.abc import Collection, Coroutine
+from collections.abc import Collection, Coroutine, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,15 @@ from anyio import to_thread
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from expertd.engine.client.state import State
+from expertd.engine.client.turnstile import key_name
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
-from expertd.engine.protocol.text import BadInput
+from expertd.engine.protocol.text import BadInput, Json
 from expertd.engine.system import logs
-from expertd.server.api.core.exceptions import Overloaded, UnknownModel
+from expertd.server.api.core.admission import check_queue
+from expertd.server.api.core.exceptions import UnknownModel
 from expertd.server.api.core.requests.body_reader import BodyReader
 from expertd.server.limits import Limits
+from expertd.server.monitoring.key_metrics import usage_by_key
 from expertd.server.monitoring.request_metrics import Meter, RequestMetrics
 from expertd.server.router.catalog import Listing, list_models
 from expertd.server.router.entry import Entry, Failure
@@ -66,6 +69,12 @@ class ModelRouter:
     @property
     def name(self) -> str:
         return self.sole.inference.model_name if self.sole else ", ".join(self.entries)
+
+    def usage_by_key(self, names: Sequence[str]) -> list[Json]:
+        """Of all models together."""
+        entries = self.entries.values()
+        counted = [self.metrics, *(entry.metrics for entry in entries)]
+        return usage_by_key(names, counted, [entry.model.engine for entry in entries if entry.model])
 
     @property
     def health(self) -> Health:
@@ -164,6 +173,8 @@ class ModelRouter:
             if listing.mistake:
                 log.error("%s will not load: %s", listing.name, listing.mistake)
             if entry.listing != listing:
+                if entry.model:
+                    log.info("%s keeps its old settings until it is unloaded.", listing.name)
                 entry.listing, entry.failure = listing, None
         for name, entry in self.entries.items():
             if entry.model or entry.loading:
@@ -186,9 +197,9 @@ class ModelRouter:
         if entry.refuses:
             raise _not_loaded(entry)
         settings = entry.listing.preset.settings
-        if len(entry.waiting) >= settings.parallel + settings.max_queue:
-            raise Overloaded(f"The queue is full, at {settings.max_queue} requests (--max-queue).")
-        answer = entry.waiting[task] = asyncio.Future[ServedModel]()
+        keys = (key for key, _ in entry.waiting.values())
+        check_queue(keys, settings.parallel + settings.max_queue, settings.max_queue)
+        entry.waiting[task] = key_name.get(), (answer := asyncio.Future[ServedModel]())
         self.load(entry)
         try:
             return await answer

@@ -87,7 +87,8 @@ class Settings(SettingsBase, Sampling):
     """A key that clients must send to use the model. If you set none, a server on loopback needs none. On any
     other address, expertd makes one and saves it as api.key in the state folder."""
     api_key_file: File | None = None
-    """Read more API keys from this file, one key on each line."""
+    """Read more API keys from this file, and again on SIGHUP. A line is KEY [tier=TIER] [load-models]
+    [# NAME]."""
     no_api_key: bool = False
     """Make no API key, so that anyone who can reach the server can use it. Keys that you set still apply."""
     admin_key: Key | None = None

@@ -73,18 +73,6 @@ def command_line(args: argparse.Namespace, without: Collection[str]) -> list[str
     return words
 
 
-def api_keys(settings: Settings) -> list[str]:
-    keys = [key.get_secret_value() for key in settings.api_key]
-    return keys + (read_key_file(settings.api_key_file) if settings.api_key_file else [])
-
-
-def read_key_file(path: Path) -> list[str]:
-    lines = [line.strip() for line in read_text(path, "the key file").splitlines()]
-    if not (keys := [line for line in lines if line and not line.startswith("#")]):
-        raise UserError(f"the key file {path} holds no key: write one a line")
-    return keys
-
-
 def validate(sources: list[Source], mistakes: list[str], **defaults: Any) -> Settings:
     """A later source wins. Raises UserError, with the `mistakes` that were found before too."""
     given = _merge(map(_settings_in, sources), mistakes)

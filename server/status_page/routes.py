@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from fastapi import APIRouter, HTTPException
+from fastapi import APIRouter, HTTPException, Request
 from fastapi.responses import FileResponse, JSONResponse
 
 from expertd.engine.client.state import State
@@ -49,7 +49,7 @@ async def static(name: str) -> FileResponse:
 
 
 @router.get("/status")
-async def status(models: Models, model: str | None = None) -> JSONResponse:
+async def status(request: Request, models: Models, model: str | None = None) -> JSONResponse:
     """With no name, of a loaded model with a cache, or else of the one that was used last."""
     entries = models.entries.values()
     try:
@@ -59,6 +59,7 @@ async def status(models: Models, model: str | None = None) -> JSONResponse:
         figures = _figures(entry.model) if entry.model else _not_loaded(entry)
     except UnknownModel as error:  # no refusal, since the page goes on to offer the others
         figures = {"state": "no such model", "reason": error.detail}
+    figures["keys"] = models.usage_by_key(request.app.state.keyring.names)
     if not models.sole:
         figures["models"] = [{"name": each.name, "state": listed_state(each)} for each in entries]
     return JSONResponse(figures, headers={"Cache-Control": "no-store"})

@@ -25,6 +25,7 @@ RULES = ROOT / "deploy/prometheus/alerts.yaml"
 # On so slow a link, tuning has a higher share to try.
 FLAGS = "--device emulated -t 1 -c 2048 --emulated-link-gibs 0.1 --emulated-cpu-gibs 0.5"
 FLAGS += " --moe-cache-mib 4 --moe-cache-cpu-share 0.25 --autotune off"
+FLAGS += " --api-key none"  # the one that `server.client` sends
 FLAGS += " --contention-limit 1"  # other tests run beside these, and a job must still make its trial
 SCRAPE_SECONDS = 0.2
 
@@ -71,7 +72,7 @@ def chat(server):
 @pytest.fixture(scope="module")
 def server(synthetic):
     with serve(synthetic("tiny"), *FLAGS.split(), env={"EXPERTD_METRICS_KEY": "scraper"}) as server:
-        server.http.headers["Authorization"] = "Bearer scraper"
+        server.http.headers["Authorization"] = "Bearer none"
         yield server
 
 

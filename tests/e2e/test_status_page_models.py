@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
-from bench.harness.servers import ADMIN_KEY, expertd, start, wait_until
+from bench.harness.servers import ADMIN_KEY, expertd, serve, start, wait_until
 from tests.e2e.pages import MARKUP, button, chat, give_key, poll, press_set, visit
 from tests.tools import engines, paused
 
@@ -147,3 +147,16 @@ def test_an_unknown_name_is_called_that_and_the_models_are_offered(page, server)
     expect(button(page, "Send")).to_be_hidden()
     choose(page, "first")
     expect(page.locator("#state")).to_have_text("Ready")
+
+
+def test_each_keys_use_is_shown_under_its_name_as_text(browser, synthetic, tmp_path, page):
+    expect(page.locator("#keys-card")).to_be_hidden()  # that server has no keys
+    (keys := tmp_path / "keys.txt").write_text(f"one # {MARKUP}\ntwo # Bob")
+    flags = ("--device", "cpu", "-t", 1, "-c", 256, "--api-key-file", keys)
+    with serve(synthetic("tiny"), *flags) as server, visit(browser, server, refusals=True) as team:
+        body = {"prompt": [1, 2], "max_tokens": 3, "ignore_eos": True}
+        for fields in ({}, {}, {"n": 0}):
+            server.http.post("/v1/completions", json=body | fields, headers={"x-api-key": "two"})
+        give_key(team, ADMIN_KEY)
+        expect(team.locator("#keys").get_by_role("rowheader")).to_have_text([MARKUP, "Bob"])
+        expect(team.locator("#keys tr:last-child td")).to_have_text(["0", "0", "3", "1", "4", "6"])

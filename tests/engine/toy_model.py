@@ -30,6 +30,10 @@ def answer(prompt, length):
     return tokens[len(prompt) :]
 
 
+def seconds_of(batch):
+    return 0.05 + 0.01 * sum(len(chunk.with_draft) for chunk in batch.chunks)
+
+
 def guesser(rng):
     """Drafts of any length up to the limit, in which one token in four is wrong."""
 
@@ -115,13 +119,15 @@ class Toy:
         rows=0,
         images=None,
         costly_batches=False,
+        pause=None,
     ):
         self.memory = ToyMemory(capacity, rewind)
         self.pool = Pool(self.memory, slots, capacity, host_bytes, costly_batches=costly_batches)
         self.scheduler = Scheduler(
-            self.pool, chunk, VOCABULARY, frozenset({END}), propose, logit_rows=rows, images=images
+            self.pool, chunk, VOCABULARY, frozenset({END}), propose, pause, logit_rows=rows, images=images
         )
         self.max_batch = max_batch
+        self.now = 0.0
         self.events = {}
         self.batches = []
         self.logit_rows = []  # of each batch, drafts aside
@@ -143,7 +149,8 @@ class Toy:
                 scores.append([Token(prompt[at + 1], next_token(cells[: at + 1])) for at in chunk.unscored])
             self.logit_rows.append(sum(map(len, scores)) + sum(chunk.wants_token for chunk in batch.chunks))
             self.scheduler.deliver_scores(batch, scores)
-            self.scheduler.deliver(batch, results, CacheStats(lookups=1))
+            self.scheduler.deliver(batch, results, CacheStats(lookups=1), seconds_of(batch))
+            self.now += seconds_of(batch)
             self.memory.drafted.clear()
             self.batches.append(batch)
         for id, event in self.scheduler.take_events():

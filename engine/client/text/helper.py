@@ -12,6 +12,7 @@ from typing import Any
 from expertd.engine.client.text.conversations import Conversations
 from expertd.engine.client.text.link import HELLO, Crashed, Link, Lost, OutOfMemory, Stalled
 from expertd.engine.client.text.parser import Parser
+from expertd.engine.client.turnstile import Turnstile
 from expertd.engine.client.watched_files import FILE_CHANGED, ModelChanged, WatchedFiles
 from expertd.engine.protocol.errors import EngineUnavailable, UserError
 from expertd.engine.protocol.text import BadInput, Chat, Open, Pieces, Prompt, Raw, TextInfo, TextSetup
@@ -20,7 +21,7 @@ from expertd.engine.system.child import Child
 
 _log = logging.getLogger(__name__)
 
-_PREPARED_AT_ONCE = 4  # the others wait here, where no timeout runs
+_PREPARED_AT_ONCE = 4, 6  # for one key, and for all. The others wait here, where no timeout runs.
 _MANY_IMAGES = 8  # requests with more are prepared one at a time, so that they cannot fill those places
 # Some templates read the whole history again at each turn. So a long chat gets several timeouts.
 _MESSAGES_A_TIMEOUT, _MOST_TIMEOUTS = 250, 10
@@ -47,9 +48,9 @@ class TextHelper:
         self._tried = asyncio.Event()  # clear during the first try to replace a helper, for which calls wait
         self._tried.set()
         self._running = False
-        self._preparing = asyncio.Semaphore(_PREPARED_AT_ONCE)
-        self._many_images = asyncio.Lock()
-        self._decoding_small, self._decoding_large = asyncio.Lock(), asyncio.Lock()
+        self._preparing = Turnstile(*_PREPARED_AT_ONCE)
+        self._many_images = Turnstile()
+        self._decoding_small, self._decoding_large = Turnstile(), Turnstile()
         self._suspects = asyncio.Lock()
         self._replies = itertools.count()
         self._conversations = Conversations()
@@ -82,7 +83,7 @@ class TextHelper:
     async def prepare(self, request: Chat | Raw) -> Prompt:
         """Raises BadInput."""
         has_many = self._setup.vision and isinstance(request, Chat) and request.image_count > _MANY_IMAGES
-        async with self._many_images if has_many else nullcontext(), self._preparing:
+        async with self._many_images.turn() if has_many else nullcontext(), self._preparing.turn():
             if isinstance(request, Chat):
                 ask = partial(self._ask, param="messages", message_count=len(request.messages))
                 return await self._conversations.prepare(ask, request)
@@ -96,19 +97,19 @@ class TextHelper:
         """
         are_whole = True
         for check in prompt.unchecked:
-            async with self._decoding_large if check.image.is_large else self._decoding_small:
+            async with (self._decoding_large if check.image.is_large else self._decoding_small).turn():
                 are_whole &= await self._ask(lambda _: check, "messages")  # noqa: B023
         return are_whole
 
     async def tokenize(self, request: TokenRequest) -> list[list[int]]:
         """Raises BadInput."""
-        async with self._preparing:
+        async with self._preparing.turn():
             tokens: list[list[int]] = await self._ask(lambda _: request)
         return tokens
 
     async def infill(self, request: Infill) -> InfillPrompt:
         """Raises BadInput."""
-        async with self._preparing:
+        async with self._preparing.turn():
             prompt: InfillPrompt = await self._ask(lambda _: request)
         return prompt
 

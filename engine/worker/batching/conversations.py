@@ -37,6 +37,7 @@ class Conversation:
     # Whatever shares this many tokens is a later turn and replaces it. Whatever shares fewer is a branch.
     anchor: int = 0
     background: bool = False  # a tuning job's
+    paused: int | None = None  # the id of the request that will go on from it
     on_disk: int | None = None  # how many of its tokens a file would bring back; None until that is looked up
 
     @property

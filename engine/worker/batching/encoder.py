@@ -10,7 +10,7 @@ from expertd.engine.protocol.messages import Generate
 from expertd.engine.protocol.text import PlacedImage
 from expertd.engine.vision import pixels
 from expertd.engine.vision.projector import Projector, Tiles
-from expertd.engine.worker.batching.scheduler import Chunk, Request
+from expertd.engine.worker.batching.requests import Chunk, Request
 from expertd.engine.worker.batching.segments import Segment, Segments
 
 log = logging.getLogger(__name__)

@@ -12,6 +12,7 @@ class HostRam:
     def __init__(self, budget_bytes: int, slots: list[Slot]) -> None:
         self.budget_bytes = budget_bytes
         self.parked = OrderedDict[Parked, None]()  # least recently used first, like the slots
+        self.paused: dict[int, Parked] = {}  # by request id. Nothing pushes these out.
         self.index = PrefixIndex[Parked]()
         self._slots = slots
         self._holders = Counter[int]()  # by a state's id: the parked conversations that share it
@@ -23,7 +24,15 @@ class HostRam:
         sizes = {id(state): len(state) for slot in self._slots for state in slot.checkpoints.values()}
         return self._parked_bytes + sum(size for key, size in sizes.items() if key not in self._holders)
 
+    @property
+    def paused_bytes(self) -> int:
+        return sum(
+            {id(state): len(state) for each in self.paused.values() for state in _states(each)}.values()
+        )
+
     def add(self, parked: Parked) -> None:
+        if parked.paused is not None:
+            self.paused[parked.paused] = parked
         self.index.add(parked)
         for each in (self.parked, *self._watchers):
             each[parked] = None
@@ -32,6 +41,8 @@ class HostRam:
             self._holders[id(state)] += 1
 
     def remove(self, parked: Parked) -> None:
+        if parked.paused is not None:
+            del self.paused[parked.paused]
         self.index.remove(parked)
         for each in (self.parked, *self._watchers):
             each.pop(parked, None)
@@ -48,11 +59,11 @@ class HostRam:
 
     def make_room(self, size: int) -> bool:
         """Forgets the oldest conversations, then checkpoints. False if even that would not be enough."""
-        if size > self.budget_bytes:
+        if size + self.paused_bytes > self.budget_bytes:
             return False
         while self.used_bytes + size > self.budget_bytes:
-            if self.parked:
-                self.remove(next(iter(self.parked)))
+            if oldest := next((each for each in self.parked if each.paused is None), None):
+                self.remove(oldest)
             else:
                 checkpoints = next(slot.checkpoints for slot in self._slots if slot.checkpoints)
                 del checkpoints[min(checkpoints)]

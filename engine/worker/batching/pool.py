@@ -119,7 +119,7 @@ class Pool:
         else:
             slot = min(self._idle(), key=lambda slot: bool(slot.tokens))
             self._park(slot)
-        slot.segments = segments
+        slot.segments, slot.paused = segments, None
         found = self._load(slot, match)
         if not found:
             self._memory.clear(slot.id)
@@ -169,6 +169,7 @@ class Pool:
             checkpoints=dict(source.checkpoints),
             anchor=source.anchor,
             background=source.background,
+            paused=source.paused,
             on_disk=source.on_disk,
             state=state,
         )
@@ -245,9 +246,21 @@ class Pool:
         self.slots.remove(slot)
         self.slots.append(slot)
 
+    def can_keep(self, leaving: list[Slot]) -> bool:
+        """Whether host RAM would hold these beside the requests that are paused already."""
+        slots = [each for each in self.slots if each.tokens and (each in leaving or each.paused is not None)]
+        size = sum(self.size(each) + sum(map(len, each.checkpoints.values())) for each in slots)
+        return self.host.paused_bytes + size <= self.host.budget_bytes
+
+    def let_go(self, request_id: int) -> None:
+        """What was kept for a paused request becomes a prefix like any other."""
+        for each in (*self.slots, self.host.paused.pop(request_id, None)):
+            if each and each.paused == request_id:
+                each.paused = None
+
     def discard(self, slot: Slot) -> None:
         self._memory.clear(slot.id)
-        slot.tokens, slot.checkpoints = [], {}
+        slot.tokens, slot.checkpoints, slot.paused = [], {}, None
 
     @property
     def _takes_checkpoints(self) -> bool:
@@ -320,10 +333,11 @@ class Pool:
     def _park(self, slot: Slot) -> None:
         """Copies the slot's conversation to host RAM, where it fits."""
         size = self.size(slot)
-        if not slot.tokens or size > self.host.budget_bytes:
+        if not slot.tokens or size + self.host.paused_bytes > self.host.budget_bytes:
             return
         for replaced in list(self.host.index.continued_by(slot.owner, slot.tokens)):
-            self.host.remove(replaced)
+            if replaced.paused is None:
+                self.host.remove(replaced)
         self.host.make_room(size)
         self.host.add(self.copy(slot))
 

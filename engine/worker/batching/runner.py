@@ -17,7 +17,7 @@ from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import Failed, Token
 from expertd.engine.worker.batching.bans import Bans
 from expertd.engine.worker.batching.encoder import ImageEncoder
-from expertd.engine.worker.batching.scheduler import PADDING, Batch, Chunk, Request
+from expertd.engine.worker.batching.requests import PADDING, Batch, Chunk, Request
 from expertd.engine.worker.batching.segments import Segment
 
 ALLOCATION_FAILED = -2  # of llama_process

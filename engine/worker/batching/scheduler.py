@@ -1,11 +1,9 @@
 """Continuous batching: which requests run, and what goes into each batch. Does no I/O."""
 
 import time
-from bisect import insort
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from itertools import zip_longest
-from typing import Literal, NamedTuple, Protocol
+from collections.abc import Callable
+from itertools import chain, zip_longest
+from typing import Protocol
 
 from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.errors import UserError
@@ -19,110 +17,22 @@ from expertd.engine.protocol.messages import (
     PromptScores,
     Started,
     Submit,
-    Timings,
     Token,
 )
 from expertd.engine.worker.batching.conversations import Parked, Slot, shared_length
 from expertd.engine.worker.batching.pauses import PauseLimit
 from expertd.engine.worker.batching.pool import TAIL, Pool
-from expertd.engine.worker.batching.segments import NO_SEGMENTS, Segment, Segments
+from expertd.engine.worker.batching.requests import PADDING, Batch, Chunk, Request
+from expertd.engine.worker.batching.segments import Segment, Segments
 from expertd.engine.worker.batching.space import MemoryRequest
+from expertd.engine.worker.batching.turns import Turns
 
 HEADROOM = 32  # tokens of reply that must fit for a request to join others; the rest is reserved as it comes
-PADDING = -1  # at the end of a draft, to make it as long as the others: no guess, and never accepted
 NO_BUFFERS = "The model cannot run just now, since another program has taken its memory: close that one."
 NO_MEMORY = (
     "The context cannot grow past {} tokens just now, since another program holds the memory: "
     "close it, or shorten the conversation."
 )
-
-
-@dataclass(eq=False, slots=True)
-class Request:
-    id: int
-    generate: Generate
-    tokens: list[int]  # the prompt, then the reply so far
-    end: int  # the length at which the reply is cut
-    submitted_at: float
-    started_at: float | None = None
-    first_token_at: float | None = None
-    cached: int = 0
-    prefilled: int = 0
-    drafted: int = 0
-    accepted: int = 0
-    stats: CacheStats = field(default_factory=CacheStats)
-    last_turn: int = 0
-    scored: int = 0  # positions of the prompt whose logits have been read
-    segments: Segments = NO_SEGMENTS
-
-    @property
-    def rank(self) -> tuple[bool, int]:
-        """The lowest is the first to start and the last to give up its place."""
-        return self.generate.background, self.id
-
-    @property
-    def unscored(self) -> range:
-        """The positions whose logits must yet score the prompt's next token."""
-        return range(self.scored, len(self.generate.prompt) - 1 if self.generate.scores_prompt else 0)
-
-    @property
-    def reusable(self) -> int:
-        """How many of its tokens may come from a known prefix, which has no logits."""
-        if self.started_at is None and not self.generate.reuses_prefix:
-            return 0
-        return self.scored if self.unscored else len(self.tokens) - 1
-
-    def timings(self) -> Timings:
-        now = time.monotonic()
-        started, first_token = self.started_at or now, self.first_token_at or now
-        return Timings(
-            cached_tokens=self.cached,
-            prefilled_tokens=self.prefilled,
-            generated_tokens=len(self.tokens) - len(self.generate.prompt),
-            drafted_tokens=self.drafted,
-            accepted_tokens=self.accepted,
-            queue_seconds=started - self.submitted_at,
-            prefill_seconds=first_token - started,
-            decode_seconds=now - first_token,
-            cache=self.stats,
-        )
-
-
-class Chunk(NamedTuple):
-    """One request's part of a batch."""
-
-    request: Request
-    sequence: int
-    start: int
-    tokens: list[int]
-    draft: Sequence[int] = ()  # a guess at the tokens that follow, computed along with them
-
-    @property
-    def with_draft(self) -> list[int]:
-        return [*self.tokens, *(self.tokens[-1] if guess == PADDING else guess for guess in self.draft)]
-
-    @property
-    def position(self) -> int:
-        return self.request.segments.position(self.start)
-
-    @property
-    def segment(self) -> Segment | None:
-        """The one that it is a part of. Such a chunk is alone in its batch."""
-        return self.request.segments.at(self.start)
-
-    @property
-    def wants_token(self) -> bool:
-        return self.start + len(self.tokens) == len(self.request.tokens) < self.request.end
-
-    @property
-    def unscored(self) -> range:
-        wanted = self.request.unscored
-        return range(max(wanted.start, self.start), min(wanted.stop, self.start + len(self.tokens)))
-
-
-class Batch(NamedTuple):
-    phase: Literal["prefill", "decode"]
-    chunks: list[Chunk]
 
 
 Propose = Callable[[list[Chunk], list[int]], list[list[int]]]  # a draft for each stream, within its limit
@@ -165,7 +75,7 @@ class Scheduler:
         """
         self._pause, self._logit_rows = pause, max(logit_rows, len(pool.slots))
         self._images, self._disk = images, disk
-        self.waiting: list[Request] = []  # by rank
+        self._turns = Turns()
         self.running: dict[Request, Slot] = {}
         self._pool, self._chunk_tokens = pool, chunk_tokens
         self._n_vocab, self._end_tokens, self._propose = n_vocab, end_tokens, propose
@@ -173,8 +83,13 @@ class Scheduler:
         self._turn = self._last_prefill = 0  # every chunk is a turn
 
     @property
+    def waiting(self) -> list[Request]:
+        return list(chain.from_iterable(self._turns.queues.values()))
+
+    @property
     def load(self) -> Load:
-        return Load(len(self.running), len(self.waiting), 1 - self._pool.room / self._pool.capacity)
+        used, ids = 1 - self._pool.room / self._pool.capacity, tuple(each.id for each in self.running)
+        return Load(len(ids), len(self.waiting), used, ids)
 
     def take_events(self) -> list[tuple[int, Event]]:
         events, self._events = self._events, []
@@ -184,7 +99,7 @@ class Scheduler:
         generate = submit.generate
         end = min(len(generate.prompt) + max(generate.max_tokens, 0), self._pool.capacity)
         request = Request(submit.id, generate, list(generate.prompt), end, submit.submitted_at)
-        insort(self.waiting, request, key=lambda each: each.rank)
+        self._turns.add(request)
         try:
             if self._images and generate.images:
                 request.segments = self._images.lay_out(generate)
@@ -210,20 +125,26 @@ class Scheduler:
                 self._end(request, Finished("cancelled", request.timings()))
 
     def schedule(self, max_batch: int) -> Batch | None:
-        """Every stream gets a token between two prefill batches. None when no request can run."""
+        """Every stream gets a token between two prefill batches, each of which is one sender's.
+
+        None when no request can run.
+        """
         self._admit()
         while self.running:
             turns = sorted(self.running, key=lambda request: request.last_turn)
             streams = [request for request in turns if self._is_stream(request)]
             prompts = [request for request in turns if request not in streams]
+            ready = [request for request in prompts if self._is_ready(request)]
+            if not (ready or streams):
+                break
+            leader = self._turns.lead([*ready, *streams])
+            prompts = [request for request in prompts if request.sender not in self._turns.passed]
             limit, chunk_tokens = self._pool.limit, self._make_space(prompts, streams, max_batch)
             if not chunk_tokens:
                 for request in turns:
                     self.fail(request, NO_BUFFERS)
                 break
-            prompts = [request for request in prompts if self._is_ready(request)]
-            if not (prompts or streams):
-                break
+            prompts = [request for request in ready if request.sender == leader]
             if prompts and (not streams or streams[0].last_turn > self._last_prefill):
                 if self._pool.room >= 0:
                     return self._prefill(prompts, min(chunk_tokens, self._largest_chunk(streams)))
@@ -241,8 +162,11 @@ class Scheduler:
                 chunk.request.scored += len(tokens)
                 self._events.append((chunk.request.id, PromptScores(tokens)))
 
-    def deliver(self, batch: Batch, results: list[list[Token | Failed]], stats: CacheStats) -> None:
+    def deliver(
+        self, batch: Batch, results: list[list[Token | Failed]], stats: CacheStats, seconds: float
+    ) -> None:
         """Takes each chunk's samples, if it wanted any: the accepted part of its draft, then one more."""
+        self._turns.charge((chunk.request for chunk in batch.chunks), seconds)
         for (request, _, _, tokens, draft), sampled in zip(batch.chunks, results, strict=True):
             slot, accepted = self.running[request], draft[: len(sampled) - 1]
             self._pool.advance(slot, [*tokens, *accepted])
@@ -291,11 +215,16 @@ class Scheduler:
         return allocation.chunk
 
     def _largest_chunk(self, streams: list[Request]) -> int:
-        return min(self._chunk_tokens, self._pause.tokens) if streams and self._pause else self._chunk_tokens
+        """Streams that are passed over are spared a long pause only where the operator has set a limit."""
+        if (pause := self._pause) and any(
+            pause.seconds or each.sender not in self._turns.passed for each in streams
+        ):
+            return min(self._chunk_tokens, pause.tokens)
+        return self._chunk_tokens
 
     def _give_way(self, *, refused: bool) -> None:
         """The pool is full. A request that is alone ends only if the KV cache just failed to grow for it."""
-        request = max(self.running, key=lambda request: request.rank)
+        request = self._turns.first_to_leave(self.running)
         if len(self.running) > 1:
             self._preempt(request)
         elif not refused:
@@ -304,38 +233,71 @@ class Scheduler:
             self._end(request, Failed(NO_MEMORY.format(self._pool.limit)))
 
     def _admit(self) -> None:
-        """In order of rank, so that small requests never keep a large one waiting for room."""
+        """A sender's requests start in order, so that its small ones never keep a large one waiting for room.
+
+        Other senders' may pass that one until it is overdue.
+        """
         if not self.running:
             self._pool.limit = self._pool.capacity  # what was refused may be free by now
-        if self.waiting and not self.waiting[0].generate.background:
+        queues = {sender: iter(list(queue)) for sender, queue in self._turns.queues.items()}
+        if queues and self._users_wait:
             for request in [each for each in self.running if each.generate.background]:
                 self._preempt(request)
-        for request in list(self.waiting):
-            # A user's request may be waiting for the disk.
-            if not self._fits(request) or request.generate.background > self.waiting[0].generate.background:
-                break
-            if self._should_follow(request) or (self._disk and self._disk.holds_back(request)):
-                continue
-            self.waiting.remove(request)
-            read = self._disk.take(request) if self._disk else None
-            slot = self.running[request] = self._pool.open(
-                request.tokens, request.generate, request.reusable, request.segments, read
-            )
-            if request.started_at is None:
-                request.started_at, request.cached = time.monotonic(), len(slot.tokens)
-                self._events.append((request.id, Started(request.cached)))
-                self._report_progress(request)
+        while queues:
+            sender = min(queues, key=self._turns.place)
+            head = next(queues[sender], None)
+            if not head or (head.generate.background and (self._users_wait or self._users_run)):
+                del queues[sender]
+            elif (paused := self._to_pause_for(head)) is None:
+                if self._turns.is_overdue(sender):
+                    break
+                del queues[sender]
+            elif not self._should_follow(head):
+                for request in paused:
+                    self._preempt(request)
+                    queues.pop(request.sender, None)
+                if not (self._disk and self._disk.holds_back(head)):
+                    self._start(head)
+
+    @property
+    def _users_wait(self) -> bool:
+        return not all(queue[0].generate.background for queue in self._turns.queues.values())
+
+    @property
+    def _users_run(self) -> bool:
+        return not all(each.generate.background for each in self.running)
+
+    def _to_pause_for(self, request: Request) -> list[Request] | None:
+        """What must leave for it to fit. None if that is not allowed, or would lose what was computed."""
+        needed = min(len(request.tokens) + HEADROOM, request.end) - self._pool.room
+        leaving: list[Request] = []
+        surplus = iter(self._turns.surplus(request.sender))
+        while needed > 0 or len(self.running) - len(leaving) >= len(self._pool.slots):
+            if not (other := next(surplus, None)):
+                return None
+            leaving.append(other)
+            needed -= self.running[other].reserved
+        return (
+            leaving if not leaving or self._pool.can_keep([self.running[each] for each in leaving]) else None
+        )
+
+    def _start(self, request: Request) -> None:
+        self._turns.start(request)
+        read = self._disk.take(request) if self._disk else None
+        slot = self.running[request] = self._pool.open(
+            request.tokens, request.generate, request.reusable, request.segments, read
+        )
+        if request.started_at is None:
+            request.started_at, request.cached = time.monotonic(), len(slot.tokens)
+            self._events.append((request.id, Started(request.cached)))
+            self._report_progress(request)
+        else:
+            self._pool.let_go(request.id)
 
     def _report_progress(self, request: Request) -> None:
         if request.generate.reports_progress and request.first_token_at is None:
             processed, seconds = len(self.running[request].tokens), request.timings().prefill_seconds
             self._events.append((request.id, PromptProgress(request.cached, processed, seconds)))
-
-    def _fits(self, request: Request) -> bool:
-        if request.generate.background and not all(each.generate.background for each in self.running):
-            return False
-        needed = min(len(request.tokens) + HEADROOM, request.end)
-        return len(self.running) < len(self._pool.slots) and needed <= self._pool.room
 
     def _should_follow(self, request: Request) -> bool:
         """Whether another request is about to compute a prefix that this one can then take."""
@@ -408,14 +370,16 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         """Its state becomes an idle prefix, which it finds again if the pool or host RAM still has it."""
-        self._pool.release(self.running.pop(request), to_resume=True)
-        insort(self.waiting, request, key=lambda each: each.rank)
+        self._pool.release(slot := self.running.pop(request), to_resume=True)
+        slot.paused = None if request.generate.background else request.id
+        self._turns.pause(request)
 
     def _end(self, request: Request, event: Finished | Failed) -> None:
+        self._turns.remove(request)
         if request in self.running:
             self._pool.release(self.running.pop(request))
         else:
-            self.waiting.remove(request)
+            self._pool.let_go(request.id)
             if self._disk:
                 self._disk.take(request)
         self._events.append((request.id, event))

@@ -10,7 +10,7 @@ from expertd.engine.protocol.counters import MAX_CACHED_BATCH
 from expertd.engine.protocol.errors import UserError
 from expertd.engine.protocol.messages import Drafting, Failed, Token
 from expertd.engine.worker.batching.pool import Memory
-from expertd.engine.worker.batching.scheduler import PADDING, Batch, Chunk
+from expertd.engine.worker.batching.requests import PADDING, Batch, Chunk
 from expertd.engine.worker.batching.sequences import Sequences
 from expertd.engine.worker.drafts.costs import StepCosts
 from expertd.engine.worker.drafts.length import DraftLength, Plan

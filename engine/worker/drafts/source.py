@@ -7,7 +7,7 @@ from typing import Any
 from expertd.engine.llama import bridge
 from expertd.engine.protocol.messages import Failed, Token
 from expertd.engine.worker.batching.conversations import State
-from expertd.engine.worker.batching.scheduler import Batch, Chunk
+from expertd.engine.worker.batching.requests import Batch, Chunk
 from expertd.engine.worker.batching.sequences import Sequences
 
 _JUDGE = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_float)

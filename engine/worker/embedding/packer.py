@@ -44,19 +44,21 @@ class Packed(NamedTuple):
 
 
 class Packer:
-    """Requests take turns, an input at a time, so a query does not wait for a corpus."""
+    """Keys take turns, and so do their requests, an input at a time: no query waits for a corpus."""
 
     def __init__(self, batch_tokens: int, sequences: int, max_tokens: int, n_vocab: int) -> None:
         """An input of more than `batch_tokens` has a batch to itself."""
         self._batch_tokens, self._sequences = batch_tokens, sequences
         self._max_tokens, self._n_vocab = max_tokens, n_vocab
-        self.requests: deque[EmbedRequest] = deque()  # in the order of their next turns
+        self.requests: dict[int, EmbedRequest] = {}  # by id
+        # By key, those with inputs left. Keys and requests are in the order of their next turns.
+        self._queues: dict[str, deque[EmbedRequest]] = {}
         self._events: list[tuple[int, Event]] = []
 
     @property
     def load(self) -> Load:
-        running = sum(request.started_at is not None for request in self.requests)
-        return Load(running, len(self.requests) - running)
+        ids = tuple(id for id, request in self.requests.items() if request.started_at is not None)
+        return Load(len(ids), len(self.requests) - len(ids), running_ids=ids)
 
     def take_events(self) -> list[tuple[int, Event]]:
         events, self._events = self._events, []
@@ -73,32 +75,38 @@ class Packer:
         elif min(prompt) < 0 or max(prompt) >= self._n_vocab:
             self._events.append((submit.id, Failed("An input has a token id outside the vocabulary.")))
         else:
-            self.requests.append(EmbedRequest(submit, embed, inputs))
+            request = self.requests[submit.id] = EmbedRequest(submit, embed, inputs)
+            self._queues.setdefault(submit.generate.sender.key, deque()).append(request)
 
     def cancel(self, id: int) -> None:
-        for request in [each for each in self.requests if each.submit.id == id]:
+        if request := self.requests.get(id):
             self._end(request, Finished("cancelled", request.timings()))
 
     def pack(self) -> list[Packed]:
         """Empty when there is no request. Each batch must be delivered before the next."""
         batch: list[Packed] = []
         room = self._batch_tokens
-        while len(batch) < self._sequences and any(request.inputs for request in self.requests):
-            if (request := self.requests[0]).inputs:
-                if batch and len(request.inputs[0]) > room:
-                    break
-                batch.append(Packed(request, request.inputs.popleft()))
-                room -= len(batch[-1].tokens)
-                if request.started_at is None:
-                    request.started_at = time.monotonic()
-                    self._events.append((request.submit.id, Started(0)))
-            self.requests.rotate(-1)
+        while len(batch) < self._sequences and self._queues:
+            key, queue = next(iter(self._queues.items()))
+            if batch and len(queue[0].inputs[0]) > room:
+                break
+            request = queue.popleft()
+            batch.append(Packed(request, request.inputs.popleft()))
+            room -= len(batch[-1].tokens)
+            if request.started_at is None:
+                request.started_at = time.monotonic()
+                self._events.append((request.submit.id, Started(0)))
+            if request.inputs:
+                queue.append(request)
+            del self._queues[key]
+            if queue:
+                self._queues[key] = queue
         return batch
 
     def deliver(self, batch: list[Packed], vectors: list[bytes | None]) -> None:
         """None is a vector that is not finite."""
         for (request, _), vector in zip(batch, vectors, strict=True):
-            if request not in self.requests:
+            if request.submit.id not in self.requests:
                 continue
             if vector is None:
                 fix = "try -fa off, or a file of another quantization"
@@ -110,5 +118,9 @@ class Packer:
                 self._end(request, Finished("stop", request.timings()))
 
     def _end(self, request: EmbedRequest, event: Finished | Failed) -> None:
-        self.requests.remove(request)
+        del self.requests[request.submit.id]
+        if request.inputs:
+            self._queues[key := request.submit.generate.sender.key].remove(request)
+            if not self._queues[key]:
+                del self._queues[key]
         self._events.append((request.submit.id, event))

@@ -14,7 +14,7 @@ from expertd.engine.system.host import available_ram
 from expertd.engine.worker.batching.conversations import Conversation, Parked, Slot
 from expertd.engine.worker.batching.pool import MIN_GAP, Pool
 from expertd.engine.worker.batching.prefix_index import PrefixIndex
-from expertd.engine.worker.batching.scheduler import Request
+from expertd.engine.worker.batching.requests import Request
 from expertd.engine.worker.saving.file_format import Saved
 from expertd.engine.worker.saving.folder import SaveFolder
 from expertd.engine.worker.saving.identity import LoadedFiles, identity

@@ -51,7 +51,7 @@ class Inference:
         self.defaults = defaults
         self.limits = limits
         self.attachments = attachments
-        self.admission = Admission(limits, engine.config.parallel, lambda: engine.abandoned_bytes)
+        self.admission = Admission(limits, engine.config.parallel, engine.generations.open.values())
         self._log_prompts = log_prompts
         self.created = int(time.time())
 
@@ -124,6 +124,8 @@ class Inference:
                     stop_tokens=options.stop_token_ids,
                     reuses_prefix=options.cache_prompt is not False,
                     owner=options.owner,
+                    sender=meter.caller.key.sender(options.priority),
+                    priority=options.priority,
                     scores_prompt=scores_prompt,
                     reports_progress=reports_progress and stream,
                 )
@@ -131,12 +133,11 @@ class Inference:
                 choice.shows_reasoning = isinstance(request, Raw) or request.include_reasoning
                 choice.shown_stops = options.stop if options.include_stop else ()
                 # The cache's hits and the drafts' lengths follow every owner's text.
-                is_apart = options.cache_salt is not None or (options.owner and meter.several_keys)
+                is_apart = options.cache_salt is not None or (options.owner and meter.caller.is_apart)
                 choice.shows_shared_figures = not is_apart
             fix = "lower n" if n > 1 else "shorten it"  # each choice has a copy, beside the one that is here
             self.admission.reserve((n + 1) * generate.size, fix, "n" if n > 1 else prompt_field(request))
-        load = self.engine.load  # counts choices, each of which keeps a copy of its prompt
-        self.admission.check_backlog(load.running + load.waiting)
+        self.admission.check_backlog()
         return InferenceRun(self.engine, self.model_name, meter, choices, n)
 
     async def count(self, meter: Meter, request: Chat) -> int:
@@ -179,7 +180,7 @@ class Inference:
         return [await self._owned(meter, each) for each in read]
 
     async def _owned(self, meter: Meter, request: Chat | Raw) -> Chat | Raw:
-        owner = await self.owners.of(meter.api_key, request.options.cache_salt)
+        owner = await self.owners.of(meter.caller.key.secret, request.options.cache_salt)
         return replace(request, options=replace(request.options, owner=owner))
 
     def _screen(self, meter: Meter, requests: Sequence[Chat | Raw], n_ctx: int) -> None:

@@ -50,8 +50,7 @@ class MeteredRoute(APIRoute):
 
         async def metered(request: Request) -> Response:
             models: Models = request.app.state.models
-            meter = request.state.meter = Meter(models.metrics)
-            meter.api_key, meter.several_keys = request.state.api_key, request.state.several_keys
+            request.state.meter = Meter(models.metrics, request.state.caller)
             try:
                 # Where the body cannot name another model, a full queue refuses before it is read.
                 inference = await _admit(request, None) if models.sole else None

@@ -105,9 +105,9 @@ class VectorRun:
 
     async def _run(self, dimensions: int | None, normalize: int) -> Embedded:
         engine, prompt = self._inference.engine, self._tokens
-        self._inference.admission.check_backlog(engine.load.running + engine.load.waiting)
+        self._inference.admission.check_backlog()
         embed = Embed(tuple(self._lengths), dimensions, normalize)
-        generation = engine.submit(Generate(prompt, 0, embed=embed))
+        generation = engine.submit(Generate(prompt, 0, embed=embed, sender=self._meter.caller.key.sender()))
         try:
             vectors = await while_connected(self._request.receive, _vectors(generation))
         finally:

@@ -18,8 +18,8 @@ async def list_slots(request: Request, inference: CurrentInference, fail_on_no_s
     """The running requests come first: no request belongs to a slot for good."""
     engine, count = inference.engine, inference.engine.config.parallel
     shared = {"n_ctx": inference.context_length(), "speculative": engine.placement.drafts is not None}
-    key = await inference.owners.of(request.state.api_key)
-    running = engine.running[:count]
+    key = await inference.owners.of(request.state.caller.key.secret)
+    running = engine.running[:count]  # an embedder may have more
     if fail_on_no_slot and len(running) == count:
         raise EngineUnavailable("No slot is free.")
     return [

@@ -14,6 +14,7 @@ from expertd.server.api.core.replies.choice import Update
 from expertd.server.api.core.replies.delivery import EventStream, WholeReply, event
 from expertd.server.api.core.replies.run import Answer, InferenceRun
 from expertd.server.api.core.replies.timings import figures_of, timings_of
+from expertd.server.api.core.requests.generation import GenerationRequest
 from expertd.server.api.openai.errors import openai_envelope
 from expertd.server.api.openai.sampling_request import SamplingRequest
 
@@ -82,6 +83,7 @@ class Reply(ABC):
             "created": self.run.created,
             "model": self.run.model_name,
             "system_fingerprint": build_name(),
+            **tier_of(self.run, self._request),
             "choices": choices,
         }
 
@@ -89,6 +91,12 @@ class Reply(ABC):
 @cache
 def build_name() -> str:
     return f"expertd-{metadata.version('expertd')}"
+
+
+def tier_of(run: InferenceRun, request: GenerationRequest) -> Json:
+    """A request that asks for a tier is told which it got."""
+    tier = run.choices[0].request.sender.tier
+    return {"service_tier": tier.name.lower()} if request.service_tier or request.priority else {}
 
 
 def token_count(request_id: str, tokens: int) -> Response:

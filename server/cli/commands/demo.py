@@ -27,4 +27,4 @@ def run(args: argparse.Namespace) -> int:
     if settings.device == "auto" and not settings.rpc and not default_gpus():
         log.info("No GPU found: the demo runs on the emulated one, whose speed says nothing of a real one.")
         settings = settings.model_copy(update={"device": "emulated"})
-    return serve(settings)
+    return serve(settings, lambda: settings)

@@ -4,7 +4,7 @@ import argparse
 
 from expertd.engine.system.startup import importing
 from expertd.server.settings.flags import add_flags
-from expertd.server.settings.sources import configure, flagged
+from expertd.server.settings.sources import configure, flagged, load_settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     with importing():
         from expertd.server.listener import serve
 
-    return serve(configure(args), flagged(args))
+    return serve(configure(args), lambda: load_settings(args), flagged(args))
 
 
 def _list_devices(args: argparse.Namespace) -> int:

@@ -8,6 +8,8 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+export const header = (text, scope) => Object.assign(element("th", "", text), { scope });
+
 // A sentence from the server, as a list item. Its flags are set as code, which never breaks at a hyphen.
 export function listItem(text) {
   const pieces = text.replaceAll("`", "").split(/(\B--?[a-z][\w-]*)/);

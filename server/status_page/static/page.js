@@ -7,6 +7,7 @@ import { showControls } from "./panels/controls.js";
 import { $, element, listItem, onChange, setText } from "./dom.js";
 import { Figures } from "./figures.js";
 import { showExperts } from "./panels/heat.js";
+import { showKeys } from "./panels/keys.js";
 import { keepTo, model as chosen, onLeave, turnTo } from "./model.js";
 import { followAddress, showModels } from "./panels/models.js";
 import { refresh, watch } from "./poll.js";
@@ -40,6 +41,7 @@ function show(status) {
   if (!model) return; // there was no answer
 
   showName((shownModel = model));
+  showKeys(status.keys);
   if (placement) showFigures(status);
   else hideFigures();
 }

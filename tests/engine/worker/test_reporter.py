@@ -4,7 +4,7 @@ import pytest
 
 from expertd.engine.protocol.counters import CacheStats
 from expertd.engine.protocol.messages import Failed, Token
-from expertd.engine.worker.batching.scheduler import Batch
+from expertd.engine.worker.batching.requests import Batch
 from expertd.engine.worker.outbox import Outbox
 from expertd.engine.worker.reporter import Reporter, StepCost
 

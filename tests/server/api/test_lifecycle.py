@@ -17,7 +17,8 @@ from openai.types.chat import ChatCompletionChunk
 from bench.harness.servers import serve, wait_until
 from expertd.engine.client.state import State
 from expertd.server.app import create_app
-from expertd.server.middleware.auth import ClosedRoutes, Keys
+from expertd.server.keys.keyring import Keyring, Keys
+from expertd.server.middleware.auth import ClosedRoutes
 from expertd.server.middleware.origins import Origins
 from expertd.server.router.router import ModelRouter
 from expertd.server.settings.schema import Settings
@@ -205,7 +206,7 @@ def test_every_route_says_503_until_the_model_has_loaded(parrot_model, engine_is
     models = ModelRouter(Settings(model=str(parrot_model), state_dir=tmp_path))
     if engine_is_first:
         models.sole.engine.placement, models.sole.engine.state = SimpleNamespace(n_ctx=256), State.READY
-    app = create_app(models, Keys("unused"), Origins(), ClosedRoutes(), None)
+    app = create_app(models, Keyring(Keys("unused")), Origins(), ClosedRoutes(), None)
     with closing(models), TestClient(app, base_url="http://localhost") as http:
         responses = [http.get(path) for path in ("/v1/models", "/v1/models/parrot", "/props")]
         responses.append(http.post("/v1/chat/completions", json={"messages": user("Hi"), "stream": True}))

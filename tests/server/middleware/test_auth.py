@@ -15,7 +15,8 @@ from starlette.requests import Request
 from bench.harness.servers import ADMIN_KEY, expertd, serve
 from expertd.server import state
 from expertd.server.app import create_app
-from expertd.server.middleware.auth import ClosedRoutes, Keys
+from expertd.server.keys.keyring import Keyring, Keys
+from expertd.server.middleware.auth import ClosedRoutes
 from expertd.server.middleware.origins import Origins
 from expertd.server.monitoring import refusals
 from expertd.server.monitoring.request_metrics import Meter, RequestMetrics
@@ -44,7 +45,7 @@ def route_table():
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "never-loaded.gguf").touch()
         with closing(ModelRouter(Settings(models_dir=folder, state_dir=folder))) as models:
-            app = create_app(models, Keys("unused"), Origins(), ClosedRoutes(), None)
+            app = create_app(models, Keyring(Keys("unused")), Origins(), ClosedRoutes(), None)
     table = {
         (method, re.sub(r"\{.*?\}", "x", route.path))
         for route in iter_route_contexts(app.routes)

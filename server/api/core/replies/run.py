@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, aclosing, contextmanager
 from dataclasses import dataclass, field
 
+from starlette.exceptions import HTTPException
+
 from expertd.engine.client.generations import Generation
 from expertd.engine.client.supervisor import Engine
 from expertd.engine.protocol.text import Content, Reasoning, ToolCall
@@ -68,10 +70,11 @@ class InferenceRun:
         """Submits the choices. Leaving cancels whatever is left of them."""
         try:
             with ExitStack() as stack:
-                for choice in self.choices:
-                    generation = self._engine.submit(choice.request)
+                generations = [self._engine.submit(choice.request) for choice in self.choices]
+                for choice, generation in zip(self.choices, generations, strict=True):
                     stack.callback(generation.cancel)
                     stack.callback(asyncio.create_task(self._relay(choice, generation)).cancel)
+                stack.callback(asyncio.create_task(self._refuse_if_revoked(generations)).cancel)
                 yield
         except Exception as error:
             self._error = fault_of(error).kind
@@ -113,6 +116,12 @@ class InferenceRun:
             generated_tokens=sum(choice.generated for choice in self.choices),
             reasoning_tokens=sum(choice.reasoning_tokens for choice in self.choices),
         )
+
+    async def _refuse_if_revoked(self, generations: list[Generation]) -> None:
+        """A reply that has begun is finished."""
+        await self._meter.caller.revoked.wait()
+        if not any(each.started for each in generations):
+            await self._updates.put(HTTPException(401, "The API key was revoked while this request waited."))
 
     async def _relay(self, choice: Choice, generation: Generation) -> None:
         try:

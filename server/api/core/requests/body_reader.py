@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,10 +14,12 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
+from expertd.engine.client.turnstile import Turnstile, key_name
 from expertd.engine.protocol.config import MIB
 from expertd.engine.protocol.text import BadInput
 from expertd.server.api.core.exceptions import Location, Overloaded, field_name
 from expertd.server.api.core.requests.body import Body
+from expertd.server.api.core.room import has_room
 from expertd.server.limits import Limits
 
 SMALL_BYTES = 64 << 10  # such a body is parsed in less time than a decode step, and always has room
@@ -45,26 +48,27 @@ class ValueCounter:
 class BodyReader:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._held_bytes = 0
+        self._held_bytes = Counter[str]()  # by key
+        self._parsing = Turnstile()
         self._parser = ThreadPoolExecutor(1, "large-bodies")  # each more would take a share of the GIL
 
     @contextmanager
     def room(self) -> Iterator[Callable[[int], None]]:
         """Yields the call that counts more of a body against the memory that all bodies share."""
-        held = 0
+        held, key = 0, key_name.get()
 
         def hold(count: int) -> None:
             nonlocal held
-            held += count
-            self._held_bytes += count
             budget = LARGEST_BODIES_AT_ONCE * self._limits.max_body_mib * MIB
-            if held > SMALL_BYTES and self._held_bytes > budget:
+            if held + count > SMALL_BYTES and not has_room(self._held_bytes.items(), count, budget):
                 raise Overloaded("Too many large requests are arriving at once.")
+            held += count
+            self._held_bytes[key] += count
 
         try:
             yield hold
         finally:
-            self._held_bytes -= held
+            self._held_bytes[key] -= held
 
     async def read(
         self, request: Request, shape: type[Body], hold: Callable[[int], None]
@@ -82,7 +86,8 @@ class BodyReader:
         size = len(data) + counter.values * VALUE_BYTES
         if len(data) <= SMALL_BYTES:
             return self._parse(data, shape), size
-        return await asyncio.wrap_future(self._parser.submit(self._parse, data, shape)), size
+        async with self._parsing.turn():
+            return await asyncio.wrap_future(self._parser.submit(self._parse, data, shape)), size
 
     def _check_size(self, size: int) -> None:
         if size > (limit := self._limits.max_body_mib) * MIB:

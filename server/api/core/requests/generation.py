@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import from_json
 
+from expertd.engine.protocol.senders import Tier
 from expertd.engine.protocol.text import BadInput, Chat, Continuation, Json, Options, is_unfinished
 from expertd.server.api.core.requests.body import Body, Fields, Items
 from expertd.server.api.core.requests.fields import GENERATION, Table
@@ -23,6 +24,7 @@ Stops = str | Items[str]
 Switch = Literal["enabled", "disabled", "between_tools"]  # the last allows only short notes between calls
 
 MAX_WORDS = 1024  # in bad_words and in guided_choice
+_TIERS = {"priority": Tier.PRIORITY, "fast": Tier.PRIORITY, "flex": Tier.FLEX}
 _ANY_OBJECT = {"type": "object"}
 
 
@@ -89,6 +91,10 @@ class GenerationRequest(Body, Sampling, use_attribute_docstrings=False):  # read
     )
     cache_prompt: bool | None = None
     cache_salt: str | None = Field(None, max_length=1024, description="Reuses only prompts with the same.")
+    priority: int = Field(
+        0, description="The lowest starts first. Below 0 asks for the priority tier, above for flex."
+    )
+    service_tier: str | None = Field(None, description="priority or flex. Any other is the default.")
 
     def heartbeat_seconds(self) -> float | None:
         """As in llama-server, an interval that is not positive turns heartbeats off."""
@@ -125,6 +131,7 @@ class GenerationRequest(Body, Sampling, use_attribute_docstrings=False):  # read
             grammar=_one_of(self.guided_choice) if self.guided_choice else self.grammar,
             cache_prompt=self.cache_prompt,
             cache_salt=self.cache_salt,
+            priority=self.priority or _TIERS.get(self.service_tier or "", 0),
         )
 
 

@@ -1,4 +1,4 @@
-"""Stored responses in SQLite: the format (docs/dev/formats.md), and its bounds. Its calls block."""
+"""Stored responses in SQLite, as docs/dev/formats.md describes them, and their bounds. Its calls block."""
 
 import sqlite3
 import time

@@ -15,7 +15,7 @@ from expertd.server.api.core.replies.parts import Part, PartsReply, arguments_of
 from expertd.server.api.core.replies.run import InferenceRun
 from expertd.server.api.core.requests.turns import CUSTOM_ARGUMENT
 from expertd.server.api.core.route import CurrentInference, CurrentMeter, DialectRouter
-from expertd.server.api.openai.replies import token_count
+from expertd.server.api.openai.replies import tier_of, token_count
 from expertd.server.api.openai.responses.errors import responses_error
 from expertd.server.api.openai.responses.request import ResponsesRequest
 from expertd.server.api.openai.responses.session import StoreSession
@@ -35,7 +35,7 @@ _ITEMS = {
 
 
 async def _session(request: Request, inference: CurrentInference) -> StoreSession:
-    return StoreSession(request.app.state.responses, request.state.api_key, inference.limits)
+    return StoreSession(request.app.state.responses, request.state.caller.key.secret, inference.limits)
 
 
 CurrentSession = Annotated[StoreSession, Depends(_session)]
@@ -46,7 +46,7 @@ CurrentSession = Annotated[StoreSession, Depends(_session)]
 async def delete_response(id: str, request: Request) -> Json:
     """Deletes its input and its output. Another key's response is not found."""
     store: ResponseStore | None = request.app.state.responses
-    if store is None or not await asyncio.to_thread(store.delete, request.state.api_key, id):
+    if store is None or not await asyncio.to_thread(store.delete, request.state.caller.key.secret, id):
         raise HTTPException(404, "No response with this id is stored for this API key.")
     return {"id": id, "object": "response", "deleted": True}
 
@@ -80,7 +80,7 @@ class ResponsesReply(PartsReply):
     def __init__(self, run: InferenceRun, request: ResponsesRequest, session: StoreSession) -> None:
         super().__init__(run, request)
         self._tools = request.offered
-        self._settings = _settings(request) | {"store": session.stores}
+        self._settings = _settings(request) | {"store": session.stores} | tier_of(run, request)
         self._session = session
         self._sequence = count()
 

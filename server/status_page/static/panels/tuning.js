@@ -1,6 +1,6 @@
 // What tuning has found: the latest report's opening lines, its size-by-share map, and the history.
 
-import { $, element, listItem, onChange, setText } from "../dom.js";
+import { $, element, header, listItem, onChange, setText } from "../dom.js";
 import { detailsOf, outcomeOf } from "../verdicts.js";
 import { VALUE, number, percent, sameSettings, sentence, settingsText, signedPercent, when } from "../words.js";
 
@@ -69,8 +69,6 @@ function mapRows(job, inForce) {
 
   return [element("tr", "", ...["Share", ...columns].map((text) => header(text, "col"))), ...sizes.map(row)];
 }
-
-const header = (text, scope) => Object.assign(element("th", "", text), { scope });
 
 const drawJobs = onChange((jobs) => {
   const items = jobs.map((job) => {

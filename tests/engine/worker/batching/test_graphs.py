@@ -27,8 +27,8 @@ def play(path, settings, variables):
     """The logits of each batch, and whether it ran an earlier graph."""
     os.environ.update(variables)
     from expertd.engine.llama.library import llama
+    from expertd.engine.worker.batching.requests import Batch, Chunk, Request
     from expertd.engine.worker.batching.runner import Runner
-    from expertd.engine.worker.batching.scheduler import Batch, Chunk, Request
     from expertd.engine.worker.loading.loader import load
 
     loaded = load(EngineConfig((path,), **SETTINGS | settings))

@@ -216,7 +216,7 @@ def test_choices_prefill_their_prompt_once(rewind, slots):
 def test_an_end_token_is_delivered_and_stops_the_reply():
     toy = Toy()
     toy.add([1, 2, 3], 10)
-    toy.scheduler.deliver(toy.scheduler.schedule(1), [[Token(END)]], CacheStats(hits=7))
+    toy.scheduler.deliver(toy.scheduler.schedule(1), [[Token(END)]], CacheStats(hits=7), 0)
     started, token, finished = (event for _, event in toy.scheduler.take_events())
     assert (started, token, finished.reason) == (Started(0), Token(END), "stop")
     assert (finished.timings.generated_tokens, finished.timings.cache.hits) == (1, 7)

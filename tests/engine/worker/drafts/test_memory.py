@@ -9,8 +9,8 @@ from tests.engine.engines import DEFAULTS, GREEDY, text
 def restore_damaged(path):
     """With the model's part spoilt, and then the head's: whether it restores, and both of their lengths."""
     from expertd.engine.llama.library import llama
+    from expertd.engine.worker.batching.requests import Batch, Chunk, Request
     from expertd.engine.worker.batching.runner import Runner
-    from expertd.engine.worker.batching.scheduler import Batch, Chunk, Request
     from expertd.engine.worker.drafts.drafter import Drafter
     from expertd.engine.worker.drafts.memory import PART_SIZE
     from expertd.engine.worker.loading.loader import load

@@ -16,8 +16,8 @@ STEPS = [*ROUND * 3, *[(0, 0)] * 45, *ROUND]
 def play(path):
     """The confidences of each draft by position, in steps and after prompts, and each step's new graphs."""
     from expertd.engine.llama.library import llama
+    from expertd.engine.worker.batching.requests import Batch, Chunk, Request
     from expertd.engine.worker.batching.runner import Runner
-    from expertd.engine.worker.batching.scheduler import Batch, Chunk, Request
     from expertd.engine.worker.drafts.drafter import Drafter
     from expertd.engine.worker.loading.loader import load
 

@@ -1,6 +1,7 @@
 """Which inputs share a batch, and that each request ends once."""
 
 from expertd.engine.protocol.messages import Embed, Failed, Finished, Generate, Started, Submit, Vectors
+from expertd.engine.protocol.senders import Sender
 from expertd.engine.worker.embedding.packer import Packer
 
 
@@ -43,3 +44,9 @@ def test_a_bad_input_ends_its_own_request_alone():
     step(made)
     ends = [(id, kind) for id, kind in kinds(made) if kind in (Failed, Finished)]
     assert ends == [(0, Failed), (1, Failed), (2, Failed), (3, Failed), (4, Finished)]
+
+
+def test_a_keys_query_does_not_wait_for_anothers_many_requests():
+    made = packer(*[[[1] * 5] * 2] * 50)
+    made.add(Submit(50, Generate([2], 0, embed=Embed((1,)), sender=Sender("ann")), 0))
+    assert step(made) == [[1] * 5, [2]]

@@ -12,8 +12,8 @@ from tests.engine.engines import DEFAULTS, GREEDY, text
 def load_model(path, **settings):
     """Returns its workspaces, its sequences, and a function that reads a prompt and returns the logits."""
     from expertd.engine.llama.library import llama
+    from expertd.engine.worker.batching.requests import Batch, Chunk, Request
     from expertd.engine.worker.batching.runner import Runner
-    from expertd.engine.worker.batching.scheduler import Batch, Chunk, Request
     from expertd.engine.worker.batching.sequences import Sequences
     from expertd.engine.worker.loading.loader import load
 

@@ -61,7 +61,7 @@ class Context:
 
     def run(self, tokens):
         """A batch, by sequence. Returns the log-probabilities of the likeliest tokens after each."""
-        from expertd.engine.worker.batching.scheduler import Batch, Chunk, Request
+        from expertd.engine.worker.batching.requests import Batch, Chunk, Request
 
         chunks = []
         for sequence, new in tokens.items():

@@ -22,8 +22,8 @@ FOURTH_DIMENSION = 40  # ggml_tensor.ne[3], in bytes
 def play(path, disable):
     """After each chunk: its logits, and the most slices in any of its tensors."""
     from expertd.engine.llama.library import llama
+    from expertd.engine.worker.batching.requests import Batch, Chunk, Request
     from expertd.engine.worker.batching.runner import Runner
-    from expertd.engine.worker.batching.scheduler import Batch, Chunk, Request
     from expertd.engine.worker.loading import loader
 
     slices, logits = [1], []

@@ -1,0 +1,1 @@
+"""The API keys: their file, and those that are accepted now."""
