@@ -30,8 +30,7 @@ ACCEPTANCE = {
 }
 
 
-def parse(description: str | None = __doc__) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
+def add_track_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--machine", default="12gb-pinned", help=f"{', '.join(MACHINES)}, or a TOML file")
     add("--shape", choices=SHAPES, default="gpt-oss-120b")
@@ -43,6 +42,17 @@ def parse(description: str | None = __doc__) -> argparse.Namespace:
         help="how often the shape's head is right up to each token, as in 0.8,0.6; by default as published",
     )
     add("--no-drafts", action="store_true", help="neither server uses the shape's head")
+    add("--device", help="a real one, as for expertd serve")
+    add("--model", help="for --device, as for expertd serve")
+    add("--context", type=int, default=65_536, help="tokens that both servers must be able to hold")
+    add("--flags", default="", help="more for expertd, to try a switch: --flags='--disable pipeline'")
+    parser.set_defaults(threads=None)
+
+
+def parse(description: str | None = __doc__) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    add_track_flags(parser)
+    add = parser.add_argument
     add(
         "--turns",
         type=existing,
@@ -51,21 +61,14 @@ def parse(description: str | None = __doc__) -> argparse.Namespace:
     )
     add("--conversations", nargs="+", metavar="NAME", help="of that file; by default the first")
     add("--streams", type=int, help="in place of --turns, time that many replies at once")
-    add("--device", help="a real one, as for expertd serve")
-    add("--model", help="for --device, as for expertd serve")
-    add("--context", type=int, default=65_536, help="tokens that both servers must be able to hold")
     add("--reply-tokens", type=int, help="cut replies to this, and scale their time up")
-    add("--flags", default="", help="more for expertd, to try a switch: --flags='--disable pipeline'")
     add_peer(parser)
     add("--kept-peer", action="store_true", help="take llama-server's time from the last run with this flag")
     add("--real-time", action="store_true", help="sit out the simulated waits, and do not skip them")
     add("--json", action="store_true", help="end with llama-server's times over ours")
-    parser.set_defaults(threads=None)
     args = parser.parse_args()
     if not (args.turns or args.streams):
         parser.error("give --turns FILE, or --streams N")
-    if bool(args.device) != bool(args.model) or [args.device, args.routing, args.hit_curve].count(None) != 2:
-        parser.error("give --routing or --hit-curve for simulated timing, or --device and --model for a card")
     return args
 
 
@@ -80,6 +83,10 @@ def read_workloads(args: argparse.Namespace) -> dict[str, Workload]:
 
 
 def find_track(args: argparse.Namespace) -> Track:
+    if bool(args.device) != bool(args.model) or [args.device, args.routing, args.hit_curve].count(None) != 2:
+        raise UserError(
+            "give --routing or --hit-curve for simulated timing, or --device and --model for a card"
+        )
     if args.device:
         return Track.real(find_rig(args), args.context)
     machine, shape = find_machine(args.machine), SHAPES[args.shape]

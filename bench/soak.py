@@ -2,13 +2,16 @@
 
 `main` sees images and is tuned. It is killed only during the warm-up, so that one process shows whether
 memory grows. `guest` has visitors for part of each minute, sleeps in between, and is killed throughout.
+The clients have two keys, of which `script` also sends bursts, and other processes keep the cores busy.
 """
 
 import argparse
 import asyncio
 import json
+import os
 import random
 import re
+import signal
 import statistics
 import tempfile
 import time
@@ -20,6 +23,7 @@ from typing import Any
 import httpx
 import psutil
 
+from bench.harness.load import spinning
 from bench.harness.report import print_checks
 from bench.harness.servers import ADMIN_KEY, Server, expertd, start, wait_until
 from bench.harness.soak_clients import HANG_SECONDS, Clients
@@ -44,6 +48,8 @@ load-on-startup = true
 model = {guest}
 sleep-idle-seconds = 5
 """
+KEYS = {"person": "key-of-the-person", "script": "key-of-the-script"}
+BURST, BURST_SECONDS = 12, 15  # requests at once, and the time until the next burst and reload
 ENGINE, TEXT_HELPER = "expertd.engine.worker", "expertd.engine.text.process"
 WATCHED = {"front end": None, "text helper": TEXT_HELPER, "engine": ENGINE}  # of `main`
 ADMIN: dict[str, Any] = {"headers": {"Authorization": f"Bearer {ADMIN_KEY}"}, "params": {"model": "main"}}
@@ -60,7 +66,7 @@ class Soak:
     def __init__(self, server: Server, http: httpx.AsyncClient, seconds: float) -> None:
         self.server, self.http, self.seconds = server, http, seconds
         self.clients = Clients(http)
-        self.changes = 0
+        self.changes = self.reloads = 0
         self.kills = Counter[str]()
         self.jobs = Counter[str]()  # by how they ended
         self.faults: list[str] = []
@@ -76,11 +82,19 @@ class Soak:
         return self.elapsed < self.seconds
 
     async def client(self, number: int, pause: float) -> None:
-        rng = random.Random(number)
+        rng, key = random.Random(number), list(KEYS.values())[number % len(KEYS)]
         while self.running:
             visits = self.elapsed % ROUND_SECONDS < VISIT_SECONDS and rng.random() < 0.3
-            await self.clients.ask("guest" if visits else "main", not visits, rng)
+            await self.clients.ask("guest" if visits else "main", not visits, key, rng)
             await asyncio.sleep(rng.uniform(0, 2 * pause))
+
+    async def flood(self) -> None:
+        rng = random.Random(-1)
+        while self.running:
+            self.server.process.send_signal(signal.SIGHUP)
+            self.reloads += 1
+            await asyncio.gather(*(self.clients.ask("main", True, KEYS["script"], rng) for _ in range(BURST)))
+            await asyncio.sleep(BURST_SECONDS)
 
     async def retune(self) -> None:
         rng = random.Random(0)
@@ -155,6 +169,7 @@ async def run(server: Server, args: argparse.Namespace) -> Soak:
                 *(soak.client(number, args.pause) for number in range(args.clients)),
                 soak.kill("main", args.kills // 2, soak.seconds / 5),
                 soak.kill("guest", args.kills - args.kills // 2, soak.seconds),
+                soak.flood(),
                 soak.retune(),
                 soak.watch(),
             )
@@ -176,6 +191,10 @@ def judge(soak: Soak) -> list[Row]:
     restarts = metrics['expertd_engine_restarts_total{model_name="main"}']
     wakes = metrics['expertd_model_loads_total{model_name="guest"}'] - 1
     kinds = [clients.answered[kind] for kind in ("guest", "image", "long")]
+    logged = Counter(line.get("key") for line in log if "request_id" in line)
+    series = 'expertd_key_requests_total{{key="{}"'.format
+    counted = {key: sum(v for name, v in metrics.items() if name.startswith(series(key))) for key in KEYS}
+    reloads = sum(line["message"].startswith("Read the keys again") for line in log)
     return [
         ("Requests sent", clients.sent, ends.total() <= clients.sent),
         ("Answered in full", outcomes["answered"], outcomes["answered"] > 0),
@@ -189,6 +208,8 @@ def judge(soak: Soak) -> list[Row]:
         ("Hung, broken off, or ended twice", odd or 0, not odd),
         ("Holding another's text, id or model", outcomes["foreign"], not outcomes["foreign"]),
         ("Without exactly one log line", unlogged, not unlogged),
+        ("By key, in the log as in the metrics", dict(logged), logged == counted and all(counted.values())),
+        ("Reloads of the keys and presets", reloads, reloads == soak.reloads),
         ("Still in an engine at the end", f"{stuck:g}", not stuck),
         ("Sockets at the end: the listener and this probe", sockets, sockets <= 2),
         ("Cache changes", soak.changes, soak.changes > 0),
@@ -228,18 +249,24 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--pause", type=float, default=3, help="a client's mean seconds between requests")
+    parser.add_argument("--busy", type=int, default=len(os.sched_getaffinity(0)), help="spinning processes")
     parser.add_argument("--keep-log", type=Path, help="where to save the server's log")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         command = expertd("serve", "--models-preset", write_presets(Path(folder)), "--log-json")
+        (keys := Path(folder, "keys.txt")).write_text(
+            "".join(f"{key} # {name}\n" for name, key in KEYS.items())
+        )
+        command += ["--api-key-file", str(keys)]
         command += ["--contention-limit", "1"]  # or the clients' own load would stop every trial
-        with start(*command, env={"HF_HUB_CACHE": folder}) as server:
+        with start(*command, env={"HF_HUB_CACHE": folder}) as server, spinning(args.busy):
             try:
                 rows = judge(asyncio.run(run(server, args)))
             finally:
                 if args.keep_log:
                     args.keep_log.write_text(server.log())
-    print_checks((f"{args.minutes:g} minutes, {args.clients} clients (emulated GPU)", "Result", "Met"), rows)
+    title = f"{args.minutes:g} minutes, {args.clients} clients, {args.busy} busy processes (emulated GPU)"
+    print_checks((title, "Result", "Met"), rows)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ class Clients:
         self._has_answered[model].clear()
         await self._has_answered[model].wait()
 
-    async def ask(self, model: str, sees: bool, rng: random.Random) -> None:
+    async def ask(self, model: str, sees: bool, key: str, rng: random.Random) -> None:
         self.sent += 1
         name = f"request {self.sent}"
         kind, content = _content(name, sees, rng)
@@ -43,7 +43,7 @@ class Clients:
         timeout_seconds = rng.uniform(0, 0.5) if rng.random() < LEAVING_SHARE else HANG_SECONDS
         try:
             async with asyncio.timeout(timeout_seconds):
-                outcome = await self._outcome(body, name)
+                outcome = await self._outcome(body, name, key)
         except TimeoutError:
             outcome = "hung" if timeout_seconds == HANG_SECONDS else "left"
         except httpx.HTTPError as error:
@@ -53,8 +53,9 @@ class Clients:
             self.answered.update([model, kind])
             self._has_answered[model].set()
 
-    async def _outcome(self, body: dict[str, Any], name: str) -> str:
-        async with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
+    async def _outcome(self, body: dict[str, Any], name: str, key: str) -> str:
+        headers = {"Authorization": f"Bearer {key}"}
+        async with self.http.stream("POST", "/v1/chat/completions", json=body, headers=headers) as response:
             self.ids.append(request_id := response.headers["x-request-id"])
             lines = [line.removeprefix("data: ") async for line in response.aiter_lines() if line]
         events = [json.loads(line) for line in lines if line != "[DONE]" and not line.startswith(":")]

@@ -14,7 +14,7 @@ Phases = dict[str, Spent]
 
 
 def manual() -> str:
-    return "".join(page.read_text() for page in sorted((ROOT / "docs").glob("*.md")))
+    return "".join(page.read_text() for page in sorted((ROOT / "docs").rglob("*.md")))
 
 
 def long_prompt(round: int, characters: int) -> str:
@@ -31,6 +31,7 @@ class Client(client.Client[Spent]):
 
     def __init__(self, server: Server, clock: Clock | None = None) -> None:
         super().__init__(server.endpoint, clock or Clock())
+        self.url = server.url
 
     def write(self, seed: int, characters: int) -> str:
         return long_prompt(seed, characters).encode("ascii", "replace").decode()
