@@ -4,12 +4,14 @@ import asyncio
 import hashlib
 import hmac
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from expertd.server.state import first_written
 
 SALT_FILE = "conversations.salt"
+_hashing = ThreadPoolExecutor(1, "key-hashes")  # glibc keeps 16 MiB for each thread that has made one
 
 
 class Owners:
@@ -53,7 +55,7 @@ class Owners:
 
 def stretch(key: str, salt: bytes) -> bytes:
     """A password's hash, since people choose keys that can be guessed. Stored data depends on its costs."""
-    return hashlib.scrypt(key.encode(), salt=salt, n=2**14, r=8, p=1)
+    return _hashing.submit(hashlib.scrypt, key.encode(), salt=salt, n=2**14, r=8, p=1).result()
 
 
 def key_of(owner: str) -> str:
