@@ -8,7 +8,7 @@ import pytest
 from bench.harness.servers import ROOT, serve
 from docs import settings_page
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_settings_page_is_what_the_class_generates():
@@ -26,8 +26,11 @@ def test_every_route_is_in_the_api_page(synthetic):
     assert [route for route in routes if route not in text] == []
 
 
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+@pytest.mark.parametrize(("index", "folder"), [("README.md", "docs"), ("CONTRIBUTING.md", "docs/dev")])
+def test_every_page_is_listed(index, folder):
+    pages, text = [page.name for page in (ROOT / folder).glob("*.md")], (ROOT / index).read_text()
+    assert pages
+    assert [page for page in pages if f"({folder}/{page})" not in text] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
