@@ -71,7 +71,7 @@ class Settings(SettingsBase, Sampling):
     history. The default is ~/.local/state/expertd."""
 
     models_dir: File | None = None
-    """When no model is named, serve every GGUF file in this folder and in the folders directly inside it."""
+    """When no model is named, serve every GGUF file in this folder, and a model from each folder below it."""
     models_preset: File | None = None
     """When no model is named, serve the models in this INI file, each with its own settings."""
     models_max: Amount = 4

@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from collections import defaultdict
@@ -18,7 +20,7 @@ from expertd.engine.client.process import EXIT_GRACE_SECONDS, SAVING_SECONDS
 from expertd.engine.native import wheels
 from expertd.server.middleware.connection_limit import OPEN_FILES
 from expertd.server.settings.schema import Settings
-from tests.tools import run, tool
+from tests.tools import background, run, tool
 
 DEPLOY = ROOT / "deploy"
 
@@ -136,6 +138,13 @@ def test_systemd_accepts_the_units_and_rates_the_server_hardened(tmp_path):
     assert checked.returncode == 0, checked.stderr
     assert not any(unit.name in checked.stderr for unit in units)  # a misspelt setting is only a warning
     run("systemd-analyze", "security", "--offline=true", "--threshold=25", tmp_path / "expertd.service")
+
+
+def test_a_reload_sends_the_server_sighup():
+    (command,) = unit_settings("expertd.service")["ExecReload"]
+    with background("sleep", 60) as server:
+        subprocess.run(shlex.split(command), env={"MAINPID": str(server.pid)}, check=True)
+        assert server.wait() == -signal.SIGHUP
 
 
 def test_the_units_use_only_specifiers_that_ubuntu_22_04_knows():

@@ -100,6 +100,10 @@ class Turns:
 
     def lead(self, ready: Iterable[Request]) -> Sender:
         """Gives the next step to the sender of one of these. Of equals, the first has it."""
+        if len(self._lines) == 1:
+            (self._leader,), self.passed = self._lines, set()
+            self._level = self._used[self._leader]
+            return self._leader
         senders = dict.fromkeys(request.sender for request in ready)
         patient = (sender for sender in senders if self._lines[sender].passed_seconds < TURN_SECONDS)
         self.passed = {sender for sender in patient if any(self._asks_less(each, sender) for each in senders)}
@@ -112,9 +116,9 @@ class Turns:
     def charge(self, served: Iterable[Request], seconds: float) -> None:
         """Others' streams join a step for free. So nobody is ever more than one step ahead."""
         self._now += seconds
-        for sender in self.passed & self._lines.keys():
+        for sender in self.passed:
             self._lines[sender].passed_seconds += seconds
-        if any(request.sender == self._leader for request in served):
+        if len(self._lines) == 1 or any(request.sender == self._leader for request in served):
             line = self._lines[self._leader]
             line.passed_seconds = max(line.passed_seconds - seconds, 0)
             self._used[self._leader] += seconds * self._leader.price
