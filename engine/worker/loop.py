@@ -159,7 +159,7 @@ class Worker:
 
     def _step(self) -> None:
         began, self._drafting = clock(), _Drafting()
-        batch = self._scheduler.schedule(max(1, self._cache.max_batch))
+        batch = self._scheduler.schedule(max(1, self._cache.max_batch), self._parent.has_message)
         self._report_moves()
         self._reporter.scheduled(batch)
         if batch and self._encode(batch):

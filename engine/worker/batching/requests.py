@@ -48,9 +48,8 @@ class Request:
     @property
     def reusable(self) -> int:
         """How many of its tokens may come from a known prefix, which has no logits."""
-        if self.started_at is None and not self.generate.reuses_prefix:
-            return 0
-        return self.scored if self.unscored else len(self.tokens) - 1
+        most = self.scored if self.unscored else len(self.tokens) - 1
+        return most if self.generate.reuses_prefix or self.first_token_at else min(most, self.prefilled)
 
     def timings(self) -> Timings:
         now = time.monotonic()

@@ -124,12 +124,14 @@ class Scheduler:
             if request.id == id:
                 self._end(request, Finished("cancelled", request.timings()))
 
-    def schedule(self, max_batch: int) -> Batch | None:
+    def schedule(self, max_batch: int, has_news: Callable[[], bool] = bool) -> Batch | None:
         """Every stream gets a token between two prefill batches, each of which is one sender's.
 
-        None when no request can run.
+        None when no request can run, or if there is news after one has started: that can take a second of
+        copying, and what arrived meanwhile should not have to wait for a whole batch too.
         """
-        self._admit()
+        if self._admit() and has_news():
+            return None
         while self.running:
             turns = sorted(self.running, key=lambda request: request.last_turn)
             streams = [request for request in turns if self._is_stream(request)]
@@ -232,14 +234,15 @@ class Scheduler:
         else:
             self._end(request, Failed(NO_MEMORY.format(self._pool.limit)))
 
-    def _admit(self) -> None:
+    def _admit(self) -> bool:
         """A sender's requests start in order, so that its small ones never keep a large one waiting for room.
 
-        Other senders' may pass that one until it is overdue.
+        Other senders' may pass that one until it is overdue. True if any has started.
         """
         if not self.running:
             self._pool.limit = self._pool.capacity  # what was refused may be free by now
         queues = {sender: iter(list(queue)) for sender, queue in self._turns.queues.items()}
+        started = False
         if queues and self._users_wait:
             for request in [each for each in self.running if each.generate.background]:
                 self._preempt(request)
@@ -258,6 +261,8 @@ class Scheduler:
                     queues.pop(request.sender, None)
                 if not (self._disk and self._disk.holds_back(head)):
                     self._start(head)
+                    started = True
+        return started
 
     @property
     def _users_wait(self) -> bool:

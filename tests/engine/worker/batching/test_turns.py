@@ -157,6 +157,23 @@ def test_a_keys_only_request_runs_a_whole_turn_before_it_is_paused():
         assert seconds == pytest.approx(TURN_SECONDS, abs=0.3)
 
 
+def test_what_arrives_while_a_slot_is_opened_need_not_wait_for_its_batch():
+    toy = Toy(slots=1)
+    add(toy, BOB, text(0, 100)), add(toy, BOB, text(1, 100))
+    assert toy.scheduler.schedule(1, has_news=lambda: True) is None
+    add(toy, ANN, text(2, 4))
+    assert toy.scheduler.schedule(1, has_news=lambda: True) is None
+    assert senders(toy.scheduler.schedule(1, has_news=lambda: True)) == {ANN}
+
+
+def test_a_paused_prompt_that_may_reuse_nothing_takes_only_its_own_work_back():
+    toy = Toy(slots=1)
+    add(toy, BOB, prompt := text(0, 100)), toy.drain()
+    id, _ = (add(toy, BOB, prompt, reuses_prefix=False) for _ in range(2))
+    toy.step(), add(toy, ANN, text(2, 4)), toy.drain()
+    assert toy.events[id][-1].timings.prefilled_tokens == 100
+
+
 def test_priority_orders_a_keys_own_queue():
     toy = Toy(slots=1)
     for index, priority in enumerate((5, 0, -3, 0)):
