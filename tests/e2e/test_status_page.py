@@ -422,7 +422,7 @@ def test_the_focus_stays_near_a_control_that_goes_away(page, server):
     expect(answer).to_be_focused()
 
     page.locator("#size").focus()
-    pretend(page, {"model": MARKUP, "state": "loading"})
+    pretend(page, {"model": MARKUP, "state": "loading", "keys": []})
     expect(page.locator("#state")).to_be_focused()
 
 
@@ -477,7 +477,7 @@ def test_a_server_whose_requests_fail_is_not_ready_and_says_why(page, server):
 
 def test_a_load_shows_its_progress_until_it_is_over(page, server):
     progress = {"text": "Reading the model: 25% of 59.00 GiB, at 2.00 GiB/s", "fraction": 0.25}
-    pretend(page, {"model": "tiny", "state": "loading", "progress": progress})
+    pretend(page, {"model": "tiny", "state": "loading", "progress": progress, "keys": []})
     expect(page.get_by_role("progressbar", name=progress["text"])).to_have_attribute("value", "0.25")
     pretend(page, server.http.get("/status").json())
     expect(page.locator("#loading")).to_be_hidden()
