@@ -216,7 +216,11 @@ def judge(soak: Soak) -> list[Row]:
         ("Tuning jobs, by their end", dict(soak.jobs), soak.jobs.total() > soak.jobs["killed"]),
         ("Wakes from sleep", f"{wakes:g}", wakes > 0),
         ("Kills; restarts of `main`", f"{dict(soak.kills)}; {restarts:g}", restarts == soak.kills["main"]),
-        ("Failed jobs, refused changes, counters that fell", soak.faults[:3] or 0, not soak.faults),
+        (
+            "Failed jobs, refused changes, counters that fell",
+            list(dict.fromkeys(soak.faults))[:5] or 0,
+            not soak.faults,
+        ),
         ("Tracebacks", tracebacks, not tracebacks),
         *(growth(name, samples) for name, samples in soak.samples.items()),
     ]

@@ -32,7 +32,7 @@ TEXT = """\
 | What is the cache's hit rate? | `rate(expertd_cache_hits_total[5m]) / (rate(expertd_cache_hits_total[5m]) + sum without (handled) (rate(expertd_cache_misses_total[5m])))` |
 | How much of the prompts is reused? | `rate(expertd_prefix_cache_hits_total[5m]) / rate(expertd_prefix_cache_queries_total[5m])` |
 
-Counters keep their values when the engine restarts, except those of drafts. The engine's counters include a tuning job's own
+Counters keep their values when the engine restarts. The engine's counters include a tuning job's own
 traffic. No label holds text that a client chose.
 
 ## Requests

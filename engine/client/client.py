@@ -58,6 +58,7 @@ class EngineClient:
         self.counters = Counters()
         self.restarts = 0
         self.drafting: Drafting | None = None
+        self._earlier_drafting: Drafting | None = None  # as of the last engine's end, so that no count falls
         self.vram = VramUse()
         self.config = config
         self.files = WatchedFiles(model_paths(config))
@@ -195,7 +196,7 @@ class EngineClient:
             await mapped.check_load()
             mapped.keep_mapped_by(self.pid)
             on_failure.pop_all()
-        self.mapped = mapped
+        self.mapped, self._earlier_drafting = mapped, self.drafting or self._earlier_drafting
         if not self.loaded or _outcome(reply.placement) != _outcome(self.placement):
             for reason in reply.placement.reasons:
                 log.info("%s", reason)
@@ -217,7 +218,8 @@ class EngineClient:
         if isinstance(message, CacheStatus):
             self._note_cache(message)
             return
-        self._load, self.cache_owner.in_force, self.drafting = message.load, message.cache, message.drafting
+        self._load, self.cache_owner.in_force = message.load, message.cache
+        self.drafting = message.drafting and message.drafting.after(self._earlier_drafting)
         self.vram = message.vram or self.vram
         self.cache_owner.recovery.stepped()
         core_wait = self.core_wait  # with no routing too, so that the samples keep up with the work

@@ -140,6 +140,14 @@ class Drafting(NamedTuple):
     acceptance: float  # of a recent drafted token, once those before it were accepted
     step_seconds: dict[tuple[int, int], float]  # by streams and batch size
 
+    def after(self, earlier: "Drafting | None") -> "Drafting":
+        """With an earlier process's counts added."""
+        if not earlier:
+            return self
+        return self._replace(
+            drafted=earlier.drafted + self.drafted, accepted=earlier.accepted + self.accepted
+        )
+
 
 class VramUse(NamedTuple):
     """Bytes on all devices together, by use."""
