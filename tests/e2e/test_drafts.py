@@ -109,14 +109,12 @@ def test_a_server_drafts_from_repeats_by_default(synthetic):
     assert reply["timings"]["draft_n"] > 0
 
 
-def test_the_counts_of_drafts_outlast_a_restart(synthetic):
-    body = {"prompt": "a" * 40, "max_tokens": 40, "temperature": 0, "logit_bias": {str(ord("a")): 100}}
-    names = [f"expertd_spec_decode_num_{kind}_tokens_total" for kind in ("draft", "accepted")]
-    with serve(synthetic("tiny"), "--device", "cpu", "-t", 1, "-c", 256) as server:
-        first = server.post("/v1/completions", body)["timings"]
-        next(server.engines()).kill()
-        wait_until(lambda: server.metrics()["expertd_engine_restarts_total"] and server.healthy())
-        second = server.post("/v1/completions", body)["timings"]
-        counts = [first[field] + second[field] for field in ("draft_n", "draft_n_accepted")]
-        assert first["draft_n_accepted"] > 0
-        assert [*map(server.metrics().get, names)] == counts
+def test_the_counts_of_drafts_outlast_a_restart(server):
+    chat(server, **say("greeting"))
+    before = server.metrics()
+    next(server.engines()).kill()
+    wait_until(lambda: server.metrics()["expertd_engine_restarts_total"] and server.healthy())
+    _, timings = chat(server, **say("greeting"))
+    for name, field in [("draft", "draft_n"), ("accepted", "draft_n_accepted")]:
+        total = f"expertd_spec_decode_num_{name}_tokens_total"
+        assert server.metrics()[total] == before[total] + timings[field] > timings[field]
