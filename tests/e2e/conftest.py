@@ -1,7 +1,7 @@
 import pytest
 
 from bench.harness.servers import serve
-from tests.e2e.pages import chromium
+from tests.e2e.pages import chromium, visit
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +15,9 @@ def starter_server(starter):
 def browser():
     with chromium() as browser:
         yield browser
+
+
+@pytest.fixture(scope="module")
+def tab(browser, server):
+    with visit(browser, server, refusals=True) as page:
+        yield page

@@ -34,12 +34,6 @@ def server(synthetic):
         yield server
 
 
-@pytest.fixture(scope="module")
-def tab(browser, server):
-    with visit(browser, server, refusals=True) as page:
-        yield page
-
-
 @pytest.fixture
 def page(tab, server):
     """A fresh page at 4 MiB and share 0, with no key. One tab serves all, since a new one takes a process."""

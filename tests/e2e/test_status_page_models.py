@@ -43,12 +43,6 @@ def server(synthetic, tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="module")
-def tab(browser, server):
-    with visit(browser, server, refusals=True) as page:
-        yield page
-
-
 @pytest.fixture
 def page(tab, server):
     tab.unroute_all()
